@@ -1,0 +1,46 @@
+//! `newdeploy` and `container` functions, whose instances a cluster starts and scales.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use futures::future::BoxFuture;
+use meitner_resources::Function;
+use tokio::sync::watch;
+
+use crate::{Claim, Problem, Template};
+
+pub trait Deployments: Send + Sync + 'static {
+    /// A handle on a function's Deployment, whether or not it exists yet. Every replica holds one;
+    /// only the leader calls the methods that write.
+    fn open(&self, function: &Function) -> Arc<dyn Deployment>;
+
+    /// Removes the objects of all functions but those with these UIDs.
+    fn retain<'a>(&'a self, function_uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>>;
+}
+
+pub trait Deployment: Send + Sync + 'static {
+    /// Makes or updates the objects, with at most `max_replicas`. A change rolls the pods; none writes nothing.
+    fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>>;
+
+    fn scale(&self, replicas: u32) -> BoxFuture<'_, Result<(), Problem>>;
+
+    fn state(&self) -> watch::Receiver<DeploymentState>;
+
+    fn remove(&self) -> BoxFuture<'_, Result<(), Problem>>;
+}
+
+#[derive(Clone)]
+pub enum Workload {
+    NewDeploy { template: Template, claim: Claim },
+    /// `key` changes with the Secrets and ConfigMaps that the function names.
+    Container { function: Arc<Function>, key: String },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeploymentState {
+    /// How many pods the Deployment asks for.
+    pub replicas: u32,
+    /// The pods that can take requests now, by name.
+    pub ready: Vec<(String, SocketAddr)>,
+    /// Why the newest pods do not become ready.
+    pub problem: Option<Problem>,
+}
