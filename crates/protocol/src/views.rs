@@ -1,0 +1,137 @@
+//! What a server reports of itself.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Version {
+    pub version: String,
+    /// The suffix of the tenants' own hosts.
+    pub domain: String,
+    /// Where the public listener is, when the server can know it.
+    pub router_url: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TenantView {
+    pub name: String,
+    /// `Registering`, `Active`, `Failed` or `Deregistering`.
+    pub phase: String,
+    pub uid: String,
+    /// What makes the namespace a tenant.
+    pub sources: Vec<String>,
+    pub subscribers: Vec<SubscriberView>,
+    pub limits: Vec<LimitView>,
+    pub events: Vec<EventView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SubscriberView {
+    pub name: String,
+    pub state: String,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LimitView {
+    pub name: String,
+    pub used: Option<u64>,
+    /// `None` when there is no limit.
+    pub limit: Option<String>,
+    /// Why the annotation's value is not the one in force.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EventView {
+    pub time: Timestamp,
+    pub text: String,
+    pub took_seconds: Option<f64>,
+}
+
+/// A tenant's functions and pools at one moment. Counts are since the tenant was added.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Activity {
+    pub functions: Vec<FunctionActivity>,
+    pub pools: Vec<PoolActivity>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FunctionActivity {
+    pub name: String,
+    pub calls: u64,
+    pub errors: u64,
+    /// The sum of all calls' times to their response headers.
+    pub seconds: f64,
+    pub cold_starts: u64,
+    pub queued: u64,
+    pub instances: Vec<InstanceView>,
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolActivity {
+    pub environment: String,
+    pub warm: Vec<InstanceView>,
+    pub starting: u64,
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InstanceView {
+    pub name: String,
+    pub state: String,
+    pub in_flight: u64,
+    pub age_seconds: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogEntry {
+    pub time: Timestamp,
+    pub instance: String,
+    pub text: String,
+}
+
+/// One step of the chain tenant, route, function, package, environment, instance.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Link {
+    pub kind: String,
+    pub name: String,
+    pub health: Health,
+    pub detail: String,
+    pub cure: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Fine,
+    /// Worth knowing, but calls can work.
+    Notice,
+    Broken,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    /// Whether a route takes the request.
+    pub matched: bool,
+    pub lines: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredArchive {
+    pub id: String,
+    /// What a Package names it by.
+    pub url: String,
+    pub sha256: String,
+    pub size: u64,
+}
