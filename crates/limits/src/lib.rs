@@ -1,0 +1,10 @@
+//! What one tenant may use, read from its Namespace's annotations, and fair sharing among tenants.
+
+mod bucket;
+mod fair_share;
+mod tenant;
+mod values;
+
+pub use fair_share::{FairShare, Permit};
+pub use tenant::{Admission, LimitChanges, LimitStatus, LimitsStatus, OverLimit, TenantLimits};
+pub use values::{HOSTS_ANNOTATION, InvalidLimit, Limit, Limits, host_matches, parse_hosts};
