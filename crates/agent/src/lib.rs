@@ -1,0 +1,8 @@
+//! What happens inside an instance, be it a process or a pod: placing code and files, loading, building.
+
+pub mod build_command;
+pub mod pack;
+pub mod place;
+
+pub mod specialize;
+pub mod unpack;
