@@ -1,0 +1,45 @@
+use std::time::Duration;
+
+/// What one listener grants its callers. A request may also have at most 100 header fields.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Request line and headers together; more is answered with 431. Default 64 KiB.
+    pub max_header_bytes: usize,
+    /// Open connections, upgraded ones included. When full, the longest-idle one makes room.
+    /// Default 10,000.
+    pub max_connections: usize,
+    /// For the TLS handshake, and from the first byte of a request to the end of its headers. Default 10 s.
+    pub header_timeout: Duration,
+    /// Between requests. Default 120 s, longer than clients keep theirs, so that they close first.
+    pub idle_timeout: Duration,
+    /// How long a caller may send nothing of a body that is being read, or take nothing of a response.
+    /// Default 60 s.
+    pub stall_timeout: Duration,
+    /// The idle timeout during shutdown: a connection used this recently may have a request on its way.
+    /// Default 500 ms.
+    pub drain_linger: Duration,
+    /// How long shutdown waits for requests in flight. Default 30 s.
+    pub drain_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_header_bytes: 64 * 1024,
+            max_connections: 10_000,
+            header_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(120),
+            stall_timeout: Duration::from_secs(60),
+            drain_linger: Duration::from_millis(500),
+            drain_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Limits {
+    /// Often enough that no timeout is overrun by more than a quarter.
+    pub(crate) fn sweep_period(&self) -> Duration {
+        let shortest = self.header_timeout.min(self.idle_timeout).min(self.stall_timeout);
+        (shortest / 4).clamp(Duration::from_millis(5), Duration::from_secs(1))
+    }
+}
