@@ -1,0 +1,33 @@
+//! The `fission.io/v1` resources: types, lenient reading, defaults, validation and CRDs. No I/O.
+//!
+//! Every field accepts `null`, and unknown keys survive a round trip in the `extra` map of the object
+//! that held them. Build values with `..Default::default()`.
+
+#[macro_use]
+mod macros;
+
+mod duration;
+mod environment;
+mod field;
+mod function;
+mod http_trigger;
+mod kinds;
+mod names;
+mod package;
+pub mod schema;
+mod status;
+mod triggers;
+mod violation;
+
+pub use duration::{DurationError, LONGEST_DURATION, clamped_seconds, parse_go_duration};
+pub use environment::*;
+pub use function::*;
+pub use http_trigger::*;
+pub use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta, Time};
+pub use kinds::*;
+pub use names::*;
+pub use package::*;
+pub use status::*;
+pub use triggers::*;
+pub use violation::Violation;
