@@ -1,0 +1,32 @@
+//! Formatting, lints and types, for every language in the repository.
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    shell::{Run, command, target},
+    tools,
+};
+
+pub fn all() -> Result<()> {
+    tools::for_lints()?;
+    command("cargo").args(["fmt", "--all", "--check"]).run()?;
+    let python_tool = |name: &str| command(target("tools/python/bin").join(name));
+    python_tool("ruff").arg("check").run()?;
+    python_tool("mypy").run()?;
+    command("npx").args(["eslint", "."]).run()?;
+    command("npx").arg("tsc").run()?;
+    for module in tracked(&["*go.mod"])? {
+        let folder = module.trim_end_matches("go.mod");
+        command("go").args(["vet", "./..."]).current_dir(folder).run()?;
+    }
+    let scripts = tracked(&["*.sh", ".ci/run", "xtask/testcluster", "environments/*/build"])?;
+    command("shellcheck").args(scripts).run()?;
+    let locked = std::fs::read_to_string("Cargo.lock")?;
+    ensure!(!locked.contains("aws-lc"), "a dependency pulls in aws-lc; turn its default features off and use ring");
+    let clippy = ["clippy", "--locked", "--workspace", "--all-targets", "--test", "cluster"];
+    command("cargo").args(clippy).args(["--", "--deny", "warnings"]).run()
+}
+
+fn tracked(patterns: &[&str]) -> Result<Vec<String>> {
+    Ok(command("git").arg("ls-files").args(patterns).read()?.lines().map(str::to_owned).collect())
+}
