@@ -1,0 +1,69 @@
+image:
+  repository: meitner/meitner
+  # Empty: the chart's appVersion.
+  tag: ""
+  # Also for the agent, and for environments that name no policy.
+  pullPolicy: IfNotPresent
+agentImage:
+  repository: meitner/agent
+  tag: ""
+# For Meitner's own pods. Function pods use their Environment's pull secret.
+imagePullSecrets: []
+
+# More than one needs archives.s3, or a ReadWriteMany volume.
+replicas: 1
+
+# cluster: one watch per kind. namespace: watches per tenant, and no cluster-wide read of tenants' objects.
+watchScope: cluster
+# dispatch-remove: removing a tenant stops its functions. track-only: they run until the namespace is deleted.
+removalStrategy: dispatch-remove
+# Namespaces that are tenants without a label.
+tenants: [default]
+# Limits of tenants that set none, such as {max-instances: 50}.
+defaultLimits: {}
+# Empty: all roles.
+roles: []
+
+# Each tenant is also served at <tenant>.<domain>.
+domain: localhost
+# Whether triggers without a host share one table.
+sharedRoutes: true
+useEncodedPath: false
+# The Gateway, as NAME or NAMESPACE/NAME, of HTTPRoutes whose trigger names none.
+gatewayParent: ""
+
+router:
+  type: ClusterIP
+  nodePort: null
+  annotations: {}
+
+authentication:
+  # A Secret with the keys AUTH_USERNAME, AUTH_PASSWORD and JWT_SIGNING_KEY. Callers then need a token.
+  existingSecret: ""
+
+archives:
+  s3:
+    # s3://bucket/prefix. No volume is claimed when this is set.
+    url: ""
+    # A Secret of AWS_* variables, such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT.
+    existingSecret: ""
+
+persistence:
+  # false: uploaded and built archives are lost with the pod.
+  enabled: true
+  size: 8Gi
+  storageClass: ""
+  accessMode: ReadWriteOnce
+  existingClaim: ""
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 64Mi
+serviceAccountAnnotations: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+extraArgs: []
+extraEnv: []
