@@ -3,6 +3,7 @@
 pub mod build_command;
 pub mod pack;
 pub mod place;
+pub mod sandbox;
 
 pub mod specialize;
 pub mod unpack;

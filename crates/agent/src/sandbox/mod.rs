@@ -1,0 +1,64 @@
+//! The supervisor of one program on one machine, run as `<meitner> __sandbox`.
+//!
+//! ```text
+//! server ── socket ── supervisor ── init ── program ── its children
+//!                                   └──── in the sandbox ────┘
+//! ```
+//!
+//! The supervisor ends everything when its socket closes. That also happens when the server is killed,
+//! and, unlike a parent-death signal, does not depend on which of the server's threads started it.
+
+#[cfg(target_os = "linux")]
+mod cgroup;
+#[cfg(target_os = "linux")]
+mod confined;
+#[cfg(target_os = "linux")]
+mod filesystem;
+mod init;
+pub mod protocol;
+#[cfg(target_os = "linux")]
+mod restrict;
+mod supervisor;
+mod unconfined;
+
+use std::{ffi::OsString, fmt::Display, io, process::ExitCode};
+
+use protocol::Placement;
+use rustix::process::Pid;
+
+/// The first argument that makes the program a supervisor.
+pub const COMMAND: &str = "__sandbox";
+
+/// Call it before any thread starts. The orders come on standard input, so `_arguments` are not read.
+pub fn run(_arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
+    match supervisor::supervise() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{COMMAND} is for the server's own use, and failed: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// What surrounds the program: a sandbox, or only a folder.
+trait Enclosure {
+    /// Called in init. Returns the protections that this system lacks.
+    fn enter(&mut self) -> io::Result<Vec<String>>;
+
+    fn place(&self, placement: &Placement) -> io::Result<()>;
+
+    /// Returns when init and all below it are gone. True if the memory limit killed something.
+    fn end(&mut self, init: Pid) -> bool;
+}
+
+trait Context<T> {
+    /// Says which step failed.
+    fn step(self, what: impl Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn step(self, what: impl Display) -> io::Result<T> {
+        self.map_err(Into::into)
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
+    }
+}

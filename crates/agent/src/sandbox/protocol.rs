@@ -1,0 +1,116 @@
+//! What server and supervisor say to each other, one JSON value a line:
+//! first a [`Plan`], then [`Placement`]s; [`Report`]s come back.
+
+use std::{collections::BTreeMap, io, path::PathBuf};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Names the descriptor to which the program writes one byte once it listens.
+pub const READY_VARIABLE: &str = "MEITNER_READY_FD";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub name: String,
+    pub namespace: String,
+    /// The program's own folder on the host. Without a sandbox it is removed at the end, unless kept.
+    pub folder: PathBuf,
+    pub keep_folder: bool,
+    /// The folder from which a [`Placement`] takes code.
+    pub code_cache: Option<PathBuf>,
+    /// These four are as the program sees them.
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+    pub working_folder: PathBuf,
+    /// Without it, `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
+    pub confinement: Option<Confinement>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Confinement {
+    /// Host paths shown read-only at the same place, besides the system's programs and libraries.
+    pub readable: Vec<PathBuf>,
+    /// Host folders, each with the place where it is shown writable.
+    pub writable: Vec<(PathBuf, PathBuf)>,
+    /// Host paths that stay out of sight even inside a readable folder.
+    pub hidden: Vec<PathBuf>,
+    /// The user and group ID to change to. Set if, and only if, the server is root.
+    pub user: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// Processes and threads together.
+    pub processes: u64,
+    /// Where to make a cgroup named `cgroup_name`. Resource limits stand in for what these lack.
+    pub cgroups: Vec<CgroupParent>,
+    pub cgroup_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupParent {
+    pub path: PathBuf,
+    pub kind: CgroupKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CgroupKind {
+    MemoryV1,
+    PidsV1,
+    /// With both controllers.
+    V2,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Placement {
+    /// A file or folder in the plan's `code_cache`.
+    pub code: String,
+    pub environment_version: i64,
+    pub secrets: BTreeMap<String, BTreeMap<String, Content>>,
+    pub config_maps: BTreeMap<String, BTreeMap<String, Content>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Report {
+    /// The protections that the program runs without.
+    Lacking(Vec<String>),
+    Listening,
+    Placed(Result<(), String>),
+    /// The last report, sent when no process is left.
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    NotStarted(String),
+    Exited(i32),
+    Signalled(i32),
+    OutOfMemory,
+    Stopped,
+}
+
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub struct Content(pub Bytes);
+
+impl AsRef<[u8]> for Content {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Serialize for Content {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Content {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?);
+        bytes.map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
+    }
+}
