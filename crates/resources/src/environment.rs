@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::schema::Rule::{Immutable, Max, Min, OneOf};
+use crate::schema::Rule::{Immutable, Max, Min, OneOf, SafeContainer, SafePod};
 use crate::{Environment, Quantity, clamped_seconds};
 
 objects! {
@@ -30,17 +30,17 @@ objects! {
     pub struct EnvironmentRuntime {
         pub image: String = Required "image";
         /// Merged into the runtime container.
-        pub container: Option<Value> = Optional "container";
+        pub container: Option<Value> = Optional "container" [SafeContainer];
         /// Merged into the pod.
-        pub podspec: Option<Value> = Optional "podspec";
+        pub podspec: Option<Value> = Optional "podspec" [SafePod];
     }
 
     pub struct EnvironmentBuilder {
         /// Without an image there is no builder.
         pub image: String = Optional "image";
         pub command: String = Optional "command";
-        pub container: Option<Value> = Optional "container";
-        pub podspec: Option<Value> = Optional "podspec";
+        pub container: Option<Value> = Optional "container" [SafeContainer];
+        pub podspec: Option<Value> = Optional "podspec" [SafePod];
     }
 
     /// Kubernetes' ResourceRequirements.

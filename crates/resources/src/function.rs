@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::environment::count;
-use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, Min, OneOf, Pattern};
+use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, Min, OneOf, Pattern, SafePod};
 use crate::{EnvironmentRef, Function, Resources, clamped_seconds};
 
 objects! {
@@ -29,7 +29,7 @@ objects! {
         /// Instances that are kept when idle.
         pub retain_pods: i64 = Optional "retainPods";
         /// The pod of a container function.
-        pub podspec: Option<Value> = Optional "podspec";
+        pub podspec: Option<Value> = Optional "podspec" [SafePod];
         /// If present, functionTimeout does not limit the response.
         pub streaming: Option<Streaming> = Optional "streaming";
         pub tool: Option<Tool> = Optional "tool";

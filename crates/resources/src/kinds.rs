@@ -27,6 +27,16 @@ pub struct Kind {
     pub namespaced: bool,
     pub spec: Shape,
     pub status: Shape,
+    review: fn(Value) -> Result<Review, Violation>,
+}
+
+/// What [`Kind::review`] found.
+#[derive(Clone, Debug)]
+pub struct Review {
+    /// The object as its type writes it.
+    pub object: Value,
+    pub violations: Vec<Violation>,
+    pub warnings: Vec<Violation>,
 }
 
 impl Kind {
@@ -35,6 +45,11 @@ impl Kind {
         KINDS.iter().find(|row| {
             [row.kind, row.plural].iter().chain(row.short_names).any(|known| known.eq_ignore_ascii_case(name))
         })
+    }
+
+    /// Reads and validates an object of this kind, for callers that handle every kind alike.
+    pub fn review(&self, object: Value) -> Result<Review, Violation> {
+        (self.review)(object)
     }
 
     pub fn singular(&self) -> String {

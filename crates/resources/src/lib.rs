@@ -6,6 +6,9 @@
 #[macro_use]
 mod macros;
 
+mod admit;
+mod crds;
+mod cross_field;
 mod duration;
 mod environment;
 mod field;
@@ -14,11 +17,16 @@ mod http_trigger;
 mod kinds;
 mod names;
 mod package;
+mod pod_safety;
 pub mod schema;
 mod status;
 mod triggers;
+mod validate;
 mod violation;
+mod warnings;
 
+pub use admit::admit;
+pub use crds::crds;
 pub use duration::{DurationError, LONGEST_DURATION, clamped_seconds, parse_go_duration};
 pub use environment::*;
 pub use function::*;

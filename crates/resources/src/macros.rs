@@ -98,7 +98,21 @@ macro_rules! kinds {
                 namespaced: <k8s_openapi::$scope as Scope>::NAMESPACED,
                 spec: <$spec as Field>::SHAPE,
                 status: <$status as Field>::SHAPE,
+                review: |value| {
+                    let object = $name::from_json(value)?;
+                    Ok(Review { object: object.to_json(), violations: object.validate(), warnings: object.warnings() })
+                },
             };
+
+            /// Every reason not to act on this object. Cron text is left to `meitner-cron`.
+            pub fn validate(&self) -> Vec<Violation> {
+                $crate::validate::violations(&Self::KIND, &self.metadata, self.spec.write(), self)
+            }
+
+            /// What is legal here but has no effect.
+            pub fn warnings(&self) -> Vec<Violation> {
+                $crate::warnings::warnings(&Self::KIND, &self.spec.write())
+            }
 
             /// An object without a namespace or a status.
             pub fn new(name: &str, spec: $spec) -> Self {

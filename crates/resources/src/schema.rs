@@ -66,6 +66,10 @@ pub enum Rule {
     Set,
     /// No two items with the same value under this key.
     KeyedBy(&'static str),
+    /// A pod spec that stays off the host and chooses no ServiceAccount.
+    SafePod,
+    /// A container without extra privileges.
+    SafeContainer,
 }
 
 impl Object {
