@@ -1,9 +1,11 @@
 //! What the router needs from whoever provides instances: a lease on one, for one request.
 
+mod connection;
 mod endpoint;
 
 use std::{sync::Arc, time::Duration};
 
+pub use connection::{Connection, Socket};
 pub use endpoint::{Address, Endpoint};
 use futures::future::BoxFuture;
 use meitner_tenancy::Tenant;
