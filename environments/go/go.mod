@@ -1,0 +1,3 @@
+module meitner/environment
+
+go 1.18

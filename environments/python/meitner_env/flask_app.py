@@ -1,0 +1,75 @@
+"""Runs a call inside the real Flask, whichever copy of it the function imports."""
+
+from __future__ import annotations
+
+import io
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from .wire import Exchange, Headers
+
+
+def wsgi_environ(exchange: Exchange) -> dict[str, Any]:
+    path, _, query = exchange.target.partition("?")
+    environ: dict[str, Any] = {
+        "REQUEST_METHOD": exchange.method,
+        "SCRIPT_NAME": "",
+        "PATH_INFO": unquote(path, "latin-1"),
+        "QUERY_STRING": query,
+        "SERVER_NAME": "localhost",
+        "SERVER_PORT": "8888",
+        "SERVER_PROTOCOL": exchange.version,
+        "REMOTE_ADDR": "127.0.0.1",
+        "wsgi.version": (1, 0),
+        "wsgi.url_scheme": "http",
+        "wsgi.input": io.BufferedReader(exchange.body, 1 << 16) if exchange.body else io.BytesIO(),
+        "wsgi.input_terminated": True,
+        "wsgi.errors": sys.stderr,
+        "wsgi.multithread": True,
+        "wsgi.multiprocess": False,
+        "wsgi.run_once": False,
+    }
+    for name, value in exchange.headers.items():
+        # X_Fission_Foo would pass for X-Fission-Foo, which the router vouches for.
+        if "_" in name and name.replace("_", "-").startswith(("x-fission-", "x-forwarded-", "content-")):
+            continue
+        key = name.upper().replace("-", "_")
+        environ[key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key] = value
+    return environ
+
+
+def create() -> Any:
+    flask = sys.modules["flask"]
+    app = flask.Flask("function", static_folder=None, root_path=".", instance_path="/userfunc/instance")
+    app.url_map.merge_slashes = False
+    for rule in ("/", "/<path:path>"):
+        app.url_map.add(app.url_rule_class(rule, endpoint="function"))
+    app.dispatch_request = lambda *_: flask.request.environ["meitner.view"]()
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(message)s"))
+    logging.getLogger(app.name).handlers = [handler]
+    app.logger.setLevel(logging.DEBUG)
+    app.logger.propagate = False
+    return app
+
+
+def send(app: Any, exchange: Exchange, view: Callable[[], Any]) -> None:
+    started: list[tuple[str, Headers]] = []
+    environ = wsgi_environ(exchange)
+    environ["meitner.view"] = view
+    body = app(environ, lambda status, headers, exc_info=None: started.append((status, headers)))
+    try:
+        status, headers = started[-1]
+        length = next((value for name, value in headers if name == "Content-Length"), "")
+        if length.isdigit() and int(length) <= 1 << 20:
+            whole = b"".join(body)
+            exchange.discard_body()
+            exchange.send(status, headers, whole)
+        else:
+            exchange.send(status, headers, body)
+    finally:
+        if hasattr(body, "close"):
+            body.close()
