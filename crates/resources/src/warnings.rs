@@ -86,7 +86,7 @@ fn unknown_keys(shape: Shape, value: &Value, path: &str, found: &mut Vec<Violati
                 let path = format!("{path}.{key}");
                 match object.property(key) {
                     Some(property) => unknown_keys(property.shape, value, &path, found),
-                    None => found.push(Violation::new(path, unknown_key_message(object, key))),
+                    None => found.push(Violation::new(path, object.explain_unknown(key))),
                 }
             }
         }
@@ -94,12 +94,15 @@ fn unknown_keys(shape: Shape, value: &Value, path: &str, found: &mut Vec<Violati
     }
 }
 
-fn unknown_key_message(object: &Object, key: &str) -> String {
-    if NEWER_KEYS.iter().any(|(holder, keys)| *holder == object.name && keys.contains(&key)) {
-        return "is not acted on: Fission added it after 1.27".to_owned();
-    }
-    match object.nearest_key(key) {
-        Some(nearest) => format!("is not a known field and has no effect; did you mean {nearest}?"),
-        None => "is not a known field and has no effect; remove it".to_owned(),
+impl Object {
+    /// What to tell a user who wrote `key`, which this type does not have.
+    pub fn explain_unknown(&self, key: &str) -> String {
+        if NEWER_KEYS.iter().any(|(holder, keys)| *holder == self.name && keys.contains(&key)) {
+            return "is not acted on: Fission added it after 1.27".to_owned();
+        }
+        match self.nearest_key(key) {
+            Some(nearest) => format!("is not a known field and has no effect; did you mean {nearest}?"),
+            None => "is not a known field and has no effect; remove it".to_owned(),
+        }
     }
 }

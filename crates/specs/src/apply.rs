@@ -1,0 +1,245 @@
+//! Carries out spec commands on a server. Each takes specs after [`Specs::place`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kube::Client;
+use meitner_resources::{Archive, BuildStatus, CanaryConfig, Package};
+use serde_json::Value;
+
+use crate::cluster::Cluster;
+use crate::folder::text;
+use crate::pack::{LoneFile, Packed, pack};
+use crate::plan::{self, Action, Change, Existing};
+use crate::{BoxError, Error, Key, Problem, SPEC_KINDS, SpecObject, Specs};
+
+/// Controllers write to objects all the time, so an update may lose a race more than once.
+const UPDATE_ATTEMPTS: usize = 10;
+const BUILD_POLL: Duration = Duration::from_millis(200);
+
+/// Stores archives of 256 KiB and more.
+pub trait Uploader {
+    /// Returns the URL that a Package in `namespace` names the archive by.
+    fn upload(&self, namespace: &str, archive: &Packed) -> impl Future<Output = Result<String, BoxError>>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ApplyOptions {
+    /// Delete what the folder owns but no longer describes.
+    pub delete: bool,
+    /// Take over objects that the folder describes but does not own.
+    pub allow_conflicts: bool,
+    /// Only read, and report the changes that would be made.
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// In the order in which they were made. Empty if everything was up to date.
+    pub changes: Vec<Change>,
+    pub warnings: Vec<Problem>,
+}
+
+/// Makes the server match the specs. It does not call [`Specs::validate`]. Archives are packed and
+/// ownership is checked before the first write.
+pub async fn apply(
+    client: &Client,
+    specs: &Specs,
+    options: &ApplyOptions,
+    uploader: &impl Uploader,
+) -> Result<Outcome, Error> {
+    if options.delete && specs.uid().is_none() {
+        return Err(Error::NoOwner(specs.dir.clone()));
+    }
+    let cluster = Cluster(client);
+    let mut warnings = Vec::new();
+    let packed = pack_archives(specs, &mut warnings)?;
+    let existing = cluster.list(SPEC_KINDS, specs.namespaces()).await?;
+    let mut urls = uploaded_before(specs, &existing);
+    let (mut resolved, missing) = resolve(specs, &packed, &urls);
+    let mut changes = plan::plan(&resolved, &existing, options)?;
+    warnings.extend(missing_secrets_and_configmaps(&cluster, specs).await);
+    if options.dry_run {
+        return Ok(Outcome { changes, warnings });
+    }
+    if !missing.is_empty() {
+        for (place, (name, archive)) in missing {
+            let url = uploader.upload(&place.0, archive).await;
+            urls.insert(place, url.map_err(|error| Error::Upload { archive: name.to_owned(), error })?);
+        }
+        resolved = resolve(specs, &packed, &urls).0;
+        changes = plan::plan(&resolved, &existing, options)?;
+    }
+    make_all(&cluster, &resolved, &changes, options).await?;
+    Ok(Outcome { changes, warnings })
+}
+
+/// Deletes the objects that the folder describes and owns; with `all_owned`, also those that it no
+/// longer describes. One that it describes but does not own stays, with a warning.
+pub async fn destroy(client: &Client, specs: &Specs, all_owned: bool) -> Result<Outcome, Error> {
+    if specs.uid().is_none() {
+        return Err(Error::NoOwner(specs.dir.clone()));
+    }
+    let cluster = Cluster(client);
+    let existing = cluster.list(SPEC_KINDS, specs.namespaces()).await?;
+    let described: BTreeSet<Key> = specs.objects.iter().map(SpecObject::key).collect();
+    let changes = plan::deletions(specs, &existing, |key| all_owned || described.contains(key));
+    make_all(&cluster, specs, &changes, &ApplyOptions::default()).await?;
+    let is_foreign =
+        |object: &&SpecObject| existing.get(&object.key()).is_some_and(|found| !plan::owns(specs, found));
+    let kept = specs.objects.iter().filter(is_foreign);
+    let warnings =
+        kept.map(|object| object.problem("", "was kept, because this folder did not create it")).collect();
+    Ok(Outcome { changes, warnings })
+}
+
+/// The objects in `namespaces` that carry the deployment `uid`, CanaryConfigs too.
+pub async fn list(client: &Client, uid: &str, namespaces: BTreeSet<String>) -> Result<Existing, Error> {
+    let mut found = Cluster(client).list(&[SPEC_KINDS, &[CanaryConfig::KIND]].concat(), namespaces).await?;
+    found.retain(|_, object| plan::owner(object) == Some(uid));
+    Ok(found)
+}
+
+/// Waits until no Package of the specs is new, pending or running, and returns them, failed ones too.
+pub async fn wait_for_builds(
+    client: &Client,
+    specs: &Specs,
+    timeout: Duration,
+) -> Result<Vec<Package>, Error> {
+    let started = tokio::time::Instant::now();
+    let mut packages = Vec::new();
+    for key in specs.objects.iter().map(SpecObject::key).filter(|key| key.kind == Package::KIND.kind) {
+        loop {
+            let failure = |message| Error::Api { what: format!("wait for {key}"), code: None, message };
+            let stored =
+                Cluster(client).get(&key).await?.ok_or_else(|| failure("it was deleted".to_owned()))?;
+            let package = Package::from_json(stored).map_err(|violation| failure(violation.to_string()))?;
+            if !matches!(package.build_status(), None | Some(BuildStatus::Pending | BuildStatus::Running)) {
+                packages.push(package);
+                break;
+            }
+            if started.elapsed() >= timeout {
+                return Err(Error::StillBuilding(key));
+            }
+            tokio::time::sleep(BUILD_POLL).await;
+        }
+    }
+    Ok(packages)
+}
+
+async fn make_all(
+    cluster: &Cluster<'_>,
+    specs: &Specs,
+    changes: &[Change],
+    options: &ApplyOptions,
+) -> Result<(), Error> {
+    for (done, change) in changes.iter().enumerate() {
+        match make(cluster, specs, change.clone(), options).await {
+            Err(cause) if done > 0 => {
+                return Err(Error::Interrupted { cause: Box::new(cause), done, planned: changes.len() });
+            }
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+async fn make(
+    cluster: &Cluster<'_>,
+    specs: &Specs,
+    mut change: Change,
+    options: &ApplyOptions,
+) -> Result<(), Error> {
+    for _ in 1..UPDATE_ATTEMPTS {
+        match cluster.make(&change).await {
+            Err(error) if error.has_code(409) && change.action != Action::Delete => {
+                let desired = specs.objects.iter().find(|object| object.key() == change.key).ok_or(error)?;
+                match plan::change(specs, desired, cluster.get(&change.key).await?.as_ref(), options)? {
+                    Some(fresh) => change = fresh,
+                    None => return Ok(()),
+                }
+            }
+            other => return other,
+        }
+    }
+    cluster.make(&change).await
+}
+
+fn pack_archives<'a>(
+    specs: &'a Specs,
+    warnings: &mut Vec<Problem>,
+) -> Result<BTreeMap<&'a str, Packed>, Error> {
+    let mut packed = BTreeMap::new();
+    for object in &specs.objects {
+        for (field, name) in object.archive_names() {
+            if packed.contains_key(name) {
+                continue;
+            }
+            let spec = specs.archive(object, field, name)?;
+            let problem =
+                |message| spec.origin.problem("include", format!("ArchiveUploadSpec {name}: {message}"));
+            let root = if spec.root_dir.is_empty() { specs.root() } else { PathBuf::from(&spec.root_dir) };
+            let archive = pack(&root, &spec.include, &spec.exclude, LoneFile::Raw)
+                .map_err(|error| problem(error.to_string()))?;
+            warnings.extend(
+                archive.unmatched.iter().map(|pattern| problem(format!("{pattern:?} matches no file"))),
+            );
+            packed.insert(name, archive);
+        }
+    }
+    Ok(packed)
+}
+
+/// A namespace and a SHA-256: a tenant cannot use another's upload.
+type Place = (String, String);
+
+fn uploaded_before(specs: &Specs, existing: &Existing) -> BTreeMap<Place, String> {
+    let ours = existing.iter().filter(|(_, object)| plan::owner(object) == specs.uid());
+    ours.flat_map(|(key, object)| ["source", "deployment"].map(|field| (key, &object["spec"][field])))
+        .filter_map(|(key, archive)| {
+            let place = (key.namespace.clone(), archive["checksum"]["sum"].as_str()?.to_owned());
+            Some((place, archive["url"].as_str()?.to_owned()))
+        })
+        .collect()
+}
+
+/// The specs with real archives for `archive://` names, and the archives that have yet to be uploaded.
+fn resolve<'a>(
+    specs: &Specs,
+    packed: &'a BTreeMap<&'a str, Packed>,
+    urls: &BTreeMap<Place, String>,
+) -> (Specs, BTreeMap<Place, (&'a str, &'a Packed)>) {
+    let (mut resolved, mut missing) = (specs.clone(), BTreeMap::new());
+    for (object, target) in specs.objects.iter().zip(&mut resolved.objects) {
+        for (field, name) in object.archive_names() {
+            let Some((name, archive)) = packed.get_key_value(name) else { continue };
+            let place = (object.key().namespace, archive.sha256.clone());
+            let known: Option<Archive> =
+                archive.literal().or_else(|| urls.get(&place).map(|url| archive.at_url(url)));
+            match known {
+                Some(known) => target.value["spec"][field] = known.to_json(),
+                None => drop(missing.insert(place, (*name, archive))),
+            }
+        }
+    }
+    (resolved, missing)
+}
+
+async fn missing_secrets_and_configmaps(cluster: &Cluster<'_>, specs: &Specs) -> Vec<Problem> {
+    let mut warnings = Vec::new();
+    for object in &specs.objects {
+        for (field, kind) in [("secrets", "Secret"), ("configmaps", "ConfigMap")] {
+            for reference in object.value["spec"].get(field).and_then(Value::as_array).into_iter().flatten() {
+                let key = Key { kind, name: text(&reference["name"]).to_owned(), ..object.key() };
+                // Applying needs no right to read Secrets, so a refusal is no news.
+                if matches!(cluster.get(&key).await, Ok(None)) {
+                    warnings.push(
+                        object.problem(&format!("spec.{field}"), format!("{key} does not exist; create it")),
+                    );
+                }
+            }
+        }
+    }
+    warnings
+}

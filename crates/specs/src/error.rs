@@ -1,0 +1,66 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::Key;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// An error or a warning about a place in a spec file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub file: PathBuf,
+    /// From 1.
+    pub line: u64,
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}: {}", self.file.display(), self.line, self.message)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Nothing was changed.
+    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
+    Invalid(Vec<Problem>),
+    #[error("{} is not a spec folder; run `meitner spec init`, or name the folder with --specdir", .0.display())]
+    NoFolder(PathBuf),
+    #[error("{} exists already; to start again, delete it first", .0.display())]
+    Initialized(PathBuf),
+    #[error("{} has no DeploymentConfig with a uid, so it owns nothing; run `meitner spec init`", .0.display())]
+    NoOwner(PathBuf),
+    #[error("cannot write the spec: {0}")]
+    Unwritable(String),
+    #[error("cannot use {}: {error}", path.display())]
+    Io { path: PathBuf, error: std::io::Error },
+    #[error("cannot upload archive {archive}: {error}")]
+    Upload { archive: String, error: BoxError },
+    #[error("cannot {what}: {message}")]
+    Api { what: String, code: Option<u16>, message: String },
+    #[error("{cause}\n{done} of {planned} changes were made; run the command again to make the rest")]
+    Interrupted { cause: Box<Error>, done: usize, planned: usize },
+    #[error("{0} is still not built; see `meitner pkg info`")]
+    StillBuilding(Key),
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::Invalid(vec![problem])
+    }
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |error| Self::Io { path: path.to_owned(), error }
+    }
+
+    pub(crate) fn unless_empty(problems: Vec<Problem>) -> Result<(), Self> {
+        if problems.is_empty() { Ok(()) } else { Err(Self::Invalid(problems)) }
+    }
+
+    pub(crate) fn has_code(&self, wanted: u16) -> bool {
+        matches!(self, Self::Api { code, .. } if *code == Some(wanted))
+    }
+}
