@@ -1,5 +1,6 @@
 // The node environment: serves one function written for Fission's Express server.
 
+import { once } from "node:events";
 import { closeSync, writeSync } from "node:fs";
 import { createServer } from "node:http";
 import { connect } from "node:net";
@@ -100,30 +101,31 @@ function upgrade(request, socket, head) {
   }
 }
 
-/** @param {(request: Request, response: Response) => unknown} listener */
-function httpServer(listener) {
+function httpServer() {
   const classes = /** @type {any} */ ({ IncomingMessage: Request, ServerResponse: Response });
   const limits = { keepAliveTimeout: 0, headersTimeout: 0, requestTimeout: 0, maxHeaderSize: 1 << 20 };
-  return createServer({ ...classes, ...limits, requireHostHeader: false }, /** @type {any} */ (listener));
+  return createServer({ ...classes, ...limits, requireHostHeader: false }, /** @type {any} */ (handle));
 }
 
-/** Runs once, against a server of its own, the code that would otherwise be compiled during the first call. */
+/** Loads and calls a function of our own, so that the real one does not wait for this code to be compiled. */
 async function warmUp() {
-  const fn = await load(fileURLToPath(new URL(".", import.meta.url)), "warm-up");
-  const server = httpServer((request, response) => invoke(fn, request, response));
+  const server = httpServer();
   const address = `\0meitner-warm-up-${process.pid}-${Math.random()}`;
-  await new Promise((resolve, reject) => {
-    server.on("error", reject).listen(address, () => {
-      connect(address)
-        .on("error", reject)
-        .on("close", resolve)
-        .resume()
-        .write(
-          "POST /?a=b HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}" +
-            "GET / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n",
-        );
-    });
-  }).finally(() => server.close());
+  /** @type {(path: string, body: string) => Promise<unknown>} */
+  const post = (path, body) => {
+    const headers = `Content-Type: application/json\r\nContent-Length: ${Buffer.byteLength(body)}\r\nConnection: close`;
+    const socket = connect(address).resume();
+    socket.write(`POST ${path} HTTP/1.1\r\nHost: localhost\r\n${headers}\r\n\r\n${body}`);
+    return once(socket, "close");
+  };
+  try {
+    await once(server.listen(address), "listening");
+    await post("/v2/specialize", JSON.stringify({ filepath: fileURLToPath(new URL("warm-up.cjs", import.meta.url)) }));
+    for (const path of ["/", "/?a=b"]) await post(path, "{}");
+  } finally {
+    server.close();
+    userFunction = undefined;
+  }
 }
 
 function announceReady() {
@@ -134,7 +136,8 @@ function announceReady() {
   closeSync(Number(descriptor));
 }
 
-for (const signal of ["SIGTERM", "SIGINT"]) process.on(signal, () => process.exit(0));
+// The default action also ends a busy process, but a container's first process has none.
+if (process.pid === 1) for (const signal of ["SIGTERM", "SIGINT"]) process.on(signal, () => process.exit(0));
 // Opens both streams now, and makes writes to a pipe synchronous so that no line is lost at exit.
 for (const stream of [process.stdout, process.stderr]) /** @type {any} */ (stream)._handle?.setBlocking?.(true);
 addLibraries();
@@ -142,7 +145,7 @@ await warmUp().catch((error) => console.error(`The first call will be slower: ca
 
 const socketPath = process.env.MEITNER_SOCKET;
 const place = socketPath ? { path: socketPath } : { port: Number(process.env.RUNTIME_PORT || 8888) };
-httpServer(handle)
+httpServer()
   .on("upgrade", /** @type {any} */ (upgrade))
   .listen({ ...place, backlog: 4096 }, () => {
     announceReady();

@@ -42,7 +42,9 @@ class Environment:
         async def call(scope: Any, receive: Any, send: Any) -> None:
             assert self.function
             is_http = scope["type"] == "http"
-            result = self.function(Request(scope, receive, send) if is_http else WebSocket(scope, receive, send))
+            result = self.function(
+                Request(scope, receive, send) if is_http else WebSocket(scope, receive, send)
+            )
             if inspect.isawaitable(result):
                 result = await result
             if is_http:

@@ -15,7 +15,17 @@ def pip_install(arguments: list[str]) -> None:
         sys.exit(f"{sys.executable} has no pip; install it (on Debian and Ubuntu: python3-pip)")
     quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_NO_INPUT": "1"}
     # -I keeps the source's own modules from standing in for pip's.
-    command = [sys.executable, "-Iu", "-m", "pip", "install", "--no-warn-conflicts", "--target", ".", *arguments]
+    command = [
+        sys.executable,
+        "-Iu",
+        "-m",
+        "pip",
+        "install",
+        "--no-warn-conflicts",
+        "--target",
+        ".",
+        *arguments,
+    ]
     sys.exit(subprocess.call(command, env={**os.environ, **quiet}))
 
 
@@ -44,7 +54,9 @@ def main() -> None:
             pip_install(["--", *project["dependencies"]])
         elif "dependencies" in project.get("dynamic", []) or "poetry" in settings.get("tool", {}):
             pip_install(["."])  # Only the project's build backend knows them.
-    print("No dependencies in requirements.txt or pyproject.toml at the top of the source: nothing to install")
+    print(
+        "No dependencies in requirements.txt or pyproject.toml at the top of the source: nothing to install"
+    )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ const PIP: &[&str] = &[
     "trusted-host",
 ];
 const NPM: &[&str] = &["cafile", "https-proxy", "nodedir", "noproxy", "proxy", "registry", "strict-ssl"];
-const GO: &[&str] = &["GOINSECURE", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOPROXY", "GOSUMDB", "GOTOOLCHAIN"];
+const GO: &[&str] =
+    &["GOINSECURE", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOPROXY", "GOSUMDB", "GOTOOLCHAIN"];
 
 pub(crate) type Settings = BTreeMap<String, String>;
 
@@ -49,8 +50,10 @@ pub(crate) fn of_host(kind: Kind, toolchain: Option<&Toolchain>) -> Settings {
             from_pip(&ask(Command::new(&toolchain.program).args(["-m", "pip", "config", "list"])))
         }
         Kind::Node => from_npm(&ask(Command::new("npm").args(["config", "list", "--json"]))),
-        Kind::Go => serde_json::from_str(&ask(Command::new(&toolchain.program).args(["env", "-json"]).args(GO)))
-            .unwrap_or_default(),
+        Kind::Go => {
+            serde_json::from_str(&ask(Command::new(&toolchain.program).args(["env", "-json"]).args(GO)))
+                .unwrap_or_default()
+        }
         Kind::Binary => Settings::new(),
     });
     settings.retain(|_, value| !value.is_empty());
@@ -61,7 +64,9 @@ pub(crate) fn of_host(kind: Kind, toolchain: Option<&Toolchain>) -> Settings {
 fn from_pip(listing: &str) -> Settings {
     ["global.", "install.", ":env:."]
         .into_iter()
-        .flat_map(|section| listing.lines().filter_map(move |line| line.strip_prefix(section)?.split_once('=')))
+        .flat_map(|section| {
+            listing.lines().filter_map(move |line| line.strip_prefix(section)?.split_once('='))
+        })
         .filter(|(key, _)| PIP.contains(key))
         .map(|(key, value)| {
             let name = format!("PIP_{}", key.to_ascii_uppercase().replace('-', "_"));
@@ -73,7 +78,9 @@ fn from_pip(listing: &str) -> Settings {
 fn from_npm(listing: &str) -> Settings {
     let all: BTreeMap<String, serde_json::Value> = serde_json::from_str(listing).unwrap_or_default();
     all.into_iter()
-        .filter(|(key, _)| NPM.contains(&key.as_str()) || (key.starts_with('@') && key.ends_with(":registry")))
+        .filter(|(key, _)| {
+            NPM.contains(&key.as_str()) || (key.starts_with('@') && key.ends_with(":registry"))
+        })
         .filter_map(|(key, value)| {
             let value = value.as_str().map(str::to_owned).or(value.as_bool().map(|flag| flag.to_string()))?;
             let key = if key.starts_with('@') { key } else { key.replace('-', "_") };
@@ -88,9 +95,11 @@ mod tests {
 
     #[test]
     fn only_index_settings_are_passed_on() {
-        let pip = from_pip(":env:.index-url='http://b'\nglobal.index-url='http://a'\nglobal.cache-dir='/home/u'");
+        let pip =
+            from_pip(":env:.index-url='http://b'\nglobal.index-url='http://a'\nglobal.cache-dir='/home/u'");
         assert_eq!(pip, [("PIP_INDEX_URL".to_owned(), "http://b".to_owned())].into());
-        let npm = from_npm(r#"{"strict-ssl":false,"proxy":null,"cache":"/home/u","//a/:_authToken":"secret"}"#);
+        let npm =
+            from_npm(r#"{"strict-ssl":false,"proxy":null,"cache":"/home/u","//a/:_authToken":"secret"}"#);
         assert_eq!(npm, [("npm_config_strict_ssl".to_owned(), "false".to_owned())].into());
     }
 }

@@ -13,7 +13,8 @@ use crate::toolchain::{self, Toolchain, holds_private_files};
 use crate::{Error, Kind, SERVER_COMMAND, files, index_settings};
 
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const TRUST_VARIABLES: [&str; 4] = ["NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"];
+const TRUST_VARIABLES: [&str; 4] =
+    ["NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"];
 
 /// A process to start with a cleared environment.
 #[derive(Clone)]
@@ -102,7 +103,8 @@ impl Servers {
         let modules = self.files_of(Kind::Python).join("meitner_env");
         if !modules.join("__pycache__").exists() {
             // Instances cannot write bytecode. Without it they only start more slowly.
-            let _ = toolchain::output_of(Command::new(&launch.program).args(["-ISm", "compileall"]).arg(modules));
+            let _ =
+                toolchain::output_of(Command::new(&launch.program).args(["-ISm", "compileall"]).arg(modules));
         }
         Ok(launch)
     }
@@ -123,7 +125,8 @@ impl Servers {
 
     /// Where the kind's libraries are once installed, and the text that lists them.
     pub(crate) fn libraries(&self, kind: Kind) -> Result<Option<(PathBuf, &'static str)>, Error> {
-        let list = files::text(&format!("{kind}/libraries.txt")).or(files::text(&format!("{kind}/package.json")));
+        let list =
+            files::text(&format!("{kind}/libraries.txt")).or(files::text(&format!("{kind}/package.json")));
         let Some(list) = list else { return Ok(None) };
         let version = self.toolchain(kind)?.map(|toolchain| toolchain.version).unwrap_or_default();
         let name = format!("libraries-{kind}-{}", files::fingerprint([list, &version]));
@@ -166,7 +169,8 @@ fn builtin_server(kind: Kind) -> Result<Launch, Error> {
 
 impl Launch {
     fn new<'a>(program: PathBuf, path: impl IntoIterator<Item = &'a Path>) -> Launch {
-        let folders: Vec<_> = path.into_iter().map(Path::to_string_lossy).chain([SYSTEM_PATH.into()]).collect();
+        let folders: Vec<_> =
+            path.into_iter().map(Path::to_string_lossy).chain([SYSTEM_PATH.into()]).collect();
         let env = vec![("PATH".to_owned(), folders.join(":")), ("LANG".to_owned(), "C.UTF-8".to_owned())];
         Launch { program, args: Vec::new(), env, read_only_paths: Vec::new() }
     }

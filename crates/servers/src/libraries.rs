@@ -21,7 +21,11 @@ const MAX_OUTPUT: u64 = 16 << 20;
 impl Servers {
     /// Installs the kind's libraries unless they are there, giving `progress` each line of output.
     /// Concurrent callers wait for one installation. A failed or cancelled one leaves nothing behind.
-    pub async fn install_libraries(&self, kind: Kind, mut progress: impl FnMut(&str) + Send) -> Result<(), Error> {
+    pub async fn install_libraries(
+        &self,
+        kind: Kind,
+        mut progress: impl FnMut(&str) + Send,
+    ) -> Result<(), Error> {
         let fail = |cause: String| Error::Libraries { kind, cause };
         let servers = self.clone();
         let plan = tokio::task::spawn_blocking(move || match servers.libraries(kind)? {
@@ -40,13 +44,18 @@ impl Servers {
             let scratch = tempfile::tempdir_in(self.dir())?;
             let (source, built) = (scratch.path().join("source"), scratch.path().join("built"));
             std::fs::create_dir(&source)?;
-            std::fs::write(source.join(if kind == Kind::Node { "package.json" } else { "requirements.txt" }), list)?;
+            std::fs::write(
+                source.join(if kind == Kind::Node { "package.json" } else { "requirements.txt" }),
+                list,
+            )?;
             run_build(&build, scratch.path(), &source, &built, &mut progress).await?;
             files::publish(&built, &target)
         };
         match tokio::time::timeout(DEADLINE, install).await {
             Ok(result) => result.map_err(|error| fail(error.to_string())),
-            Err(_) => Err(fail(format!("not done after {DEADLINE:?}; check that the package index is reachable"))),
+            Err(_) => {
+                Err(fail(format!("not done after {DEADLINE:?}; check that the package index is reachable")))
+            }
         }
     }
 }

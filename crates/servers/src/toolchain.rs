@@ -88,8 +88,12 @@ pub(crate) fn holds_private_files(path: &Path) -> bool {
 /// Runs a short command outside any project folder, whose files could change the answer.
 pub(crate) fn output_of(command: &mut Command) -> std::io::Result<String> {
     let mut output = tempfile::tempfile()?;
-    let mut child =
-        command.current_dir("/").stdin(Stdio::null()).stdout(output.try_clone()?).stderr(Stdio::null()).spawn()?;
+    let mut child = command
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(Stdio::null())
+        .spawn()?;
     let started = Instant::now();
     let status = loop {
         if let Some(status) = child.try_wait()? {

@@ -36,14 +36,18 @@ def warm_up() -> None:
     with ours, theirs:
         request = b"POST /?a=b HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}"
         theirs.sendall(request)
-        serving.serve(Connection(ours), lambda exchange: results.send(exchange, {"a": compile("0", "", "eval").co_name}))
+        serving.serve(
+            Connection(ours), lambda exchange: results.send(exchange, {"a": compile("0", "", "eval").co_name})
+        )
         with contextlib.suppress(ImportError):
             flask = importlib.import_module("flask")
             theirs.sendall(request)
             serving.serve(
                 Connection(ours),
                 lambda exchange: flask_app.send(
-                    flask_app.create(), exchange, lambda: [flask.request.args, flask.request.get_json(force=True)]
+                    flask_app.create(),
+                    exchange,
+                    lambda: [flask.request.args, flask.request.get_json(force=True)],
                 ),
             )
             # An app that has served refuses new hooks, so the function gets a fresh one.
@@ -152,10 +156,14 @@ class Environment:
             if client in self._clients:
                 self._clients.remove(client)
 
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         """Sees every import statement, also of a Flask that is preloaded and so never looked for."""
         module = _real_import(name, globals, locals, fromlist, level)
-        if self._call.exchange and (self._app or (not level and name.partition(".")[0] in ("flask", "werkzeug"))):
+        if self._call.exchange and (
+            self._app or (not level and name.partition(".")[0] in ("flask", "werkzeug"))
+        ):
             flask = sys.modules.get("flask")
             if flask and not getattr(flask.__spec__, "_initializing", False):
                 self._enter_flask()

@@ -79,7 +79,9 @@ def _import_deferred(module: ModuleType, preinstalled: Collection[str]) -> None:
                     raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-def specialize(exchange: Exchange, install: Callable[[str, str], None], preinstalled: Collection[str]) -> None:
+def specialize(
+    exchange: Exchange, install: Callable[[str, str], None], preinstalled: Collection[str]
+) -> None:
     """Answers a request that comes before a function is loaded, calling install(path, entry point)."""
     route = (exchange.method, exchange.target.partition("?")[0])
     if route == ("POST", "/specialize"):

@@ -55,7 +55,7 @@ def send(exchange: Exchange, result: Any) -> None:
         result = bytes(result)
     elif not isinstance(result, (bytes, Iterator)):
         raise TypeError(
-            f"the function returned {type(result).__name__}; return a str, bytes, dict, list, tuple or generator"
+            f"the function returned {type(result).__name__}; return str, bytes, dict, list or a generator"
         )
     headers = _header_list(given) if given else []
     if not any(name.lower() == "content-type" for name, _ in headers):

@@ -25,7 +25,8 @@ ONCE = select.EPOLLIN | select.EPOLLONESHOT
 def listen() -> socket.socket:
     """Listens where the contract says, and says so."""
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))
+        # The default action also ends a busy process, but a container's first process has none.
+        signal.signal(number, (lambda *_: os._exit(0)) if os.getpid() == 1 else signal.SIG_DFL)
     if path := os.environ.get("MEITNER_SOCKET"):
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
@@ -68,6 +69,7 @@ class Server:
         self._connections: dict[int, Connection] = {}
         self._events = select.epoll()
         self._turn = 0  # Odd while the main thread serves.
+        self._current = Connection(listener)
         self._active = threading.Event()
         listener.setblocking(False)
         self._events.register(listener, select.EPOLLIN)
@@ -76,6 +78,7 @@ class Server:
         threading.Thread(target=self._stand_by, daemon=True).start()
         while True:
             if connection := self._next(-1):
+                self._current = connection
                 self._turn += 1
                 if not self._active.is_set():
                     self._active.set()
@@ -102,6 +105,7 @@ class Server:
 
     def _release(self, connection: Connection, reusable: bool) -> None:
         if reusable:
+            connection.may_be_slow = False
             self._events.modify(connection.socket, ONCE)
         else:
             del self._connections[connection.socket.fileno()]
@@ -117,7 +121,11 @@ class Server:
             time.sleep(SLOW_SECONDS)
             if turn % 2:
                 while self._turn == turn:
-                    if arrivals.poll(1000) and self._turn == turn and (connection := self._next(0)):
+                    if not arrivals.poll(1000) or self._turn != turn:
+                        continue
+                    if not self._current.may_be_slow:  # A caller can have its answer before the turn ends.
+                        time.sleep(SLOW_SECONDS)
+                    elif connection := self._next(0):
                         self._serve_aside(connection)
             elif self._turn == turn:
                 self._active.clear()

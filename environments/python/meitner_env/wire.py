@@ -26,9 +26,12 @@ class Connection:
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.buffer = b""
+        self.may_be_slow = False  # False while only a quick step is left: reading a head, or a last write.
 
     def read_until(self, end: bytes) -> bytes:
         while (found := self.buffer.find(end)) < 0:
+            if self.buffer:
+                self.may_be_slow = True
             more = self.socket.recv(65536)
             if not more or len(self.buffer) > MAX_HEAD:
                 raise BadRequest("the request is cut off or its head is too long")
@@ -92,6 +95,7 @@ class Exchange:
 
     def __init__(self, connection: Connection) -> None:
         first, *lines = connection.read_until(b"\r\n\r\n").decode("latin-1").split("\r\n")
+        connection.may_be_slow = True
         parts = first.split()
         if len(parts) != 3:
             raise BadRequest("bad request line")
@@ -147,6 +151,7 @@ class Exchange:
         if head_only:
             self.connection.socket.sendall(start)
         elif isinstance(body, bytes):
+            self.connection.may_be_slow = len(body) > 1 << 14
             self.connection.socket.sendall(start + body)
         else:
             self._stream(start, body, chunked, length)

@@ -51,13 +51,18 @@ impl Script {
         }
         let start = String::from_utf8_lossy(&start);
         let first_line = start.trim_start_matches('\u{feff}').lines().next().unwrap_or_default();
-        let mut words = first_line.strip_prefix("#!").unwrap_or_default().split_whitespace().map(OsString::from);
+        let mut words =
+            first_line.strip_prefix("#!").unwrap_or_default().split_whitespace().map(OsString::from);
         // Fission runs every script with sh, so one that names an absent interpreter must still work.
         let (program, mut args) = match words.next().filter(|program| Path::new(program).is_file()) {
             Some(program) => (program, words.collect()),
             None => ("/bin/sh".into(), Vec::new()),
         };
-        let copy = if start.starts_with('\u{feff}') || start.contains("\r\n") { Some(unix_copy(file)?) } else { None };
+        let copy = if start.starts_with('\u{feff}') || start.contains("\r\n") {
+            Some(unix_copy(file)?)
+        } else {
+            None
+        };
         args.push(copy.as_deref().unwrap_or(file).into());
         Ok(Script { program, args, search_path, _copy: copy })
     }
@@ -161,7 +166,9 @@ fn sniff(output: &[u8]) -> &'static str {
     let start = output.get(..512).unwrap_or(output).trim_ascii_start().to_ascii_lowercase();
     match SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)) {
         Some((_, content_type)) => content_type,
-        None if start.iter().any(|byte| matches!(byte, 0..=8 | 11 | 14..=26 | 28..=31)) => "application/octet-stream",
+        None if start.iter().any(|byte| matches!(byte, 0..=8 | 11 | 14..=26 | 28..=31)) => {
+            "application/octet-stream"
+        }
         None => "text/plain; charset=utf-8",
     }
 }

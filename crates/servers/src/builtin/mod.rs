@@ -56,7 +56,7 @@ async fn serve_until_signal(kind: Kind) -> io::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let server = Arc::new(Server {
         kind,
-        listener: Listener::from_environment()?,
+        listener: Listener::from_environment().await?,
         loading: Mutex::default(),
         script: OnceLock::new(),
         handed_over: Notify::new(),
@@ -119,12 +119,15 @@ impl Server {
             }
             (&Method::POST, "/v2/specialize") => match read_specialize(request.into_body()).await {
                 Ok(wish) => self.load(wish).await,
-                Err(cause) => return Ok(text(StatusCode::BAD_REQUEST, format!("bad specialize request: {cause}"))),
+                Err(cause) => {
+                    return Ok(text(StatusCode::BAD_REQUEST, format!("bad specialize request: {cause}")));
+                }
             },
             (_, "/healthz") => Ok(()),
             _ => Err("no function is loaded yet".to_owned()),
         };
-        Ok(outcome.map_or_else(|cause| text(StatusCode::INTERNAL_SERVER_ERROR, cause), |()| Answer::default()))
+        Ok(outcome
+            .map_or_else(|cause| text(StatusCode::INTERNAL_SERVER_ERROR, cause), |()| Answer::default()))
     }
 
     async fn load(&self, wish: Specialize) -> Result<(), String> {
