@@ -1,0 +1,117 @@
+//! Status conditions, and how wished ones merge into stored ones.
+
+use serde_json::{Value, json};
+
+use crate::api;
+
+/// A status condition to [report](crate::Scope::report). Times and generations are filled in when it is written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    /// Such as `Ready`.
+    pub type_: String,
+    /// `None` is `Unknown`.
+    pub status: Option<bool>,
+    /// One word in CamelCase.
+    pub reason: String,
+    /// For people. Beyond 4 KiB the middle is cut out.
+    pub message: String,
+}
+
+impl Condition {
+    /// A condition that is `True` or `False`.
+    pub fn new(
+        type_: impl Into<String>,
+        status: bool,
+        reason: impl Into<String>,
+        message: impl Into<String>,
+    ) -> Self {
+        Self { status: Some(status), ..Self::unknown(type_, reason, message) }
+    }
+
+    /// A condition that is `Unknown`.
+    pub fn unknown(type_: impl Into<String>, reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { type_: type_.into(), status: None, reason: reason.into(), message: message.into() }
+    }
+
+    fn status_text(&self) -> &'static str {
+        match self.status {
+            Some(true) => "True",
+            Some(false) => "False",
+            None => "Unknown",
+        }
+    }
+}
+
+/// A condition as one subscriber wants it.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Wished {
+    pub owner: &'static str,
+    pub generation: Option<i64>,
+    pub condition: Condition,
+}
+
+/// The conditions to store, or `None` if `stored` says it all.
+pub(crate) fn merge(mut stored: Vec<Value>, wishes: &[Wished]) -> Option<Vec<Value>> {
+    // Where subscribers disagree on a type, bad news wins. Taking turns would write for ever.
+    let rank = |wish: &&Wished| (wish.condition.status.map_or(1, |good| 2 * u8::from(good)), wish.owner);
+    let mut changed = false;
+    for wish in wishes {
+        let Wished { owner, generation, condition } = wish;
+        let winner = wishes.iter().filter(|other| other.condition.type_ == condition.type_).min_by_key(rank);
+        if winner.is_some_and(|winner| winner.owner != *owner) {
+            continue;
+        }
+        let old = stored.iter_mut().find(|old| old["type"] == *condition.type_);
+        let since = old.as_deref().filter(|old| old["status"] == condition.status_text());
+        let since =
+            since.and_then(|old| old["lastTransitionTime"].as_str()).map_or_else(api::now, str::to_owned);
+        let mut new = json!({
+            "type": condition.type_,
+            "status": condition.status_text(),
+            "reason": condition.reason,
+            "message": condition.message,
+            "lastTransitionTime": since,
+        });
+        if let Some(generation) = generation {
+            new["observedGeneration"] = json!(generation);
+        }
+        match old {
+            Some(old) if *old == new => continue,
+            Some(old) => *old = new,
+            None => stored.push(new),
+        }
+        changed = true;
+    }
+    changed.then_some(stored)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wish(owner: &'static str, status: bool, reason: &str) -> Wished {
+        Wished { owner, generation: Some(2), condition: Condition::new("Ready", status, reason, "") }
+    }
+
+    #[test]
+    fn the_transition_time_moves_with_the_status_alone() {
+        let then = "2020-01-01T00:00:00Z";
+        let stored = vec![
+            json!({"type": "Other"}),
+            json!({"type": "Ready", "status": "True", "lastTransitionTime": then}),
+        ];
+        let same = merge(stored.clone(), &[wish("a", true, "New")]).unwrap();
+        assert_eq!((&same[0], &same[1]["lastTransitionTime"]), (&stored[0], &json!(then)));
+        assert_eq!(same[1]["observedGeneration"], 2);
+        assert_eq!(merge(same, &[wish("a", true, "New")]), None);
+        assert_ne!(merge(stored, &[wish("a", false, "New")]).unwrap()[1]["lastTransitionTime"], then);
+    }
+
+    #[test]
+    fn bad_news_wins_a_disagreement() {
+        let wishes = [wish("a", true, "Fine"), wish("b", false, "Broken"), wish("c", true, "Fine")];
+        let merged = merge(vec![json!(7)], &wishes).unwrap();
+        assert_eq!((merged.len(), &merged[1]["reason"]), (2, &json!("Broken")));
+        assert_eq!(merge(merged, &wishes), None);
+    }
+}

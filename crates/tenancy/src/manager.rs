@@ -1,0 +1,237 @@
+//! The handle to it all.
+
+use std::sync::Arc;
+
+use kube::Client;
+use tokio::sync::{broadcast, mpsc, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{
+    ApiError, Backoff, Change, Counts, Leadership, LifecycleEvent, Record, Settings, Subscriber, Tenant,
+    announce, api,
+    context::Context,
+    directory::{Directory, Knowledge},
+    registry::Registry,
+    subscriber::Registered,
+    tasks::catch,
+};
+
+const QUEUED_EVENTS: usize = 1024;
+const QUEUED_SWEEPS: usize = 16;
+
+/// Collects the subscribers before [`Tenancy`] starts.
+#[must_use]
+pub struct Builder {
+    client: Client,
+    settings: Settings,
+    leadership: Leadership,
+    subscribers: Vec<Registered>,
+}
+
+impl Builder {
+    /// Adds a subscriber. Pass an `Arc` to keep a handle to it.
+    pub fn subscriber(mut self, subscriber: impl Subscriber) -> Self {
+        self.subscribers.push(Registered {
+            name: subscriber.name(),
+            stage: subscriber.stage(),
+            code: Box::new(subscriber),
+        });
+        self
+    }
+
+    /// Says when this process leads. By default it always does.
+    pub fn leadership(self, leadership: Leadership) -> Self {
+        Self { leadership, ..self }
+    }
+
+    /// Starts watching and onboarding, on the current Tokio runtime.
+    pub fn start(self) -> Tenancy {
+        let context = Context::new(self.client.clone(), self.settings, self.leadership);
+        let (announcements, to_announce) = mpsc::channel(QUEUED_EVENTS);
+        let (sweeps, to_sweep) = mpsc::channel(QUEUED_SWEEPS);
+        let (published, knowledge) = watch::channel(Knowledge::default());
+        let registry = Arc::new(Registry::new(context.clone(), self.subscribers, announcements));
+        let ready = CancellationToken::new();
+
+        let tasks = &context.tasks;
+        tasks.spawn(Box::pin(Directory::new(registry.clone()).run(to_sweep, published)));
+        tasks.spawn(Box::pin(become_ready(registry.clone(), knowledge.clone(), ready.clone())));
+        for index in 0..registry.subscribers.len() {
+            tasks.spawn(Box::pin(sweep_leftovers(registry.clone(), index, sweeps.clone())));
+        }
+        if let Some(source) = context.settings.event_source.clone() {
+            tasks.spawn(Box::pin(announce::write_events(self.client, source, to_announce)));
+        }
+        Tenancy(Arc::new(Handle {
+            registry,
+            knowledge,
+            sweeps,
+            ready,
+            _stop: tasks.stop.clone().drop_guard(),
+        }))
+    }
+}
+
+/// Keeps the subscribers in step with the namespaces. Clones are cheap. Dropping the last one stops
+/// everything as [`shutdown`](Self::shutdown) does, without waiting.
+#[derive(Clone)]
+pub struct Tenancy(Arc<Handle>);
+
+struct Handle {
+    registry: Arc<Registry>,
+    knowledge: watch::Receiver<Knowledge>,
+    sweeps: mpsc::Sender<Vec<String>>,
+    ready: CancellationToken,
+    _stop: DropGuard,
+}
+
+impl Tenancy {
+    /// The first step: add subscribers, then [start](Builder::start).
+    pub fn builder(client: Client, settings: Settings) -> Builder {
+        Builder { client, settings, leadership: Leadership::always(), subscribers: Vec::new() }
+    }
+
+    /// The tenant of this name, from the start of its onboarding to the start of its removal.
+    pub fn tenant(&self, name: &str) -> Option<Tenant> {
+        self.0.registry.cells.read().get(name)?.tenant()
+    }
+
+    /// All that [`tenant`](Self::tenant) would return, in no order.
+    pub fn tenants(&self) -> Vec<Tenant> {
+        self.0.registry.cells.read().values().filter_map(|cell| cell.tenant()).collect()
+    }
+
+    /// One tenant's record, which lasts until its removal is complete.
+    pub fn record(&self, name: &str) -> Option<Record> {
+        self.0.registry.record(name)
+    }
+
+    /// All records, by name.
+    pub fn records(&self) -> Vec<Record> {
+        let cells: Vec<_> = self.0.registry.cells.read().values().cloned().collect();
+        let mut records: Vec<_> = cells.iter().filter_map(|cell| cell.record()).collect();
+        records.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        records
+    }
+
+    /// The latest changes of phase, oldest first, also of tenants that are gone.
+    pub fn events(&self) -> Vec<LifecycleEvent> {
+        self.0.registry.history.lock().iter().cloned().collect()
+    }
+
+    /// Tells of each change to a record. A receiver that lags should read [`records`](Self::records) again.
+    pub fn changes(&self) -> broadcast::Receiver<Change> {
+        self.0.registry.changes.subscribe()
+    }
+
+    /// Waits until `wanted` accepts the tenant's record, or its absence, and returns that.
+    pub async fn wait_for(
+        &self,
+        name: &str,
+        mut wanted: impl FnMut(Option<&Record>) -> bool,
+    ) -> Option<Record> {
+        let mut changes = self.changes();
+        loop {
+            let record = self.record(name);
+            if wanted(record.as_ref()) {
+                return record;
+            }
+            while changes.recv().await.is_ok_and(|change| change.name != name) {}
+        }
+    }
+
+    /// What is running.
+    pub fn counts(&self) -> Counts {
+        let Registry { context, cells, retries, .. } = &*self.0.registry;
+        Counts {
+            tenants: cells.read().len() as u64,
+            tasks: context.tasks.running.get(),
+            watches: context.watches.open.get(),
+            subscriber_retries: retries.get(),
+            watch_retries: context.watches.retries.get(),
+        }
+    }
+
+    /// The settings that it was started with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.registry.context.settings
+    }
+
+    /// Whether this process leads.
+    pub fn leadership(&self) -> Leadership {
+        self.0.registry.context.leadership.clone()
+    }
+
+    /// Why Namespaces cannot be watched at the moment.
+    pub fn error(&self) -> Option<ApiError> {
+        self.0.knowledge.borrow().namespaces_error.clone()
+    }
+
+    /// Resolves once the tenants are listed and the `Routes` stage has made its first attempt at each,
+    /// or [`Settings::ready_deadline`] after the Namespaces were listed.
+    pub async fn ready(&self) {
+        self.0.ready.cancelled().await;
+    }
+
+    /// Whether [`ready`](Self::ready) has resolved.
+    pub fn is_ready(&self) -> bool {
+        self.0.ready.is_cancelled()
+    }
+
+    /// Queues a [`Subscriber::clean_up`] of each name that is not a tenant. It runs once the set of
+    /// tenants is known, and never at the same time as other work on that namespace.
+    pub async fn sweep(&self, names: impl IntoIterator<Item = impl Into<String>>) {
+        // After shutdown there is nobody to sweep.
+        drop(self.0.sweeps.send(names.into_iter().map(Into::into).collect()).await);
+    }
+
+    /// Ends every scope and drops every state, and waits for that. Nobody is offboarded.
+    pub async fn shutdown(&self) {
+        self.0.registry.context.tasks.end().await;
+    }
+}
+
+async fn become_ready(
+    registry: Arc<Registry>,
+    mut knowledge: watch::Receiver<Knowledge>,
+    ready: CancellationToken,
+) {
+    if knowledge.wait_for(|knowledge| knowledge.namespaces_listed).await.is_err() {
+        return;
+    }
+    let settled = tokio::time::timeout(registry.context.settings.ready_deadline, async {
+        drop(knowledge.wait_for(|knowledge| knowledge.claims_known).await);
+        registry.startup.close();
+        registry.startup.wait().await;
+    });
+    if settled.await.is_err() {
+        tracing::warn!("ready, although some tenants have no routes yet");
+    }
+    registry.startup.close();
+    ready.cancel();
+}
+
+/// A follower does not sweep: it could take the leader's newest tenant for a leftover.
+async fn sweep_leftovers(registry: Arc<Registry>, index: usize, sweeps: mpsc::Sender<Vec<String>>) {
+    let (subscriber, context) = (&registry.subscribers[index], &registry.context);
+    let mut backoff = Backoff::default();
+    loop {
+        context.leadership.acquired().await;
+        let found =
+            tokio::time::timeout(context.settings.offboard_deadline, catch(subscriber.code.leftovers()))
+                .await;
+        let error = match found {
+            Ok(Ok(Ok(names))) => {
+                drop(sweeps.send(names).await);
+                backoff.reset();
+                context.leadership.lost().await;
+                continue;
+            }
+            Ok(Ok(Err(error))) => api::describe(&*error),
+            Ok(Err(panic)) => panic,
+            Err(_) => "it took too long".to_owned(),
+        };
+        tracing::warn!(subscriber = subscriber.name, ?error, "cannot look for leftovers; retrying");
+        backoff.wait().await;
+    }
+}
