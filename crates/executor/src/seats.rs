@@ -1,0 +1,381 @@
+//! One function's instances as callers see them, and the queue in front. No I/O, and time is passed in.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use meitner_lease::{Address, Lender, Outcome, Refusal};
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::{agenda::Name, pacing::Demand, snapshot::Histogram};
+
+/// A call that may still be running after its caller left gets at least this long to end.
+const HOLD: Duration = Duration::from_secs(1);
+/// More hang-ups than this do not set further instances aside, as each may cost a start.
+const MOST_SET_ASIDE: usize = 2;
+/// A queue that stays empty this long has no backlog any more.
+const BACKLOG_MEMORY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// The executor has not read the tenant's functions yet.
+    Unknown,
+    /// No such function, unless the router heard of it a moment before the executor.
+    Absent,
+    Open,
+    /// Calls that find no free instance are refused.
+    Refusing(Refusal),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub calls_each: usize,
+    pub once_only: bool,
+    /// A cluster replaces these instances, so a fault only pauses one.
+    pub deployed: bool,
+    pub call_timeout: Duration,
+    pub start_timeout: Duration,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        let (call_timeout, start_timeout) = (Duration::from_secs(60), Duration::from_secs(120));
+        Self { calls_each: 1, once_only: false, deployed: false, call_timeout, start_timeout }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Serving,
+    /// Counts as busy, although it has no lease.
+    Held {
+        until: Instant,
+    },
+    /// May be stuck in an abandoned call; others are used or started instead.
+    SetAside {
+        since: Instant,
+        until: Instant,
+    },
+    /// Finishes its calls and takes no more.
+    Retired {
+        since: Instant,
+        faulty: bool,
+    },
+}
+
+pub struct Seat {
+    pub id: u64,
+    pub name: Name,
+    pub standing: Standing,
+    pub since: Instant,
+    pub last_used: Instant,
+    pub served: u64,
+    lender: Arc<dyn Lender>,
+    /// When its calls in flight began. They are taken to end in order, which keeps the mean right.
+    calls: VecDeque<Instant>,
+}
+
+impl Seat {
+    pub fn address(&self) -> &Address {
+        self.lender.endpoint().address()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.calls.len()
+    }
+
+    pub fn is_retired(&self) -> bool {
+        matches!(self.standing, Standing::Retired { .. })
+    }
+
+    pub fn is_serving(&self) -> bool {
+        matches!(self.standing, Standing::Serving | Standing::Held { .. })
+    }
+
+    pub fn retire(&mut self, now: Instant) {
+        if !self.is_retired() {
+            self.standing = Standing::Retired { since: now, faulty: false };
+        }
+    }
+}
+
+pub struct Grant {
+    pub seat: u64,
+    pub lender: Arc<dyn Lender>,
+    pub first: bool,
+}
+
+pub type Answer = Result<Grant, Refusal>;
+
+pub struct Seats {
+    pub rules: Rules,
+    pub seats: Vec<Seat>,
+    pub last_used: Instant,
+    pub durations: Histogram,
+    /// Instances that broke or ended since a call last went well.
+    pub crashes: u32,
+    gate: Gate,
+    queue: BTreeMap<u64, oneshot::Sender<Answer>>,
+    ids: u64,
+    usual: Option<Duration>,
+    /// When a call last finished, or the queue began.
+    moved: Instant,
+    backlog: Duration,
+    backlog_counted: Instant,
+}
+
+impl Seats {
+    pub fn new(gate: Gate, now: Instant) -> Self {
+        Self {
+            rules: Rules::default(),
+            seats: Vec::new(),
+            last_used: now,
+            durations: Histogram::default(),
+            crashes: 0,
+            gate,
+            queue: BTreeMap::new(),
+            ids: 0,
+            usual: None,
+            moved: now,
+            backlog: Duration::ZERO,
+            backlog_counted: now,
+        }
+    }
+
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    /// A refusal reaches those who wait, too.
+    pub fn set_gate(&mut self, gate: Gate) {
+        if let Gate::Refusing(refusal) = &gate {
+            for waiter in std::mem::take(&mut self.queue).into_values() {
+                waiter.send(Err(refusal.clone())).ok();
+            }
+        }
+        self.gate = gate;
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn serving(&self) -> usize {
+        self.seats.iter().filter(|seat| seat.is_serving()).count()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.seats.iter().map(Seat::in_flight).sum()
+    }
+
+    pub fn named(&mut self, name: &str) -> Option<&mut Seat> {
+        self.seats.iter_mut().find(|seat| *seat.name == *name)
+    }
+
+    pub fn add(&mut self, name: Name, lender: impl FnOnce(u64) -> Arc<dyn Lender>, now: Instant) {
+        self.ids += 1;
+        let (id, standing, calls) = (self.ids, Standing::Serving, VecDeque::with_capacity(1));
+        if self.serving() == 0 {
+            self.moved = now;
+        }
+        self.seats.push(Seat {
+            id,
+            name,
+            standing,
+            since: now,
+            last_used: now,
+            served: 0,
+            lender: lender(id),
+            calls,
+        });
+        (self.backlog, self.backlog_counted) = (Duration::ZERO, now);
+        self.serve_queue(now);
+    }
+
+    pub fn retire_all(&mut self, now: Instant) {
+        self.seats.iter_mut().for_each(|seat| seat.retire(now));
+    }
+
+    /// Never ahead of a waiter.
+    pub fn take(&mut self, now: Instant) -> Option<Grant> {
+        if self.queue.is_empty() { self.grant(now) } else { None }
+    }
+
+    /// Ties go to the oldest instance, so that the others fall idle and can be reaped.
+    fn grant(&mut self, now: Instant) -> Option<Grant> {
+        let Rules { calls_each, once_only, .. } = self.rules;
+        let free = |seat: &&mut Seat| seat.standing == Standing::Serving && seat.in_flight() < calls_each;
+        let seat = self.seats.iter_mut().filter(free).min_by_key(|seat| seat.in_flight())?;
+        seat.calls.push_back(now);
+        seat.served += 1;
+        (seat.last_used, self.last_used) = (now, now);
+        if once_only {
+            seat.retire(now);
+        }
+        Some(Grant { seat: seat.id, lender: Arc::clone(&seat.lender), first: seat.served == 1 })
+    }
+
+    pub fn enqueue(&mut self, waiter: oneshot::Sender<Answer>, now: Instant) -> u64 {
+        self.count_backlog(now);
+        if self.queue.is_empty() {
+            self.moved = now;
+        }
+        self.ids += 1;
+        self.queue.insert(self.ids, waiter);
+        self.ids
+    }
+
+    pub fn leave_queue(&mut self, ticket: u64, now: Instant) {
+        self.count_backlog(now);
+        self.queue.remove(&ticket);
+    }
+
+    pub fn serve_queue(&mut self, now: Instant) {
+        while !self.queue.is_empty()
+            && let Some(grant) = self.grant(now)
+        {
+            self.count_backlog(now);
+            if let Some((_, waiter)) = self.queue.pop_first() {
+                // A waiter leaves the queue before it stops listening.
+                waiter.send(Ok(grant)).ok();
+            }
+        }
+    }
+
+    /// Takes back a grant that its waiter never picked up.
+    pub fn give_back(&mut self, id: u64, now: Instant) {
+        if let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) {
+            seat.calls.pop_back();
+        }
+        self.serve_queue(now);
+    }
+
+    /// True if the instance is out of service now, which the driver must hear of.
+    pub fn release(&mut self, id: u64, outcome: Outcome, now: Instant) -> bool {
+        let set_aside = |seat: &&Seat| matches!(seat.standing, Standing::SetAside { .. });
+        let may_set_aside =
+            outcome == Outcome::Abandoned && self.seats.iter().filter(set_aside).count() < MOST_SET_ASIDE;
+        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return false };
+        let began = seat.calls.pop_front().unwrap_or(now);
+        let took = now.saturating_duration_since(began);
+        (seat.last_used, self.last_used, self.moved) = (now, now, now);
+        match outcome {
+            Outcome::Fine => {
+                self.usual = Some(self.usual.map_or(took, |usual| (usual * 3 + took) / 4));
+                self.durations.record(took);
+                self.crashes = 0;
+            }
+            _ if seat.is_retired() => {}
+            Outcome::Broken if self.rules.deployed => seat.standing = Standing::Held { until: now + HOLD },
+            Outcome::TimedOut | Outcome::Abandoned if self.rules.deployed => {}
+            Outcome::Broken | Outcome::TimedOut => {
+                seat.standing = Standing::Retired { since: now, faulty: true };
+                self.crashes = self.crashes.saturating_add(u32::from(outcome == Outcome::Broken));
+            }
+            // A runtime that takes several calls at once is not blocked by one.
+            Outcome::Abandoned if self.rules.calls_each > 1 => {}
+            Outcome::Abandoned => {
+                seat.standing = match self.usual {
+                    Some(usual) if took < usual * 2 => Standing::Held { until: began + usual * 2 },
+                    _ if may_set_aside => {
+                        Standing::SetAside { since: now, until: began + self.rules.call_timeout }
+                    }
+                    _ => Standing::Held { until: now + took.max(HOLD) },
+                };
+            }
+        }
+        let out_of_service = seat.standing != Standing::Serving;
+        self.serve_queue(now);
+        out_of_service
+    }
+
+    /// Puts instances whose pause is over back in service, and says when the next one is.
+    pub fn end_pauses(&mut self, now: Instant) -> Option<Instant> {
+        let mut next = None;
+        for seat in &mut self.seats {
+            if let Standing::Held { until } | Standing::SetAside { until, .. } = seat.standing {
+                if until <= now {
+                    seat.standing = Standing::Serving;
+                } else {
+                    next = Some(next.map_or(until, |next: Instant| next.min(until)));
+                }
+            }
+        }
+        self.serve_queue(now);
+        next
+    }
+
+    /// Retires an instance that has been set aside for a while, to make way for a new one.
+    pub fn give_up_on_one(&mut self, now: Instant) -> bool {
+        let stuck = |seat: &&mut Seat| matches!(seat.standing, Standing::SetAside { since, .. } if since + HOLD <= now);
+        let Some(seat) = self.seats.iter_mut().find(stuck) else { return false };
+        seat.standing = Standing::Retired { since: now, faulty: true };
+        true
+    }
+
+    /// Retires all but `keep` of the instances unused for `idle`, and says when to look again.
+    pub fn reap(&mut self, idle: Duration, keep: usize, now: Instant) -> Option<Instant> {
+        let mut spare = self.seats.iter().filter(|seat| !seat.is_retired()).count().saturating_sub(keep);
+        let mut next = None;
+        for seat in self.seats.iter_mut().rev().filter(|seat| !seat.is_retired()) {
+            let due = match seat.standing {
+                Standing::Held { until } | Standing::SetAside { until, .. } => {
+                    until.max(seat.last_used + idle)
+                }
+                _ if seat.in_flight() > 0 => now + idle.max(HOLD),
+                // A new instance gets a moment to be used, even with no idle time at all.
+                _ if seat.served == 0 => seat.last_used + idle.max(HOLD),
+                _ => seat.last_used + idle,
+            };
+            if due > now {
+                next = Some(next.map_or(due, |next: Instant| next.min(due)));
+            } else if spare > 0 {
+                seat.retire(now);
+                spare -= 1;
+            }
+        }
+        next.filter(|_| spare > 0)
+    }
+
+    /// Removes the retired instances that are idle or out of time, and says when the next one's time is up.
+    pub fn remove_drained(&mut self, limit: Duration, now: Instant) -> (Vec<Seat>, Option<Instant>) {
+        let deadline = |seat: &Seat| match seat.standing {
+            Standing::Retired { since, .. } => Some(since + limit),
+            _ => None,
+        };
+        let done = |seat: &mut Seat| deadline(seat).is_some_and(|end| seat.in_flight() == 0 || end <= now);
+        let drained = self.seats.extract_if(.., done).collect();
+        (drained, self.seats.iter().filter_map(deadline).min())
+    }
+
+    pub fn demand(&mut self, now: Instant) -> Demand {
+        self.count_backlog(now);
+        let waiting = self.queue.len();
+        Demand {
+            waiting,
+            in_flight: self.seats.iter().filter(|seat| seat.is_serving()).map(Seat::in_flight).sum(),
+            serving: self.serving(),
+            usual: self.usual.unwrap_or_default(),
+            stalled: if waiting > 0 { now.saturating_duration_since(self.moved) } else { Duration::ZERO },
+            backlog: self.backlog,
+        }
+    }
+
+    fn count_backlog(&mut self, now: Instant) {
+        let passed = now.saturating_duration_since(self.backlog_counted);
+        if !self.queue.is_empty() {
+            self.backlog += passed;
+        } else if passed >= BACKLOG_MEMORY {
+            self.backlog = Duration::ZERO;
+        } else {
+            // Chance meetings of a few calls must not add up over hours.
+            self.backlog = self.backlog.saturating_sub(passed / 4);
+        }
+        self.backlog_counted = now;
+    }
+}
+
+#[cfg(test)]
+mod tests;
