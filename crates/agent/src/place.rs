@@ -100,3 +100,30 @@ fn file_name(name: &str) -> io::Result<&str> {
     }
     Ok(name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pack::pack;
+
+    #[test]
+    fn a_zip_is_unpacked_unless_it_is_to_be_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let [file, zip, unpacked, kept] =
+            ["file", "zip", "unpacked", "kept"].map(|name| folder.path().join(name));
+        fs::write(&file, "code").unwrap();
+        pack(&file, &zip, false, Limits::default()).unwrap();
+        place_code(&zip, &unpacked, false, Limits::default()).unwrap();
+        place_code(&zip, &kept, true, Limits::default()).unwrap();
+        assert_eq!(fs::read(unpacked.join("file")).unwrap(), b"code");
+        assert_eq!(fs::read(kept).unwrap(), fs::read(zip).unwrap());
+    }
+
+    #[test]
+    fn a_key_cannot_be_a_path() {
+        let folder = tempfile::tempdir().unwrap();
+        let objects = [("db".to_owned(), [("../key".to_owned(), "value")].into())].into();
+        let error = place_files(folder.path(), "shop", &objects).unwrap_err();
+        assert!(error.to_string().contains("\"../key\" cannot be a file name"), "{error}");
+    }
+}

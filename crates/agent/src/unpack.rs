@@ -261,3 +261,6 @@ fn creation_error(path: &str, error: io::Error) -> UnpackError {
         _ => error.into(),
     }
 }
+
+#[cfg(test)]
+mod tests;

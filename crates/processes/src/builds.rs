@@ -47,7 +47,9 @@ pub struct Builders {
 
 impl Builders {
     pub fn new(machine: Arc<Machine>, namespace: &str, namespace_uid: &str) -> Self {
-        let name = format!("{namespace}_{namespace_uid}").replace('/', "_");
+        // What root wrote with the sandbox off, the sandbox's user could not use.
+        let user = machine.user().map(|user| format!("_{user}")).unwrap_or_default();
+        let name = format!("{namespace}_{namespace_uid}{user}").replace('/', "_");
         let home = machine.build_caches.join(name);
         Self {
             machine,

@@ -90,7 +90,7 @@ impl CodeCache {
             Arc::new(Unpacked {
                 sha256: code.sha256.clone(),
                 keep_archive,
-                place: Scratch::within(self.path()),
+                place: self.folder.child(),
                 bytes: OnceLock::new(),
                 unpacking: Arc::default(),
             })

@@ -5,7 +5,10 @@ use std::{
     io,
     os::unix::fs::{DirBuilderExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
+    sync::Arc,
 };
+
+use parking_lot::Mutex;
 
 /// Eight names of the greatest length still make a usable path.
 const DEEPEST: usize = 8;
@@ -14,24 +17,32 @@ const DEEPEST: usize = 8;
 pub struct Scratch {
     pub id: String,
     pub path: PathBuf,
+    /// Keeps the removals of a folder and of its children from tripping each other up.
+    removing: Arc<Mutex<()>>,
 }
 
 impl Scratch {
     pub fn within(parent: &Path) -> Self {
         let id = unique_id();
-        Self { path: parent.join(&id), id }
+        Self { path: parent.join(&id), id, removing: Arc::default() }
+    }
+
+    pub fn child(&self) -> Self {
+        let mut child = Self::within(&self.path);
+        child.removing = self.removing.clone();
+        child
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let path = std::mem::take(&mut self.path);
-        let remove = move || remove_or_warn(&path);
-        match tokio::runtime::Handle::try_current() {
-            // It ends by itself. If shutdown comes first, the next start clears the folder.
-            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
-            Err(_) => remove(),
-        }
+        let (path, removing) = (std::mem::take(&mut self.path), self.removing.clone());
+        // Not the runtime's pool, which may be what is dropping this. The thread ends by itself,
+        // and what it leaves undone is cleared at the next start.
+        let _ = std::thread::Builder::new().name("remove-folder".to_owned()).spawn(move || {
+            let _turn = removing.lock();
+            remove_or_warn(&path);
+        });
     }
 }
 

@@ -1,0 +1,44 @@
+"""Tries what the sandbox forbids, on the targets that the test lists beside this file."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
+
+
+def connect(family, address):
+    with socket.socket(family) as connection:
+        connection.connect(address)
+
+
+def connect_by_long_path(path):
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    connect(socket.AF_UNIX, f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+
+
+def main():
+    probes = {
+        "read the data folder": lambda: Path(TARGETS["kubeconfig"]).read_text(),
+        "read the home": lambda: Path(TARGETS["home"], "diary").read_text(),
+        "write to the home": lambda: Path(TARGETS["home"], "planted").write_text("x"),
+        "read a hidden file in a shown folder": lambda: Path(TARGETS["hidden"]).read_text(),
+        "write to the servers": lambda: Path(TARGETS["servers"], "planted").write_text("x"),
+        "read a neighbour's code": lambda: Path(TARGETS["neighbour_code"]).read_text(),
+        "read a neighbour's file": lambda: Path(TARGETS["neighbour_file"]).read_text(),
+        "reach a neighbour's socket": lambda: connect_by_long_path(TARGETS["neighbour_socket"]),
+        "signal a process": lambda: os.kill(TARGETS["pid"], 0),
+        "inspect a process": lambda: Path(f"/proc/{TARGETS['pid']}/environ").read_bytes(),
+        "inspect its parent": lambda: os.listdir(f"/proc/{os.getppid()}/fd"),
+        "reach an abstract socket": lambda: connect(socket.AF_UNIX, "\0" + TARGETS["abstract"]),
+        "use the network": lambda: connect(socket.AF_INET, ("localhost", TARGETS["port"])),
+    }
+    worked = {}
+    for name, probe in probes.items():
+        try:
+            probe()
+            worked[name] = True
+        except OSError:
+            worked[name] = False
+    return {"worked": worked, "status": Path("/proc/self/status").read_text()}
