@@ -138,7 +138,11 @@ impl Connections {
     }
 }
 
-async fn handshake(stream: TcpStream, tls: Option<TlsAcceptor>, activity: &Activity) -> std::io::Result<Socket> {
+async fn handshake(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    activity: &Activity,
+) -> std::io::Result<Socket> {
     stream.set_nodelay(true)?;
     let Some(tls) = tls else { return Ok(Socket::Left(stream)) };
     activity.begin(&activity.headers);

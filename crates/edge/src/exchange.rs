@@ -108,7 +108,6 @@ where
     type Output = Result<Response<ResponseBody<B>>, E>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-
         Poll::Ready(Ok(match self.project() {
             AnswerProjection::Served { future, hold } => {
                 let mut response = ready!(future.poll(cx))?;
@@ -145,7 +144,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = B::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project() {
             BodyProjection::Served { body, .. } => body.poll_frame(cx),
             BodyProjection::Refused { text } => Poll::Ready(text.take().map(|text| Ok(Frame::data(text)))),

@@ -32,7 +32,9 @@ fn explain(cause: &io::Error) -> String {
     match cause.kind() {
         io::ErrorKind::AddrInUse => "the port is in use; stop what uses it or choose another".into(),
         io::ErrorKind::PermissionDenied => "permission denied; choose a port above 1023".into(),
-        io::ErrorKind::AddrNotAvailable => "this machine has no such address; try 127.0.0.1 or 0.0.0.0".into(),
+        io::ErrorKind::AddrNotAvailable => {
+            "this machine has no such address; try 127.0.0.1 or 0.0.0.0".into()
+        }
         _ => cause.to_string(),
     }
 }
@@ -77,8 +79,11 @@ impl Listener {
 
     /// Serves each connection with `service_for(peer)` until `stop` resolves, then drains.
     /// Dropping the future closes every connection at once, upgraded ones too.
-    pub async fn serve<S, B>(self, mut service_for: impl FnMut(SocketAddr) -> S, stop: impl Future<Output = ()>)
-    where
+    pub async fn serve<S, B>(
+        self,
+        mut service_for: impl FnMut(SocketAddr) -> S,
+        stop: impl Future<Output = ()>,
+    ) where
         S: Service<Request<RequestBody>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
         S: Send + 'static,
         B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,

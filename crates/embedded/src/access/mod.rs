@@ -1,0 +1,94 @@
+//! Who is calling, and what they may do.
+
+mod authority;
+mod grants;
+
+use std::sync::Arc;
+
+pub(crate) use authority::Authority;
+pub(crate) use grants::{Grant, Grants};
+use http::HeaderMap;
+use ring::rand::{SecureRandom, SystemRandom};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{ApiError, ApiResult};
+use crate::kinds::{Kind, NAMESPACES};
+
+/// Whose token a request carries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Admin,
+    /// Has rights in the namespace of this name alone.
+    Tenant(String),
+}
+
+impl Identity {
+    /// Whether the caller may use what is in `namespace`.
+    pub fn may_use(&self, namespace: &str) -> bool {
+        match self {
+            Self::Admin => true,
+            Self::Tenant(own) => own == namespace,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// `None` for the admin.
+    pub grant: Option<Arc<Grant>>,
+    /// Ends this caller's watches at shutdown.
+    pub closing: CancellationToken,
+}
+
+impl Caller {
+    pub fn admin(closing: CancellationToken) -> Self {
+        Self { grant: None, closing }
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.grant.as_ref().map_or(Identity::Admin, |grant| Identity::Tenant(grant.namespace.clone()))
+    }
+
+    /// The one rule of access, for requests and for access reviews.
+    pub fn may(&self, verb: &str, kind: &Kind, namespace: &str, name: &str) -> bool {
+        let Some(grant) = &self.grant else { return true };
+        if *kind == NAMESPACES {
+            return name == grant.namespace && matches!(verb, "get" | "list" | "watch");
+        }
+        kind.namespaced && namespace == grant.namespace
+    }
+
+    pub fn ensure_not_revoked(&self) -> ApiResult<()> {
+        let revoked = self.grant.as_ref().is_some_and(|grant| grant.revoked.is_cancelled());
+        if revoked { Err(ApiError::unauthorized()) } else { Ok(()) }
+    }
+
+    pub async fn revoked(&self) {
+        match &self.grant {
+            Some(grant) => grant.revoked.cancelled().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> ApiResult<[u8; N]> {
+    let mut bytes = [0; N];
+    SystemRandom::new()
+        .fill(&mut bytes)
+        .map_err(|_| ApiError::internal("the system gives no random bytes"))?;
+    Ok(bytes)
+}
+
+fn new_token() -> ApiResult<String> {
+    random_bytes::<32>().map(hex::encode)
+}
+
+/// Tokens are compared by hash, so timing says nothing about them.
+fn hash(token: &str) -> Vec<u8> {
+    ring::digest::digest(&ring::digest::SHA256, token.as_bytes()).as_ref().to_vec()
+}
