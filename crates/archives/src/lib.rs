@@ -1,0 +1,85 @@
+//! The archive store, and each tenant's cache of code from literals, URLs and OCI images.
+
+mod backend;
+mod cache;
+mod download;
+mod error;
+mod fission_protocol;
+mod id;
+mod oci;
+mod prune;
+mod shelf;
+mod signing;
+mod spool;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub use cache::identity;
+pub use download::Guard;
+pub use error::ArchiveError;
+pub use fission_protocol::fission_storage;
+pub use id::ArchiveId;
+use meitner_limits::Limits;
+pub use shelf::{Shelf, Stored};
+pub use spool::Chunks;
+
+use crate::backend::Backend;
+
+pub struct Settings {
+    /// Holds the archives, unless `s3` is set.
+    pub folder: PathBuf,
+    /// For uploads under way and cached code; emptied at start. Best on the same file system as `folder`.
+    pub scratch: PathBuf,
+    /// `s3://BUCKET/PREFIX`, with the rest taken from the `AWS_*` variables.
+    pub s3: Option<String>,
+    pub default_limits: Limits,
+    pub guard: Guard,
+    /// The resource API, to tell which namespace a name stands for now.
+    pub client: kube::Client,
+}
+
+#[derive(Clone)]
+pub struct Archives(Arc<Store>);
+
+struct Store {
+    backend: Backend,
+    scratch: PathBuf,
+    default_limits: Limits,
+    guard: Guard,
+    client: kube::Client,
+    uploads: shelf::Uploads,
+}
+
+impl Archives {
+    pub fn open(settings: Settings) -> Result<Self, ArchiveError> {
+        let Settings { folder, scratch, s3, default_limits, guard, client } = settings;
+        let backend = match s3 {
+            Some(url) => Backend::s3(&url)?,
+            None => Backend::Disk(folder),
+        };
+        empty(&scratch)?;
+        Ok(Self(Arc::new(Store {
+            backend,
+            scratch,
+            default_limits,
+            guard,
+            client,
+            uploads: Default::default(),
+        })))
+    }
+
+    /// Where a build may leave its result for [`Shelf::put_file`].
+    pub fn scratch(&self) -> &Path {
+        &self.0.scratch
+    }
+}
+
+fn empty(folder: &Path) -> std::io::Result<()> {
+    if folder.exists() {
+        std::fs::remove_dir_all(folder)?;
+    }
+    std::fs::create_dir_all(folder)
+}

@@ -1,0 +1,155 @@
+//! Where archives rest: a folder or an S3 bucket. A key is a relative path.
+
+use std::{
+    fs::File,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use futures::{StreamExt, TryStreamExt};
+use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3Builder, prefix::PrefixStore};
+
+use crate::{
+    ArchiveError,
+    spool::{self, Chunks, Spooled, blocking},
+};
+
+pub enum Backend {
+    Disk(PathBuf),
+    S3(Arc<dyn ObjectStore>),
+}
+
+pub struct Entry {
+    pub key: String,
+    pub size: u64,
+    pub modified: SystemTime,
+}
+
+fn failed(error: object_store::Error) -> ArchiveError {
+    ArchiveError::Backend(error.to_string())
+}
+
+fn if_present<T>(result: std::io::Result<T>) -> std::io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Backend {
+    pub fn s3(url: &str) -> Result<Self, ArchiveError> {
+        let place = url.strip_prefix("s3://").filter(|place| !place.is_empty());
+        let place =
+            place.ok_or_else(|| ArchiveError::Backend(format!("{url:?} is not s3://BUCKET/PREFIX")))?;
+        let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let store = AmazonS3Builder::from_env().with_bucket_name(bucket).build().map_err(failed)?;
+        Ok(Self::S3(Arc::new(PrefixStore::new(store, prefix))))
+    }
+
+    /// The archive is whole and durable when this returns, and absent or as before if it fails.
+    pub async fn put(&self, key: &str, spooled: Spooled) -> Result<(), ArchiveError> {
+        match self {
+            Self::Disk(root) => {
+                let (root, target) = (root.clone(), root.join(key));
+                blocking(move || Ok(move_durably(spooled, &target, &root)?)).await
+            }
+            Self::S3(store) => {
+                let mut upload = WriteMultipart::new(store.put_multipart(&key.into()).await.map_err(failed)?);
+                let mut chunks = spool::read(&spooled.path).await?;
+                while let Some(chunk) = chunks.try_next().await? {
+                    upload.wait_for_capacity(2).await.map_err(failed)?;
+                    upload.put(chunk);
+                }
+                upload.finish().await.map(drop).map_err(failed)
+            }
+        }
+    }
+
+    pub async fn read(&self, key: &str) -> Result<Option<Chunks>, ArchiveError> {
+        match self {
+            Self::Disk(root) => Ok(if_present(spool::read(&root.join(key)).await)?),
+            Self::S3(store) => match store.get(&key.into()).await {
+                Ok(object) => Ok(Some(object.into_stream().map_err(std::io::Error::other).boxed())),
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                Err(error) => Err(failed(error)),
+            },
+        }
+    }
+
+    /// A private copy in `folder`; on disk a link, which costs no space.
+    pub async fn copy_out(&self, key: &str, folder: &Path) -> Result<Option<Spooled>, ArchiveError> {
+        if let Self::Disk(root) = self
+            && let Ok(link) =
+                tempfile::Builder::new().make_in(folder, |link| std::fs::hard_link(root.join(key), link))
+        {
+            return Spooled::adopt(link.into_temp_path()).await.map(Some);
+        }
+        match self.read(key).await? {
+            Some(chunks) => Spooled::write(folder, chunks, spool::largest_archive()).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// All that is under the folder `prefix`.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<Entry>, ArchiveError> {
+        match self {
+            Self::Disk(root) => {
+                let (root, prefix) = (root.clone(), prefix.to_owned());
+                blocking(move || {
+                    let mut entries = Vec::new();
+                    walk(&root, &prefix, &mut entries)?;
+                    Ok(entries)
+                })
+                .await
+            }
+            Self::S3(store) => {
+                let entry = |object: object_store::ObjectMeta| Entry {
+                    key: object.location.to_string(),
+                    size: object.size,
+                    modified: object.last_modified.into(),
+                };
+                store.list(Some(&prefix.into())).map_ok(entry).try_collect().await.map_err(failed)
+            }
+        }
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<(), ArchiveError> {
+        match self {
+            Self::Disk(root) => Ok(if_present(tokio::fs::remove_file(root.join(key)).await).map(drop)?),
+            Self::S3(store) => store.delete(&key.into()).await.map_err(failed),
+        }
+    }
+}
+
+fn move_durably(spooled: Spooled, target: &Path, root: &Path) -> std::io::Result<()> {
+    let folder = target.parent().unwrap_or(root);
+    std::fs::create_dir_all(folder)?;
+    File::open(&spooled.path)?.sync_all()?;
+    match spooled.path.persist(target) {
+        Err(failure) if failure.error.kind() == ErrorKind::CrossesDevices => {
+            let mut copy = tempfile::NamedTempFile::new_in(folder)?;
+            std::io::copy(&mut File::open(&failure.path)?, &mut copy)?;
+            copy.as_file().sync_all()?;
+            copy.persist(target)?;
+        }
+        moved => moved?,
+    }
+    folder.ancestors().take_while(|it| it.starts_with(root)).try_for_each(|it| File::open(it)?.sync_all())
+}
+
+fn walk(root: &Path, prefix: &str, entries: &mut Vec<Entry>) -> std::io::Result<()> {
+    for child in if_present(root.join(prefix).read_dir())?.into_iter().flatten() {
+        let child = child?;
+        let key = format!("{prefix}/{}", child.file_name().to_string_lossy());
+        match if_present(child.metadata())? {
+            Some(metadata) if metadata.is_dir() => walk(root, &key, entries)?,
+            Some(metadata) => {
+                entries.push(Entry { key, size: metadata.len(), modified: metadata.modified()? })
+            }
+            None => {}
+        }
+    }
+    Ok(())
+}

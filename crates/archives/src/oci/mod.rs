@@ -1,0 +1,53 @@
+//! Code in OCI images. The registry is spoken to here, not through a library, so that every
+//! connection passes the [`Guard`](crate::Guard).
+
+mod flatten;
+mod registry;
+
+use meitner_resources::OciArchive;
+use serde_json::Value;
+
+use self::registry::{Reference, Registry};
+use crate::{
+    ArchiveError, Archives,
+    spool::{Spooled, blocking, largest_archive},
+};
+
+const MOST_LAYERS: usize = 128;
+
+/// The image's files, or those under its `subPath`, as a zip.
+pub async fn pull(archives: &Archives, namespace: &str, image: &OciArchive) -> Result<Spooled, ArchiveError> {
+    let reference = Reference::parse(&image.image, &image.digest)?;
+    let mut registry = Registry::open(archives, namespace, &reference, &image.image_pull_secrets).await?;
+    let mut manifest = registry.manifest(&reference.version).await?;
+    if let Some(choices) = manifest["manifests"].as_array() {
+        let digest = for_this_platform(choices).ok_or_else(|| unusable(image, "it lists no image"))?;
+        manifest = registry.manifest(&digest).await?;
+    }
+    let described = manifest["layers"].as_array().filter(|layers| (1..=MOST_LAYERS).contains(&layers.len()));
+    let mut layers: Vec<Spooled> = Vec::new();
+    for layer in described.ok_or_else(|| unusable(image, "it must have 1 to 128 layers"))? {
+        if layer["mediaType"].as_str().is_some_and(|media_type| media_type.ends_with("zstd")) {
+            return Err(unusable(image, "zstd layers are not supported; push it with gzip"));
+        }
+        layers.push(registry.blob(layer["digest"].as_str().unwrap_or_default()).await?);
+        if layers.iter().map(|layer| layer.size).sum::<u64>() > largest_archive() {
+            return Err(ArchiveError::TooLarge(largest_archive()));
+        }
+    }
+    let (zip, sub_path) = (tempfile::NamedTempFile::new_in(archives.scratch())?, image.sub_path.clone());
+    let zip = blocking(move || flatten::to_zip(&layers, &sub_path, zip.as_file()).map(|()| zip)).await?;
+    Spooled::adopt(zip.into_temp_path()).await
+}
+
+fn unusable(image: &OciArchive, why: &str) -> ArchiveError {
+    ArchiveError::Source(format!("the image {} cannot be used: {why}", image.image))
+}
+
+fn for_this_platform(choices: &[Value]) -> Option<String> {
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let native = choices
+        .iter()
+        .find(|it| it["platform"]["os"] == "linux" && it["platform"]["architecture"] == architecture);
+    Some(native.or(choices.first())?["digest"].as_str()?.to_owned())
+}

@@ -1,0 +1,96 @@
+//! Removing archives that no Package names. Whatever is in doubt stays.
+
+use std::{collections::HashSet, time::Duration};
+
+use meitner_resources::API_VERSION;
+use meitner_tenancy::Leadership;
+
+use crate::{
+    ArchiveError, ArchiveId, Archives,
+    backend::Entry,
+    shelf::{FORMAT, UNSCOPED},
+};
+
+const INTERVAL: Duration = Duration::from_secs(3600);
+/// An upload comes before the Package that names it.
+const GRACE: Duration = Duration::from_secs(3600);
+
+impl Archives {
+    pub async fn keep_pruned(self, leadership: Leadership) {
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            leadership.acquired().await;
+            match self.prune(GRACE).await {
+                Ok(0) => {}
+                Ok(count) => tracing::info!(count, "pruned archives that no package names"),
+                Err(error) => tracing::warn!(%error, "cannot prune archives"),
+            }
+        }
+    }
+
+    /// The number of archives and their bytes.
+    pub async fn totals(&self) -> Result<(usize, u64), ArchiveError> {
+        let entries = self.0.backend.list(FORMAT).await?;
+        Ok((entries.len(), entries.iter().map(|entry| entry.size).sum()))
+    }
+
+    /// Returns how many went.
+    pub async fn prune(&self, grace: Duration) -> Result<usize, ArchiveError> {
+        let is_old = |entry: &Entry| entry.modified.elapsed().is_ok_and(|age| age >= grace);
+        let entries = self.0.backend.list(FORMAT).await?;
+        let folder = |entry: &Entry| {
+            Some(entry.key.strip_prefix(FORMAT)?.strip_prefix('/')?.rsplit_once('/')?.0.to_owned())
+        };
+        let shelves: HashSet<String> =
+            entries.iter().filter(|entry| is_old(entry)).filter_map(folder).collect();
+        let mut pruned = 0;
+        for shelf in shelves {
+            let named = match self.named_on(&shelf).await {
+                Ok(named) => named,
+                Err(error) => {
+                    tracing::debug!(shelf, %error, "keeping archives whose packages cannot be listed");
+                    continue;
+                }
+            };
+            // Listed again, since an upload of the same content meanwhile makes an archive new.
+            for entry in self.0.backend.list(&format!("{FORMAT}/{shelf}")).await? {
+                if is_old(&entry)
+                    && !entry.key.rsplit('/').next().is_some_and(|digest| named.contains(digest))
+                {
+                    self.0.backend.delete(&entry.key).await?;
+                    pruned += 1;
+                }
+            }
+        }
+        Ok(pruned)
+    }
+
+    /// The digests that Packages name of the shelf `NAMESPACE/UID`. An error means that the list may be incomplete.
+    async fn named_on(&self, shelf: &str) -> Result<HashSet<String>, ArchiveError> {
+        let path = match shelf.split_once('/') {
+            _ if shelf == UNSCOPED => format!("/apis/{API_VERSION}/packages"),
+            Some((namespace, _)) if self.namespace(namespace).await?.is_none() => return Ok(HashSet::new()),
+            // Also on the shelf of an earlier namespace of this name, what is named stays: after a cluster
+            // is restored with new UIDs, an operator can move it over.
+            Some((namespace, _)) => format!("/apis/{API_VERSION}/namespaces/{namespace}/packages"),
+            None => return Err(ArchiveError::Backend(format!("{shelf} is not a shelf"))),
+        };
+        let (mut named, mut next) = (HashSet::new(), String::new());
+        loop {
+            let query =
+                url::form_urlencoded::Serializer::new(String::new()).append_pair("continue", &next).finish();
+            let page = self.get(&format!("{path}?limit=50&{query}")).await?.unwrap_or_default();
+            let packages = page["items"]
+                .as_array()
+                .ok_or_else(|| ArchiveError::Backend("packages are not served".to_owned()))?;
+            let urls = packages.iter().flat_map(|package| {
+                ["source", "deployment"].map(|field| package["spec"][field]["url"].as_str())
+            });
+            named.extend(urls.flatten().filter_map(ArchiveId::in_url).map(|id| id.digest));
+            match page["metadata"]["continue"].as_str() {
+                Some(token) if !token.is_empty() => next = token.to_owned(),
+                _ => return Ok(named),
+            }
+        }
+    }
+}
