@@ -71,6 +71,10 @@ impl Chunk {
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             let line = self.lines_before + error.location().map_or(1, |location| location.line().max(1));
             let message = error.render_with_formatter(&UserMessageFormatter);
+            if let Some(index) = self.text.lines().position(|line| line.contains('\u{a0}')) {
+                let message = "is not valid YAML: it has a no-break space; type a plain one";
+                return (self.lines_before + index as u64 + 1, message.to_owned());
+            }
             // The parser's own line count starts at this document.
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
             (
