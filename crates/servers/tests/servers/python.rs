@@ -156,3 +156,17 @@ fn builds_install_requirements_in_any_encoding_and_pyproject_dependencies() {
     let log = build(Python, folder(&[("pyproject.toml", "[")]).path()).unwrap_err();
     assert!(log.contains("pyproject.toml is not valid"), "{log}");
 }
+
+#[test]
+fn a_vendored_framework_replaces_the_preloaded_one() {
+    for (kind, name, function) in [
+        (Python, "flask", "def main(): return [flask.request.path, flask.__file__]"),
+        (PythonFastapi, "fastapi", "def main(request): return [request.url.path, fastapi.__file__]"),
+    ] {
+        let package = folder(&[("main.py", &format!("import {name}\n{function}"))]);
+        let vendored = package.path().join(name);
+        std::os::unix::fs::symlink(format!("{}/{name}", install_libraries(kind)), &vendored).unwrap();
+        let server = Server::with_package(kind, package.path(), "");
+        server.get("/a").mentions(200, &format!("[\"/a\",\"{}", vendored.display()));
+    }
+}
