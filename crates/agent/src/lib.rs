@@ -5,5 +5,6 @@ pub mod pack;
 pub mod place;
 pub mod sandbox;
 
+pub mod sidecar;
 pub mod specialize;
 pub mod unpack;
