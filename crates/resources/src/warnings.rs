@@ -29,16 +29,18 @@ pub(crate) fn warnings(kind: &Kind, spec: &Value) -> Vec<Violation> {
             warn_if(ignored, "spec.poolsize", "has no effect below version 3, where the pool holds 3");
             let unused = version == 1 && !text(&spec["builder"], "image").is_empty();
             warn_if(unused, "spec.builder.image", "has no effect with version 1; use version 2 or 3");
+            let shared = spec["allowedFunctionsPerContainer"] == "infinite";
+            warn_if(
+                shared,
+                "spec.allowedFunctionsPerContainer",
+                "only makes the pool size 1: functions never share an instance",
+            );
             let istio = spec["allowAccessToExternalNetwork"] == true;
             warn_if(
                 istio,
                 "spec.allowAccessToExternalNetwork",
                 "has no effect: Meitner does not configure Istio",
             );
-        }
-        "Package" => {
-            let message = "is not acted on: Meitner does not load code from images; use literal or url";
-            warn_if(!spec["deployment"]["oci"].is_null(), "spec.deployment.oci", message);
         }
         "Function" => {
             warn_if(
@@ -48,10 +50,6 @@ pub(crate) fn warnings(kind: &Kind, spec: &Value) -> Vec<Violation> {
             );
         }
         "HTTPTrigger" => {
-            let message =
-                "is not acted on: Meitner makes no Ingress or HTTPRoute; point your own at the router";
-            warn_if(spec["createingress"] == true, "spec.createingress", message);
-            warn_if(!spec["routeConfig"].is_null(), "spec.routeConfig", message);
             let no_method = items(spec, "methods").is_empty() && text(spec, "method").is_empty();
             warn_if(no_method, "spec.methods", "is empty, so no request matches; add a method such as GET");
         }
