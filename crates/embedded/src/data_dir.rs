@@ -82,7 +82,11 @@ impl DataDir {
         let write = || {
             let mut file = NamedTempFile::new_in(self.path())?;
             file.write_all(content)?;
-            if self.is_temporary() { Ok(_ = file.persist(&path)?) } else { persist(file, &path) }
+            if self.is_temporary() {
+                file.persist(&path).map(drop).map_err(Into::into)
+            } else {
+                persist(file, &path)
+            }
         };
         write().map_err(|error| unusable(&path, &error))?;
         Ok(path)
@@ -108,7 +112,7 @@ fn has_format(folder: &Path) -> Result<bool, Error> {
     };
     let found = String::from_utf8_lossy(&content).trim_start_matches('\u{feff}').trim().parse();
     let found = found.map_err(|_| Error::damaged(&path, "it should hold one number"))?;
-    Error::check_format(folder, found, FORMAT).map(|()| true)
+    Error::check_format(&path, found, FORMAT).map(|()| true)
 }
 
 fn make_private(path: &Path, known: bool) -> Result<(), Error> {

@@ -125,3 +125,37 @@ impl Drop for Store {
 fn closed() -> ApiError {
     ApiError::internal("the server is shutting down")
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::kinds::CONFIG_MAPS;
+
+    #[tokio::test]
+    async fn a_full_disk_fails_the_write_and_harms_nothing() {
+        let (store, ()) = Store::open(&DataDir::temporary().unwrap(), |_| Ok(())).unwrap();
+        let key = Key::new(&CONFIG_MAPS, "default", "a");
+        let put = |bytes| {
+            let key = key.clone();
+            store.write(move |tx| tx.put(&key, None, &mut json!({"data": "x".repeat(bytes)})))
+        };
+        let allow = |pages: u32| {
+            store.write(move |tx| Ok(tx.rows().0.pragma_update(None, "max_page_count", pages)?))
+        };
+        let stored = || {
+            let key = key.clone();
+            store.read(move |rows| rows.body(&key))
+        };
+        let small = put(10).await.unwrap();
+        let mut watcher = store.changes.subscribe(&CONFIG_MAPS, "");
+        allow(20).await.unwrap();
+        assert!(put(1 << 20).await.unwrap_err().message.contains("free some space"));
+        assert_eq!(stored().await.unwrap().unwrap(), small);
+        assert!(watcher.pull().unwrap().is_none());
+        allow(2000).await.unwrap();
+        let large = put(1 << 20).await.unwrap();
+        assert!(stored().await.unwrap().unwrap() == large);
+    }
+}

@@ -23,6 +23,8 @@ pub(super) struct Job {
 pub(crate) struct Transaction<'a> {
     db: &'a Connection,
     revision: i64,
+    /// In a dry run, objects keep the version they have.
+    rehearsing: bool,
     changes: Vec<Change>,
     after_commit: Vec<Box<dyn FnOnce()>>,
 }
@@ -67,7 +69,9 @@ impl<'a> Transaction<'a> {
     }
 
     fn stamp(&self, key: &Key, object: &mut Value) -> ApiResult<Version> {
-        object["metadata"]["resourceVersion"] = self.revision.to_string().into();
+        if !self.rehearsing {
+            object["metadata"]["resourceVersion"] = self.revision.to_string().into();
+        }
         let body = serde_json::to_vec(object)?.into_boxed_slice().into();
         Ok(Version { facets: Facets::of(key.kind, object), body })
     }
@@ -80,7 +84,9 @@ impl<'a> Transaction<'a> {
     ) -> ApiResult<T> {
         let (revision, changes, actions) = (self.revision, self.changes.len(), self.after_commit.len());
         self.db.prepare_cached("SAVEPOINT attempt")?.execute([])?;
+        self.rehearsing = dry_run;
         let outcome = work(self);
+        self.rehearsing = false;
         // A full disk can make SQLite roll back the whole transaction, savepoints included.
         if outcome.is_err() && self.db.is_autocommit() {
             return outcome;
@@ -103,7 +109,8 @@ pub(super) fn commit<T>(
 ) -> ApiResult<T> {
     let rollback_on_drop = db.unchecked_transaction()?;
     let revision = Rows(db).revision()?;
-    let mut tx = Transaction { db, revision, changes: Vec::new(), after_commit: Vec::new() };
+    let mut tx =
+        Transaction { db, revision, rehearsing: false, changes: Vec::new(), after_commit: Vec::new() };
     let value = work(&mut tx)?;
     if tx.revision != revision {
         db.prepare_cached("UPDATE clock SET revision = ?")?.execute([tx.revision])?;

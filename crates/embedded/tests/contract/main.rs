@@ -1,0 +1,11 @@
+//! `objects` and `watches` are the contract: they run against the embedded API, or against the real API
+//! server whose kubeconfig `MEITNER_TEST_KUBECONFIG` names. The other modules are about the embedded API alone.
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod durability;
+mod kubectl;
+mod limits;
+mod objects;
+mod support;
+mod watches;

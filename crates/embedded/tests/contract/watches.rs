@@ -1,0 +1,73 @@
+use serde_json::json;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_watch_resumes_from_a_list_and_sees_only_real_changes_of_its_namespace() {
+    let sandbox = Sandbox::new().await;
+    let Sandbox { api, secrets, .. } = &sandbox;
+    let path = format!("{secrets}/b");
+    api.post(secrets, &named("a")).await.ok();
+    let list = api.get(secrets).await.ok();
+    api.post(secrets, &named("b")).await.ok();
+    let mut events = api.watch(secrets, &format!("resourceVersion={}", meta(&list, "resourceVersion"))).await;
+    let elsewhere = format!("{NAMESPACES}/default/secrets");
+    api.post(&elsewhere, &named(&sandbox.name)).await.ok();
+    api.delete(&format!("{elsewhere}/{}", sandbox.name)).await.ok();
+    api.merge(&path, json!({})).await.ok();
+    let changed = api.merge(&path, json!({"stringData": {"k": "v"}})).await.ok();
+    api.delete(&path).await.ok();
+    events.expect("ADDED", "b").await;
+    assert_eq!(events.expect("MODIFIED", "b").await, changed);
+    assert_ne!(
+        meta(&events.expect("DELETED", "b").await, "resourceVersion"),
+        meta(&changed, "resourceVersion")
+    );
+    sandbox.finish().await;
+}
+
+#[tokio::test]
+async fn leaving_a_selector_looks_like_deletion_with_the_old_labels() {
+    let sandbox = Sandbox::new().await;
+    let Sandbox { api, secrets, .. } = &sandbox;
+    let label = async |value| {
+        api.merge(&format!("{secrets}/a"), json!({"metadata": {"labels": {"t": value}}})).await.ok()
+    };
+    let created = api.post(secrets, &named("a")).await.ok();
+    let query = format!("labelSelector=t+in+(x,y)&resourceVersion={}", meta(&created, "resourceVersion"));
+    let mut events = api.watch(secrets, &query).await;
+    for value in ["w", "x", "y"] {
+        label(value).await;
+    }
+    let left = label("z").await;
+    assert_eq!(events.expect("ADDED", "a").await["metadata"]["labels"]["t"], "x");
+    events.expect("MODIFIED", "a").await;
+    let last = events.expect("DELETED", "a").await;
+    assert_eq!(last["metadata"]["labels"]["t"], "y");
+    assert_eq!(meta(&last, "resourceVersion"), meta(&left, "resourceVersion"));
+    sandbox.finish().await;
+}
+
+#[tokio::test]
+async fn a_watch_without_a_version_starts_with_the_state_and_ends_on_time() {
+    let sandbox = Sandbox::new().await;
+    let Sandbox { api, secrets, .. } = &sandbox;
+    api.post(secrets, &named("a")).await.ok();
+    api.watch(secrets, "").await.expect("ADDED", "a").await;
+    assert_eq!(api.watch(secrets, "timeoutSeconds=1&labelSelector=absent").await.next().await, None);
+    sandbox.finish().await;
+}
+
+#[tokio::test]
+async fn a_streamed_list_ends_with_a_marked_bookmark() {
+    let sandbox = Sandbox::new().await;
+    let Sandbox { api, secrets, .. } = &sandbox;
+    api.post(secrets, &named("a")).await.ok();
+    let query = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    let mut events = api.watch(secrets, query).await;
+    events.expect("ADDED", "a").await;
+    let bookmark = events.expect("BOOKMARK", "").await;
+    assert_eq!(bookmark["kind"], "Secret");
+    assert_eq!(bookmark["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
+    sandbox.finish().await;
+}
