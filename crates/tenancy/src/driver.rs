@@ -112,8 +112,12 @@ async fn follow(
 /// Cleans up in stage order, until all is clean or the namespace is wanted again.
 async fn clean_up(cell: &Cell, mut unclean: Vec<Runner>) {
     for _ in 0..CLEAN_UP_ROUNDS {
-        if unclean.is_empty() || cell.wish.borrow().wanted().is_some() {
+        if unclean.is_empty() {
             return;
+        }
+        if cell.wish.borrow().wanted().is_some() {
+            // Should that wish be withdrawn before a new life begins, a sweep finishes the job.
+            return cell.wish.send_modify(|wish| wish.sweep = true);
         }
         let mut failed = Vec::new();
         for stage in Stage::IN_ORDER {
