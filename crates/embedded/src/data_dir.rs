@@ -41,7 +41,8 @@ impl DataDir {
     /// A folder that is deleted with the last clone, and whose writes do not wait for the disk.
     pub fn temporary() -> Result<Self, Error> {
         let folder = TempDir::new().map_err(|error| unusable(&std::env::temp_dir(), &error))?;
-        Self::hold(&folder.path().to_owned(), Some(folder))
+        let path = folder.path().to_owned();
+        Self::hold(&path, Some(folder))
     }
 
     fn hold(path: &Path, temporary: Option<TempDir>) -> Result<Self, Error> {

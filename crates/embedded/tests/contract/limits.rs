@@ -89,3 +89,16 @@ async fn a_quiet_watch_ends_with_a_bookmark_to_resume_from() {
     );
     assert_eq!(events.next().await, None);
 }
+
+/// Not part of the contract: whether a cluster can do this depends on its version and its etcd.
+#[tokio::test]
+async fn a_streamed_list_ends_with_a_marked_bookmark() {
+    let (api, secrets) = (Api::temporary(), "/api/v1/namespaces/default/secrets");
+    api.post(secrets, &named("a")).await.ok();
+    let query = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    let mut events = api.watch(secrets, query).await;
+    events.expect("ADDED", "a").await;
+    let bookmark = events.expect("BOOKMARK", "").await;
+    assert_eq!(bookmark["kind"], "Secret");
+    assert_eq!(bookmark["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
+}

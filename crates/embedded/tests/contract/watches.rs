@@ -57,17 +57,3 @@ async fn a_watch_without_a_version_starts_with_the_state_and_ends_on_time() {
     assert_eq!(api.watch(secrets, "timeoutSeconds=1&labelSelector=absent").await.next().await, None);
     sandbox.finish().await;
 }
-
-#[tokio::test]
-async fn a_streamed_list_ends_with_a_marked_bookmark() {
-    let sandbox = Sandbox::new().await;
-    let Sandbox { api, secrets, .. } = &sandbox;
-    api.post(secrets, &named("a")).await.ok();
-    let query = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
-    let mut events = api.watch(secrets, query).await;
-    events.expect("ADDED", "a").await;
-    let bookmark = events.expect("BOOKMARK", "").await;
-    assert_eq!(bookmark["kind"], "Secret");
-    assert_eq!(bookmark["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
-    sandbox.finish().await;
-}
