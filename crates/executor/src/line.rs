@@ -109,7 +109,7 @@ impl Line {
         self.tell_of_use.store(true, Relaxed);
     }
 
-    pub fn add_seat(self: &Arc<Self>, name: Name, endpoint: Endpoint) {
+    pub fn add_seat(self: &Arc<Self>, name: Name, endpoint: Arc<Endpoint>) {
         let door = |seat| Arc::new(Door { line: Arc::downgrade(self), seat, endpoint }) as Arc<dyn Lender>;
         self.seats().add(name, door, Instant::now());
     }
@@ -157,12 +157,13 @@ impl Line {
                 return Err(Refusal::Gone);
             }
             was_absent = is_absent;
-            if seats.serving() > 0 && waited >= self.lines.settings.queue_timeout.max(FEED_LAG * 2) {
-                // The call that a slow start has just served must not time out the ones behind it.
+            let at_work = seats.serving() + seats.in_flight() > 0;
+            if at_work && waited >= self.lines.settings.queue_timeout.max(FEED_LAG * 2) {
+                // Time spent waiting for a slow start is not held against the calls behind the first.
                 if seats.seats.iter().any(|seat| seat.served > 1) || waited >= seats.rules.start_timeout {
                     return Err(busy(format!("every instance stayed busy for {} s", waited.as_secs())));
                 }
-            } else if seats.serving() == 0 && waited >= seats.rules.start_timeout {
+            } else if !at_work && waited >= seats.rules.start_timeout {
                 let why = format!(
                     "no instance became ready in {} s; see the function's conditions",
                     waited.as_secs()
@@ -218,7 +219,7 @@ impl Drop for Place<'_> {
 struct Door {
     line: Weak<Line>,
     seat: u64,
-    endpoint: Endpoint,
+    endpoint: Arc<Endpoint>,
 }
 
 impl Lender for Door {
@@ -234,3 +235,6 @@ impl Lender for Door {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

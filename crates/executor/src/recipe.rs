@@ -257,3 +257,6 @@ impl Key {
         hex::encode(&self.0.finish().as_ref()[..16])
     }
 }
+
+#[cfg(test)]
+mod tests;

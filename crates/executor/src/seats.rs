@@ -376,6 +376,3 @@ impl Seats {
         self.backlog_counted = now;
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use meitner_lease::Endpoint;
 use meitner_resources::ExecutorType;
 use meitner_runtime::{Found, Problem};
 use tokio::time::{Instant, timeout};
@@ -129,10 +128,9 @@ impl Driver {
             self.refresh_pool(&found.environment, Instant::now());
             let template = self.pools.get(&*found.environment).and_then(|pool| pool.template.as_ref().ok());
             let fits = template.is_some_and(|template| template.key == found.template_key);
-            let endpoint = Endpoint::new(found.instance.address());
             let held = Held::new(found.instance, self.budget.take());
             if fits {
-                self.add_warm(&found.environment.as_str().into(), held, endpoint);
+                self.add_warm(&found.environment.as_str().into(), held);
             } else {
                 self.stop(held);
             }
@@ -152,10 +150,9 @@ impl Driver {
                 let rules = tracked.line.seats().rules;
                 found.holds == Some(recipe.holding()) && !rules.once_only && !rules.deployed
             });
-            let endpoint = Endpoint::new(found.instance.address());
             let held = Held::new(found.instance, self.budget.take());
             if let Some((tracked, _)) = fitting {
-                self.seat(tracked, held, endpoint);
+                self.seat(tracked, held, None);
                 self.presume_in_use(&name, now);
             } else if self.leads {
                 self.keep(Arc::clone(function), held);

@@ -86,7 +86,7 @@ impl Driver {
         let new: Vec<_> = ready.iter().filter(|(name, _)| !seated(name)).collect();
         drop(seats);
         for (name, address) in new {
-            tracked.line.add_seat(name.as_str().into(), Endpoint::new(Address::Tcp(*address)));
+            tracked.line.add_seat(name.as_str().into(), Arc::new(Endpoint::new(Address::Tcp(*address))));
         }
 
         let unfetched = tracked.failure.as_ref().filter(|failure| failure.holds(now));

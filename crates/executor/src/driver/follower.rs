@@ -2,7 +2,6 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use meitner_lease::Endpoint;
 use tokio::time::{Instant, timeout};
 
 use super::{Driver, Job, OVER_LIMIT, functions::Tracked, instances::Held};
@@ -77,8 +76,7 @@ impl Driver {
                 let dropped = driver.reports.faulty.contains(&name) || driver.running.contains_key(&*name);
                 if let Some(instance) = attached.filter(|_| !dropped) {
                     driver.reports.released.retain(|released| *released != name);
-                    let endpoint = Endpoint::new(instance.address());
-                    driver.seat(tracked, Held::new(instance, driver.budget.take()), endpoint);
+                    driver.seat(tracked, Held::new(instance, driver.budget.take()), None);
                     tracked.ask_after = Instant::now();
                 }
             });

@@ -23,7 +23,6 @@ const REFILL_DELAY: Duration = Duration::from_millis(100);
 /// A start that takes longer is waiting for something, and gives its turn to the next.
 const LONGEST_TURN: Duration = Duration::from_secs(3);
 const START_TIMEOUT: Duration = Duration::from_secs(900);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A warm instance that ends sooner than this has crashed.
 const STABLE: Duration = Duration::from_secs(10);
 const CRASH_LOOP: u32 = 3;
@@ -33,7 +32,7 @@ const LATECOMERS: usize = 2;
 
 pub struct Warm {
     pub held: Held,
-    pub endpoint: Endpoint,
+    pub endpoint: Arc<Endpoint>,
     _watch: Job,
 }
 
@@ -259,16 +258,12 @@ impl Driver {
         let progress = self.progress(Topic::Pool(Arc::clone(&name)), &text);
         let start = async move {
             let mut start = runtime.start(template, progress);
-            let instance = if let Ok(started) = timeout(LONGEST_TURN, &mut start).await {
-                started?
-            } else {
-                drop(permit);
-                let message = format!("an instance did not start within {} s", START_TIMEOUT.as_secs());
-                timeout(START_TIMEOUT, start).await.map_err(|_| Problem::new("StartTimedOut", message))??
-            };
-            let endpoint = Endpoint::new(instance.address());
-            timeout(CONNECT_TIMEOUT, endpoint.connect_ahead()).await.ok();
-            Ok((instance, endpoint))
+            if let Ok(started) = timeout(LONGEST_TURN, &mut start).await {
+                return started;
+            }
+            drop(permit);
+            let message = format!("an instance did not start within {} s", START_TIMEOUT.as_secs());
+            timeout(START_TIMEOUT, start).await.map_err(|_| Problem::new("StartTimedOut", message))?
         };
         let environment = Arc::clone(&name);
         let job = self.job(start, move |driver, result| driver.started(&environment, id, result));
@@ -277,9 +272,9 @@ impl Driver {
         }
     }
 
-    fn started(&mut self, name: &Name, id: u64, result: Result<(Arc<dyn Instance>, Endpoint), Problem>) {
+    fn started(&mut self, name: &Name, id: u64, result: Result<Arc<dyn Instance>, Problem>) {
         // A survey may have found it while it was starting.
-        let known = result.as_ref().is_ok_and(|(instance, _)| self.knows(instance.name()));
+        let known = result.as_ref().is_ok_and(|instance| self.knows(instance.name()));
         let Some(pool) = self.pools.get_mut(name) else { return };
         let Some(index) = pool.starting.iter().position(|starting| starting.id == id) else { return };
         let slot = pool.starting.remove(index).slot;
@@ -291,7 +286,7 @@ impl Driver {
         let tell_functions = earlier.is_some() || result.is_err();
         match result {
             Ok(_) if known => {}
-            Ok((instance, endpoint)) => self.add_warm(name, Held::new(instance, slot), endpoint),
+            Ok(instance) => self.add_warm(name, Held::new(instance, slot)),
             // A pod that was deleted while it started says nothing about the next.
             Err(problem) if problem.reason == Problem::INSTANCE_LOST && pool.crashes.0 < CRASH_LOOP => {
                 (pool.crashes, pool.failure) = ((pool.crashes.0 + 1, problem.message), earlier);
@@ -310,10 +305,15 @@ impl Driver {
         users.for_each(|tracked| self.inbox.raise(tracked.topic()));
     }
 
-    pub(super) fn add_warm(&mut self, environment: &Name, held: Held, endpoint: Endpoint) {
+    pub(super) fn add_warm(&mut self, environment: &Name, held: Held) {
+        let endpoint = Arc::new(Endpoint::new(held.instance.address()));
+        let (ahead, ended) = (Arc::clone(&endpoint), held.instance.ended());
+        let watch = async move {
+            ahead.connect_ahead().await;
+            ended.await
+        };
         let (pool, name) = (Arc::clone(environment), Arc::clone(&held.name));
-        let watch =
-            self.job(held.instance.ended(), move |driver, cause| driver.warm_ended(pool, &name, cause));
+        let watch = self.job(watch, move |driver, cause| driver.warm_ended(pool, &name, cause));
         if let Some(pool) = self.pools.get_mut(environment) {
             pool.warm.push(Warm { held, endpoint, _watch: watch });
         }

@@ -145,6 +145,7 @@ impl Driver {
             if now >= tracked.crashes.latest + STABLE {
                 seats.crashes = 0;
             } else {
+                // Calls that go well end it sooner, and they do not wake the driver.
                 self.alarms.set(topic, now + Duration::from_secs(1));
             }
         }
@@ -265,7 +266,7 @@ impl Driver {
         &mut self,
         tracked: &mut Tracked,
         name: &Name,
-        endpoint: Endpoint,
+        endpoint: Arc<Endpoint>,
         result: Result<(), Problem>,
     ) {
         let Some(index) = tracked.loading.iter().position(|loading| loading.held.name == *name) else {
@@ -276,7 +277,7 @@ impl Driver {
         match result {
             Ok(()) => {
                 tracked.cold_starts += 1;
-                self.seat(tracked, held, endpoint);
+                self.seat(tracked, held, Some(endpoint));
             }
             Err(problem) => {
                 self.stop(held);

@@ -1,0 +1,10 @@
+//! The executor with real tenancy on the embedded API, over a runtime in memory.
+#![allow(clippy::unwrap_used)]
+
+mod calls;
+mod changes;
+mod deployments;
+mod limits;
+mod machine;
+mod replicas;
+mod world;
