@@ -3,6 +3,7 @@
 //! Links are made last, so nothing is ever written through one.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     fs::{self, File, Permissions},
     io::{self, Read, Seek, SeekFrom, Write},
@@ -13,6 +14,8 @@ use std::{
 use zip::ZipArchive;
 
 const MAX_PATH_BYTES: usize = 2048;
+/// The list of entries, which is held in memory.
+const MAX_DIRECTORY_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: usize = 128;
 /// All link names and targets together, which wait in memory until the end.
 const MAX_LINK_BYTES: usize = 16 << 20;
@@ -80,7 +83,14 @@ pub fn unpack(mut reader: impl Read + Seek, target: &Path, limits: Limits) -> Re
         return Err(UnpackError::TooLarge { size, limit: limits.archive_bytes });
     }
     reader.rewind()?;
-    let mut archive = ZipArchive::new(reader).map_err(|error| UnpackError::Damaged(error.to_string()))?;
+    // Some slack, since the library may read an entry twice. The exact check follows.
+    let entries = limits.entries.saturating_add(16);
+    let allowance = Cell::new(Some(Allowance { entries, bytes: MAX_DIRECTORY_BYTES }));
+    let opened = ZipArchive::new(Rationed { reader, allowance: &allowance });
+    if allowance.replace(Some(Allowance { entries: u64::MAX, bytes: u64::MAX })).is_none() {
+        return Err(UnpackError::TooManyEntries(limits.entries));
+    }
+    let mut archive = opened.map_err(|error| UnpackError::Damaged(error.to_string()))?;
     if archive.len() as u64 > limits.entries {
         return Err(UnpackError::TooManyEntries(limits.entries));
     }
@@ -91,6 +101,41 @@ pub fn unpack(mut reader: impl Read + Seek, target: &Path, limits: Limits) -> Re
         let _ = fs::remove_dir_all(target);
     }
     result.map(|()| tree.total)
+}
+
+#[derive(Clone, Copy)]
+struct Allowance {
+    entries: u64,
+    bytes: u64,
+}
+
+/// The zip library loads the whole list of entries before it tells their number. This stops it early.
+struct Rationed<'a, R> {
+    reader: R,
+    /// `None` once there were too many entries.
+    allowance: &'a Cell<Option<Allowance>>,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        let entries = u64::from(buffer[..count].starts_with(b"PK\x01\x02"));
+        let left = self.allowance.take().and_then(|left| {
+            let entries = left.entries.checked_sub(entries)?;
+            Some(Allowance { entries, bytes: left.bytes.saturating_sub(count as u64) })
+        });
+        self.allowance.set(left);
+        match left {
+            Some(Allowance { bytes: 1.., .. }) => Ok(count),
+            _ => Err(io::Error::other("its list of entries is missing or too long")),
+        }
+    }
+}
+
+impl<R: Seek> Seek for Rationed<'_, R> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.reader.seek(position)
+    }
 }
 
 struct Tree<'a> {

@@ -122,3 +122,16 @@ fn packing_gives_the_same_bytes_whatever_the_order_and_times() {
         0o755
     );
 }
+
+#[test]
+fn a_long_list_of_entries_is_refused_before_it_is_all_read() {
+    let names: Vec<_> = (0..200).map(|number| number.to_string()).collect();
+    let zip = zip_of(&names.iter().map(|name| (name.as_str(), "")).collect::<Vec<_>>());
+    let (mut reader, folder) = (Cursor::new(&zip), tempfile::tempdir().unwrap());
+    let result =
+        unpack(&mut reader, &folder.path().join("code"), Limits { entries: 10, ..Limits::default() });
+    assert!(matches!(result, Err(UnpackError::TooManyEntries(10))));
+    let list_start = zip.windows(4).position(|bytes| bytes == b"PK\x01\x02").unwrap();
+    let list_read = reader.position() as usize - list_start;
+    assert!(list_read < (zip.len() - list_start) / 2, "{list_read}");
+}
