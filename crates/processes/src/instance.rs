@@ -33,7 +33,7 @@ use crate::{
 
 const START_DEADLINE: Duration = Duration::from_secs(120);
 /// How long a server that broke off a load gets to exit, so that the cause can be told.
-const EXIT_DEADLINE: Duration = Duration::from_secs(10);
+const EXIT_DEADLINE: Duration = Duration::from_secs(30);
 /// The folder where the server makes its socket, below the instance's root and its folder on the host.
 const HANDOVER: &str = "handover";
 const SOCKET: &str = "socket";
