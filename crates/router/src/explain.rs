@@ -1,0 +1,98 @@
+//! Says which route a request would take, or why none.
+
+use http::Method;
+use meitner_tenancy::Tenant;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    RouteStatus, Router, TenantRouter,
+    matching::{Found, Ownership, host_name},
+    proxy::{Encoding, is_reserved},
+    public::Builtin,
+    route::Route,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    /// For people.
+    pub summary: String,
+    /// The winner, if there is one and the viewer may see it.
+    pub route: Option<MatchedRoute>,
+    /// The viewer's other routes whose path fits. Their host, methods or condition say why they lose.
+    pub near_misses: Vec<RouteStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MatchedRoute {
+    pub tenant: String,
+    pub name: String,
+    pub path: String,
+    /// Each with its weight.
+    pub functions: Vec<(String, u32)>,
+    pub forwarded_path: String,
+}
+
+impl Router {
+    /// `host` may have a port and `path` a query. A viewer is told nothing of other tenants' routes that a
+    /// request would not show; `None` is an administrator.
+    pub fn explain(&self, method: &Method, host: &str, path: &str, viewer: Option<&Tenant>) -> Explanation {
+        let (encoding, host) = (Encoding::of(&self.0.settings), host_name(host));
+        let path = path.split(['?', '#']).next().filter(|path| !path.is_empty()).unwrap_or("/");
+        let matched = encoding.for_matching(path);
+        if Builtin::at(&matched).is_some() {
+            return Explanation {
+                summary: format!("The router keeps {path} for itself."),
+                ..Explanation::default()
+            };
+        }
+        let may_see = |route: &Route| viewer.is_none_or(|viewer| viewer.name() == &*route.member.name);
+        let mut winner = None;
+        let summary = match self.0.tables.find(&host, method, &matched) {
+            Found::Rule(route) if may_see(&route) => {
+                let route = winner.insert(MatchedRoute {
+                    tenant: route.member.name.to_string(),
+                    name: route.name.to_string(),
+                    path: route.path.to_string(),
+                    functions: route
+                        .action
+                        .targets
+                        .iter()
+                        .map(|it| (it.callee.name.to_string(), it.weight))
+                        .collect(),
+                    forwarded_path: encoding.forwarded(&route, path, &matched).into(),
+                });
+                let outcome = if is_reserved(&route.forwarded_path) {
+                    "but the answer is 404: the environment keeps"
+                } else {
+                    "and the function sees"
+                };
+                let MatchedRoute { name, tenant, forwarded_path, .. } = route;
+                format!("Route {name} of tenant {tenant} wins, {outcome} the path {forwarded_path}.")
+            }
+            Found::Rule(_) => {
+                let own = self.address_of(viewer.map_or("", Tenant::name));
+                format!("A route of another tenant wins. Only your routes answer at {own}.")
+            }
+            Found::OtherMethod => format!("405: a route has this path, but none takes {method}."),
+            Found::Nothing if path == "/" && method == Method::GET => {
+                "The router answers / itself, with 200.".into()
+            }
+            Found::Nothing => match self.0.tables.hosts.ownership(&host) {
+                Ownership::Vacant => {
+                    format!("404: {host} is the address of a namespace that is not a tenant.")
+                }
+                Ownership::Open if !self.0.settings.shared_table => format!(
+                    "404: no tenant owns {host}, and the shared address is off. Use {}.",
+                    self.address_of(viewer.map_or("TENANT", Tenant::name))
+                ),
+                _ => format!("404: no route that is served at {host} has the path {path}."),
+            },
+        };
+        let mut near_misses =
+            viewer.map(|viewer| TenantRouter::of(viewer).routes_for(&matched)).unwrap_or_default();
+        near_misses.retain(|route| winner.as_ref().is_none_or(|winner| winner.name != route.name));
+        Explanation { summary, route: winner, near_misses }
+    }
+}

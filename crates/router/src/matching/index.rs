@@ -1,0 +1,202 @@
+//! All route tables, as tries over path segments.
+//!
+//! A node's key is a keyed hash of its table and the segments that lead to it, so all tries fit in one
+//! flat map and an edit touches only the nodes along one path. Of the rules with one shape and method,
+//! readers see the winner alone, however many tenants have `/hello`.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use http::Method;
+use parking_lot::Mutex;
+
+use super::{Published, Rule, Segment};
+
+/// Deeper segments are left to the template, which bounds the work for one path.
+const MAX_DEPTH: usize = 10;
+
+/// The rules of one member, or of all, that name one host, or none.
+#[derive(Clone, Copy, Hash)]
+pub(crate) struct TableId<'a> {
+    pub member: Option<u64>,
+    pub host: Option<&'a str>,
+}
+
+/// The best rule so far, and whether one would have matched with another method.
+pub(crate) struct Search<T> {
+    pub best: Option<Arc<Rule<T>>>,
+    pub other_method: bool,
+}
+
+struct View<T> {
+    /// Best first.
+    winners: Box<[(Method, Arc<Rule<T>>)]>,
+    literal_children: bool,
+    any_child: bool,
+}
+
+struct Node<T> {
+    contests: Vec<Contest<T>>,
+    /// How many rules lie below a literal segment, and below a variable.
+    below: [usize; 2],
+}
+
+/// The rules with one shape and method. Never empty.
+struct Contest<T> {
+    method: Method,
+    rules: BTreeSet<Arc<Rule<T>>>,
+}
+
+impl<T> Contest<T> {
+    fn is_for(&self, method: &Method, rule: &Rule<T>) -> bool {
+        self.method == method
+            && self.rules.first().is_some_and(|first| first.template.same_shape(&rule.template))
+    }
+}
+
+pub(crate) struct Index<T> {
+    hasher: RandomState,
+    views: Published<Arc<View<T>>>,
+    nodes: Mutex<HashMap<u64, Node<T>>>,
+}
+
+impl<T> Default for Index<T> {
+    fn default() -> Self {
+        Self { hasher: RandomState::new(), views: Published::default(), nodes: Mutex::default() }
+    }
+}
+
+impl<T> Index<T> {
+    fn child(&self, parent: u64, literal: Option<&[u8]>) -> u64 {
+        self.hasher.hash_one((parent, literal))
+    }
+
+    pub fn search(&self, table: TableId<'_>, method: &Method, path: &[u8]) -> Search<T> {
+        let mut search = Search { best: None, other_method: false };
+        self.visit(self.hasher.hash_one(table), path.strip_prefix(b"/"), (method, path), &mut search);
+        search
+    }
+
+    fn visit(&self, key: u64, rest: Option<&[u8]>, wanted: (&Method, &[u8]), search: &mut Search<T>) {
+        let children = self.views.read(key, |view| {
+            for (method, rule) in &view.winners {
+                if search.best.as_ref().is_some_and(|best| best < rule) {
+                    break;
+                }
+                if method != wanted.0 {
+                    search.other_method = search.other_method || rule.template.is_match(wanted.1);
+                } else if rule.template.is_match(wanted.1) {
+                    search.best = Some(Arc::clone(rule));
+                    break;
+                }
+            }
+            (view.literal_children, view.any_child)
+        });
+        let (Some((literal_children, any_child)), Some(rest)) = (children, rest) else { return };
+        let mut parts = rest.splitn(2, |byte| *byte == b'/');
+        let (segment, rest) = (parts.next(), parts.next());
+        if literal_children {
+            self.visit(self.child(key, segment), rest, wanted, search);
+        }
+        if any_child {
+            self.visit(self.child(key, None), rest, wanted, search);
+        }
+    }
+
+    /// The key of the rule's node, after showing `pass` each node on the way and which branch leaves it.
+    fn descend(&self, table: TableId<'_>, rule: &Rule<T>, mut pass: impl FnMut(u64, usize)) -> u64 {
+        let segments = rule.template.segments().iter().take(MAX_DEPTH);
+        segments.fold(self.hasher.hash_one(table), |key, segment| {
+            let literal = match segment {
+                Segment::Literal(text) => Some(text.as_bytes()),
+                Segment::Any => None,
+            };
+            pass(key, usize::from(literal.is_none()));
+            self.child(key, literal)
+        })
+    }
+
+    pub fn insert(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) {
+        let mut nodes = self.nodes.lock();
+        let empty = || Node { contests: Vec::new(), below: [0; 2] };
+        let key = self.descend(table, rule, |key, branch| {
+            let node = nodes.entry(key).or_insert_with(empty);
+            node.below[branch] += 1;
+            if node.below[branch] == 1 {
+                self.publish(&mut nodes, key);
+            }
+        });
+        let contests = &mut nodes.entry(key).or_insert_with(empty).contests;
+        for method in &rule.methods {
+            let Some(contest) = contests.iter_mut().find(|contest| contest.is_for(method, rule)) else {
+                contests.push(Contest { method: method.clone(), rules: [Arc::clone(rule)].into() });
+                continue;
+            };
+            if let Some(beaten) = contest.rules.first().filter(|winner| rule < *winner) {
+                beaten.member.standing_changed.notify_one();
+            }
+            contest.rules.insert(Arc::clone(rule));
+        }
+        self.publish(&mut nodes, key);
+    }
+
+    /// The rule must be in the table.
+    pub fn remove(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) {
+        let mut nodes = self.nodes.lock();
+        let key = self.descend(table, rule, |key, branch| {
+            let Some(node) = nodes.get_mut(&key) else { return };
+            node.below[branch] = node.below[branch].saturating_sub(1);
+            if node.below[branch] == 0 {
+                self.publish(&mut nodes, key);
+            }
+        });
+        let Some(node) = nodes.get_mut(&key) else { return };
+        node.contests.retain_mut(|contest| {
+            if contest.rules.remove(rule)
+                && let Some(heir) = contest.rules.first().filter(|heir| rule < *heir)
+            {
+                heir.member.standing_changed.notify_one();
+            }
+            !contest.rules.is_empty()
+        });
+        self.publish(&mut nodes, key);
+    }
+
+    fn publish(&self, nodes: &mut HashMap<u64, Node<T>>, key: u64) {
+        let Some(node) = nodes.get(&key).filter(|node| !node.contests.is_empty() || node.below != [0; 2])
+        else {
+            nodes.remove(&key);
+            return self.views.set(key, None);
+        };
+        let winner =
+            |contest: &Contest<T>| Some((contest.method.clone(), Arc::clone(contest.rules.first()?)));
+        let mut winners: Box<[_]> = node.contests.iter().filter_map(winner).collect();
+        winners.sort_by(|a, b| a.1.cmp(&b.1));
+        let [literal_children, any_child] = node.below.map(|count| count > 0);
+        self.views.set(key, Some(Arc::new(View { winners, literal_children, any_child })));
+    }
+
+    /// The rule of the same shape that is served in this one's place for `method`.
+    pub fn rival(&self, table: TableId<'_>, rule: &Arc<Rule<T>>, method: &Method) -> Option<Arc<Rule<T>>> {
+        let rival = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
+            let same = |other: &Rule<T>| other.template.same_shape(&rule.template);
+            let (_, winner) = view.winners.iter().find(|(served, other)| served == method && same(other))?;
+            (winner != rule).then(|| Arc::clone(winner))
+        });
+        rival.flatten()
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.nodes.lock().is_empty() && self.views.is_empty()
+    }
+
+    /// How many rules a reader of all nodes could meet.
+    #[cfg(test)]
+    pub fn visible_rules(&self) -> usize {
+        self.nodes.lock().keys().filter_map(|key| self.views.read(*key, |view| view.winners.len())).sum()
+    }
+}

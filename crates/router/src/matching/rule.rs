@@ -1,0 +1,77 @@
+//! What matching knows of a route, and of the tenant that has it.
+
+use std::{
+    cmp::{Ordering, Reverse},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use http::Method;
+use tokio::sync::Notify;
+
+use super::Template;
+
+fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Relaxed)
+}
+
+/// One run of the router for one tenant. A tenant added again is another member.
+pub(crate) struct Member {
+    pub id: u64,
+    pub name: Box<str>,
+    /// When its Namespace was made: the older of two keeps a host that both were given.
+    pub created: i64,
+    /// Rung when another member's edit changes which of this one's routes win.
+    pub standing_changed: Notify,
+}
+
+impl Member {
+    pub fn new(name: &str, created: i64) -> Arc<Self> {
+        Arc::new(Self { id: next_serial(), name: name.into(), created, standing_changed: Notify::new() })
+    }
+}
+
+/// A route as the index sees it, with `action` for whoever finds it. Lesser rules win.
+pub(crate) struct Rule<T> {
+    pub member: Arc<Member>,
+    pub name: Box<str>,
+    pub created: i64,
+    pub host: Option<Box<str>>,
+    pub path: Box<str>,
+    pub template: Template,
+    pub methods: Box<[Method]>,
+    pub action: T,
+}
+
+impl<T> Rule<T> {
+    fn rank(&self) -> impl Ord {
+        let kind = self.template.kind();
+        let prefix_length = if kind == super::PathKind::Prefix { self.path.len() } else { 0 };
+        // The address tells the two versions of an edited route apart while both are in the index.
+        let identity = std::ptr::from_ref(self);
+        (kind, Reverse(prefix_length), self.created, &self.member.name, &self.name, identity)
+    }
+}
+
+impl<T> Ord for Rule<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.rank().cmp(&other.rank())
+    }
+}
+
+impl<T> PartialOrd for Rule<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> PartialEq for Rule<T> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl<T> Eq for Rule<T> {}

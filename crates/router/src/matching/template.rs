@@ -1,0 +1,341 @@
+//! Route templates: literal text with `{name}` and `{name:regex}` variables.
+
+use std::ops::Range;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+const MAX_TEMPLATE_BYTES: usize = 1024;
+const MAX_VARIABLES: usize = 32;
+const MAX_COMPILED_BYTES: usize = 128 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TemplateError {
+    #[error("the path must start with /")]
+    NotAbsolute,
+    #[error("the path is too long: use at most {MAX_TEMPLATE_BYTES} bytes and {MAX_VARIABLES} variables")]
+    TooLong,
+    #[error("the braces do not pair up: write a variable as {{name}} or {{name:regex}}")]
+    UnbalancedBraces,
+    #[error("{0:?} cannot name a variable: use letters, digits and _")]
+    BadName(String),
+    #[error("the variable {0:?} appears twice: rename one")]
+    RepeatedName(String),
+    #[error("the variable {0:?} has an empty pattern: remove the colon or add a regex")]
+    EmptyPattern(String),
+    #[error("the regex compiles to more than {MAX_COMPILED_BYTES} bytes: use smaller repeat counts")]
+    RegexTooBig,
+    #[error("the regex is invalid: {0}")]
+    BadRegex(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PathKind {
+    Exact,
+    Prefix,
+}
+
+/// What stands between two slashes.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Segment {
+    Literal(Box<str>),
+    /// Any text but none.
+    Any,
+}
+
+enum Piece<'a> {
+    Text(&'a str),
+    Variable { name: &'a str, pattern: Option<&'a str> },
+}
+
+#[derive(Debug)]
+pub struct Template {
+    kind: PathKind,
+    /// The template without its variables' names. Equal shapes match the same paths.
+    shape: Box<str>,
+    names: Box<[Box<str>]>,
+    /// What every matching path starts with. Without `regex`, these decide alone.
+    segments: Box<[Segment]>,
+    regex: Option<Regex>,
+}
+
+impl Template {
+    pub fn parse(text: &str, kind: PathKind) -> Result<Self, TemplateError> {
+        if !text.starts_with('/') {
+            return Err(TemplateError::NotAbsolute);
+        }
+        if text.len() > MAX_TEMPLATE_BYTES {
+            return Err(TemplateError::TooLong);
+        }
+        let pieces = split(text)?;
+        let (mut names, mut shape) = (Vec::<Box<str>>::new(), String::new());
+        for piece in &pieces {
+            match *piece {
+                Piece::Text(text) => shape += text,
+                Piece::Variable { name, pattern } => {
+                    // Names become header names, which ignore case.
+                    if names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+                        return Err(TemplateError::RepeatedName(name.into()));
+                    }
+                    names.push(name.into());
+                    shape += &pattern.map_or("{}".into(), |pattern| format!("{{:{pattern}}}"));
+                }
+            }
+        }
+        if names.len() > MAX_VARIABLES {
+            return Err(TemplateError::TooLong);
+        }
+        let (segments, decisive) = leading_segments(&shape, kind);
+        let regex = if decisive { None } else { Some(compile_pieces(&pieces, kind, text.ends_with('/'))?) };
+        Ok(Self { kind, shape: shape.into(), names: names.into(), segments: segments.into(), regex })
+    }
+
+    pub fn kind(&self) -> PathKind {
+        self.kind
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(AsRef::as_ref)
+    }
+
+    pub(crate) fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    pub(crate) fn has_regex(&self) -> bool {
+        self.regex.is_some()
+    }
+
+    pub(crate) fn same_shape(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.shape == other.shape
+    }
+
+    pub fn is_match(&self, path: &[u8]) -> bool {
+        match &self.regex {
+            Some(regex) => regex.is_match(path),
+            None => self.walk(path, |_| ()),
+        }
+    }
+
+    /// Where each variable lies in `path`, in the order of [`Self::names`].
+    pub fn captures(&self, path: &[u8]) -> Option<Vec<Range<usize>>> {
+        let Some(regex) = &self.regex else {
+            let mut ranges = Vec::new();
+            return self.walk(path, |range| ranges.push(range)).then_some(ranges);
+        };
+        let found = regex.captures(path)?;
+        let range = |index| found.name(&group_name(index)).map_or(0..0, |group| group.range());
+        Some((0..self.names.len()).map(range).collect())
+    }
+
+    fn walk(&self, path: &[u8], mut capture: impl FnMut(Range<usize>)) -> bool {
+        let Some(rest) = path.strip_prefix(b"/") else { return false };
+        let mut parts = rest.split(|byte| *byte == b'/');
+        let mut start = 1;
+        for segment in &self.segments {
+            let Some(part) = parts.next() else { return false };
+            match segment {
+                Segment::Literal(text) if text.as_bytes() == part => {}
+                Segment::Any if !part.is_empty() => capture(start..start + part.len()),
+                _ => return false,
+            }
+            start += part.len() + 1;
+        }
+        match self.kind {
+            PathKind::Exact => parts.next().is_none(),
+            PathKind::Prefix => !self.shape.ends_with('/') || parts.next().is_some(),
+        }
+    }
+}
+
+fn split(text: &str) -> Result<Vec<Piece<'_>>, TemplateError> {
+    let (mut pieces, mut depth, mut start) = (Vec::new(), 0_usize, 0);
+    for (at, brace) in text.match_indices(['{', '}']) {
+        if brace == "{" {
+            if depth == 0 {
+                pieces.push(Piece::Text(&text[start..at]));
+                start = at + 1;
+            }
+            depth += 1;
+        } else {
+            depth = depth.checked_sub(1).ok_or(TemplateError::UnbalancedBraces)?;
+            if depth == 0 {
+                pieces.push(variable(&text[start..at])?);
+                start = at + 1;
+            }
+        }
+    }
+    pieces.push(Piece::Text(&text[start..]));
+    if depth == 0 { Ok(pieces) } else { Err(TemplateError::UnbalancedBraces) }
+}
+
+fn variable(text: &str) -> Result<Piece<'_>, TemplateError> {
+    let (name, pattern) = text.split_once(':').map_or((text, None), |(name, pattern)| (name, Some(pattern)));
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return Err(TemplateError::BadName(name.into()));
+    }
+    if pattern == Some("") {
+        return Err(TemplateError::EmptyPattern(name.into()));
+    }
+    Ok(Piece::Variable { name, pattern: pattern.filter(|pattern| *pattern != "[^/]+") })
+}
+
+/// The segments up to the first regex, which may span slashes, and whether they say it all.
+fn leading_segments(shape: &str, kind: PathKind) -> (Vec<Segment>, bool) {
+    let shape = if kind == PathKind::Prefix { shape.strip_suffix('/').unwrap_or(shape) } else { shape };
+    let (mut segments, mut decisive) = (Vec::new(), true);
+    for part in shape.split('/').skip(1) {
+        if part.contains("{:") {
+            return (segments, false);
+        }
+        let varies = part.contains("{}");
+        decisive &= !varies || part == "{}";
+        segments.push(if varies { Segment::Any } else { Segment::Literal(part.into()) });
+    }
+    (segments, decisive)
+}
+
+fn group_name(index: usize) -> String {
+    format!("_variable{index}")
+}
+
+fn compile_pieces(pieces: &[Piece<'_>], kind: PathKind, ends_in_slash: bool) -> Result<Regex, TemplateError> {
+    let (mut source, mut index) = (String::from("^"), 0);
+    for piece in pieces {
+        match *piece {
+            Piece::Text(text) => source += &regex::escape(text),
+            Piece::Variable { pattern, .. } => {
+                let pattern = pattern.map_or("(?-u:[^/])+".into(), from_go_syntax);
+                // Alone first, so that a stray parenthesis cannot reach out of its group.
+                compile(&pattern)?;
+                source += &format!("(?P<{}>{pattern})", group_name(index));
+                index += 1;
+            }
+        }
+    }
+    source += match kind {
+        PathKind::Exact => "$",
+        PathKind::Prefix if ends_in_slash => "",
+        PathKind::Prefix => "(?:/|$)",
+    };
+    compile(&source)
+}
+
+fn compile(source: &str) -> Result<Regex, TemplateError> {
+    let mut builder = RegexBuilder::new(source);
+    builder.size_limit(MAX_COMPILED_BYTES).dfa_size_limit(MAX_COMPILED_BYTES).nest_limit(32);
+    builder.build().map_err(|error| match error {
+        regex::Error::CompiledTooBig(_) => TemplateError::RegexTooBig,
+        // The last line is the cause; those before it draw the pattern.
+        other => {
+            let text = other.to_string();
+            TemplateError::BadRegex(text.lines().last().unwrap_or("").trim_start_matches("error: ").into())
+        }
+    })
+}
+
+/// Go's `\d`, `\w`, `\s` and `\b` are ASCII, it has `\Q…\E`, and its classes have no set operators.
+fn from_go_syntax(pattern: &str) -> String {
+    let (mut out, mut rest, mut in_class) = (String::new(), pattern.chars(), false);
+    while let Some(next) = rest.next() {
+        match next {
+            '\\' => match rest.next() {
+                Some('d') => out += "[0-9]",
+                Some('D') => out += "[^0-9]",
+                Some('w') => out += "[0-9A-Za-z_]",
+                Some('W') => out += "[^0-9A-Za-z_]",
+                Some('s') => out += r"[\t\n\f\r ]",
+                Some('S') => out += r"[^\t\n\f\r ]",
+                Some(edge @ ('b' | 'B')) if !in_class => out += &format!(r"(?-u:\{edge})"),
+                Some(plain @ ('<' | '>')) => out.push(plain),
+                Some('Q') => {
+                    let (quoted, after) = rest.as_str().split_once(r"\E").unwrap_or((rest.as_str(), ""));
+                    out += &regex::escape(quoted);
+                    rest = after.chars();
+                }
+                other => out.extend(['\\'].into_iter().chain(other)),
+            },
+            '[' if !in_class => {
+                in_class = true;
+                out.push('[');
+                for (start, written) in [('^', "^"), (']', r"\]")] {
+                    if let Some(after) = rest.as_str().strip_prefix(start) {
+                        out += written;
+                        rest = after.chars();
+                    }
+                }
+            }
+            '[' => match rest.as_str().strip_prefix(':').and_then(|after| after.split_once(":]")) {
+                Some((name, after)) => {
+                    out += &format!("[:{name}:]");
+                    rest = after.chars();
+                }
+                None => out += r"\[",
+            },
+            '&' | '~' if in_class => out.extend(['\\', next]),
+            _ => {
+                in_class &= next != ']';
+                out.push(next);
+            }
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{PathKind::*, *};
+
+    fn values<'a>(template: &str, kind: PathKind, path: &'a str) -> Option<Vec<&'a str>> {
+        let template = Template::parse(template, kind).unwrap();
+        let ranges = template.captures(path.as_bytes());
+        assert_eq!(ranges.is_some(), template.is_match(path.as_bytes()));
+        ranges.map(|ranges| ranges.into_iter().map(|range| &path[range]).collect())
+    }
+
+    #[test]
+    fn variables_are_captured() {
+        assert_eq!(values("/u/{id}/p/{n}", Exact, "/u/ann/p/2").unwrap(), ["ann", "2"]);
+        assert_eq!(values("/f/{name}.{ext}", Exact, "/f/a.b.c").unwrap(), ["a.b", "c"]);
+        assert_eq!(values("/f/{path:.*}", Exact, "/f/a/b").unwrap(), ["a/b"]);
+        assert_eq!(values("/{y:[0-9]{4}}/{k:(a|b)}", Prefix, "/2026/b/x").unwrap(), ["2026", "b"]);
+        assert_eq!(values("/{y:[0-9]{4}}", Prefix, "/20261"), None);
+    }
+
+    #[test]
+    fn patterns_mean_what_they_mean_in_go() {
+        assert_eq!(values(r"/{n:\d+}", Exact, "/٣"), None);
+        assert_eq!(values(r"/{n:[\w-]{1,64}}", Exact, "/a-b").unwrap(), ["a-b"]);
+        assert_eq!(values(r"/{n:[][&&]+}", Exact, "/[&]").unwrap(), ["[&]"]);
+        assert_eq!(values(r"/{n:[[:alpha:]]\Q.+\E}", Exact, "/a.+").unwrap(), ["a.+"]);
+    }
+
+    #[test]
+    fn bad_templates_name_their_fault() {
+        let error = |text: &str| Template::parse(text, Exact).unwrap_err();
+        assert_eq!(error("/{a"), TemplateError::UnbalancedBraces);
+        assert_eq!(error("/a}"), TemplateError::UnbalancedBraces);
+        assert_eq!(error("/{a-b}"), TemplateError::BadName("a-b".into()));
+        assert_eq!(error("/{a}/{A}"), TemplateError::RepeatedName("A".into()));
+        assert_eq!(error("/{a:}"), TemplateError::EmptyPattern("a".into()));
+        assert_eq!(error("/{a:x)|(y}"), TemplateError::BadRegex("unopened group".into()));
+        assert_eq!(error("/{a:(.{999}){999}}"), TemplateError::RegexTooBig);
+        assert_eq!(error(&"/a".repeat(600)), TemplateError::TooLong);
+    }
+
+    #[test]
+    fn random_text_never_panics() {
+        let parts = ["/", "{", "}", "{a:", "{b}", ":", "\\", "[", "]", "é", "(", ")", "\\Q", "[:", "*", "x"];
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut text =
+            || (0..random.usize(..8)).fold("/".to_owned(), |text, _| text + parts[random.usize(..16)]);
+        let mut parsed = 0;
+        for _ in 0..3000 {
+            if let Ok(template) = Template::parse(&text(), Prefix) {
+                let path = text();
+                assert_eq!(template.captures(path.as_bytes()).is_some(), template.is_match(path.as_bytes()));
+                parsed += 1;
+            }
+        }
+        assert!(parsed > 100);
+    }
+}

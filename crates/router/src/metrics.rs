@@ -1,0 +1,172 @@
+//! One tenant's call counters. A route holds its own series, so a request looks nothing up by name.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Method, StatusCode};
+use meitner_resources::HTTP_METHODS;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::Reason;
+
+/// The upper bounds of the latency buckets, in seconds.
+pub const LATENCY_BOUNDS: [f64; 15] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 60.0];
+
+/// Past this many pairs of method and status, a series counts a new status as its hundred.
+const EXACT_PAIRS: usize = 24;
+
+/// All of one tenant's counters since it was onboarded.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metrics {
+    /// Those that have had a call.
+    pub series: Vec<SeriesMetrics>,
+    pub failures: Vec<FailureCount>,
+}
+
+/// The calls of one function through one trigger.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SeriesMetrics {
+    /// Empty for in-process calls, as is `path`.
+    pub trigger: String,
+    pub function: String,
+    pub path: String,
+    pub cold_starts: u64,
+    pub calls: Vec<CallCount>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallCount {
+    /// A standard method, or `OTHER`.
+    pub method: String,
+    pub code: u16,
+    pub count: u64,
+    /// The sum of the times to the response's head.
+    pub seconds: f64,
+    /// Not cumulative: each holds the calls above the bound before it. Slower ones are only in `count`.
+    pub buckets: [u64; LATENCY_BOUNDS.len()],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FailureCount {
+    pub component: String,
+    pub reason: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub calls: u64,
+    /// Those with a status of 400 or more.
+    pub errors: u64,
+}
+
+impl SeriesMetrics {
+    pub fn totals(&self) -> Totals {
+        let from =
+            |least| self.calls.iter().filter(|calls| calls.code >= least).map(|calls| calls.count).sum();
+        Totals { calls: from(0), errors: from(400) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Series(Mutex<SeriesMetrics>);
+
+impl Series {
+    pub fn record(&self, method: &Method, status: StatusCode, took: Duration, cold: bool) {
+        let method = Some(method.as_str()).filter(|method| HTTP_METHODS.contains(method)).unwrap_or("OTHER");
+        let seconds = took.as_secs_f64();
+        let mut series = self.0.lock();
+        series.cold_starts += u64::from(cold);
+        let all = &mut series.calls;
+        let find = |all: &[CallCount], code| all.iter().position(|it| it.code == code && it.method == method);
+        let index = find(all, status.as_u16()).unwrap_or_else(|| {
+            let code = if all.len() < EXACT_PAIRS { status.as_u16() } else { status.as_u16() / 100 * 100 };
+            find(all, code).unwrap_or_else(|| {
+                all.push(CallCount { method: method.into(), code, ..CallCount::default() });
+                all.len() - 1
+            })
+        });
+        let calls = &mut all[index];
+        calls.count += 1;
+        calls.seconds += seconds;
+        if let Some(bucket) = LATENCY_BOUNDS.iter().position(|bound| seconds <= *bound) {
+            calls.buckets[bucket] += 1;
+        }
+    }
+
+    pub fn path(&self) -> String {
+        self.0.lock().path.clone()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    series: Mutex<BTreeMap<(String, String), Arc<Series>>>,
+    failures: [AtomicU64; Reason::ALL.len()],
+}
+
+impl Counters {
+    /// The same series for as long as the trigger names the function, through edits of either.
+    pub fn series(&self, trigger: &str, function: &str, path: &str) -> Arc<Series> {
+        let series = Arc::clone(self.series.lock().entry((trigger.into(), function.into())).or_default());
+        let mut labels = series.0.lock();
+        (labels.trigger, labels.function, labels.path) = (trigger.into(), function.into(), path.into());
+        drop(labels);
+        series
+    }
+
+    pub fn retain(&self, exists: impl Fn(&str, &str) -> bool) {
+        self.series.lock().retain(|(trigger, function), _| exists(trigger, function));
+    }
+
+    pub fn count_failure(&self, reason: Reason) {
+        self.failures[reason as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn totals(&self, trigger: &str, function: &str) -> Totals {
+        let all = self.series.lock();
+        all.get(&(trigger.into(), function.into())).map(|series| series.0.lock().totals()).unwrap_or_default()
+    }
+
+    pub fn snapshot(&self) -> Metrics {
+        let all = self.series.lock();
+        let series =
+            all.values().map(|series| series.0.lock().clone()).filter(|series| !series.calls.is_empty());
+        let counts =
+            Reason::ALL.iter().zip(&self.failures).map(|(reason, count)| (reason, count.load(Relaxed)));
+        let failures = counts.filter(|(_, count)| *count > 0).map(|(reason, count)| FailureCount {
+            component: reason.component().into(),
+            reason: reason.as_str().into(),
+            count,
+        });
+        Metrics { series: series.collect(), failures: failures.collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn callers_and_functions_cannot_make_labels_without_bound() {
+        let counters = Counters::default();
+        let series = counters.series("route", "function", "/a");
+        for code in 200..1000 {
+            let method = Method::from_bytes(format!("M{code}").as_bytes()).unwrap();
+            series.record(&method, StatusCode::from_u16(code).unwrap(), Duration::from_millis(3), false);
+        }
+        assert_eq!(counters.totals("route", "function"), Totals { calls: 800, errors: 600 });
+        let calls = &counters.snapshot().series[0].calls;
+        assert_eq!(calls.len(), EXACT_PAIRS + 7);
+        assert!(calls.iter().all(|calls| calls.method == "OTHER" && calls.buckets[3] == calls.count));
+    }
+}

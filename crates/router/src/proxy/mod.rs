@@ -1,0 +1,102 @@
+//! Takes one request to an instance and brings its response back.
+
+mod delivery;
+mod path;
+mod request;
+mod tally;
+mod transfer;
+mod tunnel;
+
+use delivery::Delivery;
+use http::{HeaderValue, Method, Response, StatusCode, request::Parts};
+use hyper::upgrade::OnUpgrade;
+pub(crate) use path::{Encoding, is_reserved};
+use request::{Additions, REQUEST_ID};
+pub(crate) use request::{TRACEPARENT, write_field};
+use tally::Tally;
+pub(crate) use transfer::Transfer;
+
+use crate::{
+    Body, Failure, Reason, RequestBody, Template, TraceContext, metrics::Series, route::Callee,
+    upstream::Decoder,
+};
+
+pub(crate) struct Call<'a> {
+    pub callee: &'a Callee,
+    pub series: &'a Series,
+    /// The path that the function sees. It starts with a slash and is a valid part of a URI.
+    pub path: &'a str,
+    pub caller: Caller<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Caller<'a> {
+    Public { peer: &'a str, host: &'a str, template: &'a Template, matched: &'a [u8] },
+    InProcess,
+}
+
+pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<RequestBody>) -> Response<Body> {
+    let (request_id, parent) = (request::request_id(&parts.headers), TraceContext::of(&parts.headers));
+    let mut tally = Tally::start(&call, parts.method.clone(), parent);
+    let result = tokio::select! {
+        biased;
+        result = exchange(&call, parts, body, &request_id, &mut tally) => result,
+        () = call.callee.gate.cut_off() => Err(crate::tenant::removed()),
+    };
+    let trace = tally.span().or(parent);
+    tally.finish(result.as_ref().map(Response::status).map_err(|failure| failure.reason));
+    let mut response = result.unwrap_or_else(|failure| failure.into_response(&request_id, trace));
+    response.headers_mut().insert(REQUEST_ID, request_id);
+    response
+}
+
+/// The response to a call that never got as far as a function.
+pub(crate) fn refuse(failure: Failure, parts: &Parts) -> Response<Body> {
+    let request_id = request::request_id(&parts.headers);
+    let mut response = failure.into_response(&request_id, TraceContext::of(&parts.headers));
+    response.headers_mut().insert(REQUEST_ID, request_id);
+    response
+}
+
+async fn exchange(
+    call: &Call<'_>,
+    parts: &mut Parts,
+    body: Option<RequestBody>,
+    request_id: &HeaderValue,
+    tally: &mut Tally<'_>,
+) -> Result<Response<Body>, Failure> {
+    if is_reserved(call.path) {
+        return Err(Reason::ReservedPath.because("the environment keeps this path for itself; use another"));
+    }
+    let gate = &call.callee.gate;
+    let ticket = gate.enter()?;
+    let upgrade =
+        request::wants_websocket(&parts.headers).then(|| parts.extensions.remove::<OnUpgrade>()).flatten();
+    let (upload, patience) = {
+        let terms = call.callee.terms.load();
+        let (span, websocket) = (tally.span(), upgrade.is_some());
+        let additions = Additions { function_fields: &terms.fields, request_id, span, websocket };
+        (request::upload(call, parts, body, &additions), terms.patience)
+    };
+    // The request's header map is spent, and its memory serves the response.
+    let mut headers = std::mem::take(&mut parts.headers);
+    headers.clear();
+    let mut delivery =
+        Delivery { patience, repeatable: parts.method.is_safe(), headers: &mut headers, tally };
+    let mut answer = delivery.deliver(&*call.callee.instances, upload).await?;
+
+    let status = answer.head.status;
+    let body = if status == StatusCode::SWITCHING_PROTOCOLS {
+        tunnel::open(gate, upgrade, answer, ticket, &mut headers)?;
+        Body::default()
+    } else {
+        if parts.method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+        {
+            answer.head.body = Decoder::DONE;
+        }
+        transfer::body(gate, answer, ticket, &headers)
+    };
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    Ok(response)
+}

@@ -1,0 +1,156 @@
+//! Writes the head of the request that a function gets.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts};
+
+use super::{Call, Caller};
+use crate::{
+    RequestBody, TraceContext,
+    upstream::{Upload, is_hop_by_hop, tokens},
+};
+
+pub(crate) const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static("x-fission-request-id");
+
+/// The caller's if it is fit to log, else a new UUID.
+pub(super) fn request_id(headers: &HeaderMap) -> HeaderValue {
+    let fit =
+        |id: &&HeaderValue| (1..=192).contains(&id.len()) && id.as_bytes().iter().all(u8::is_ascii_graphic);
+    headers.get(REQUEST_ID).filter(fit).cloned().unwrap_or_else(|| {
+        let mut bits = fastrand::u128(..);
+        let mut draw = |digits: &[u8]| {
+            let digit = digits[bits as usize % digits.len()];
+            bits >>= 4;
+            digit
+        };
+        let fill = |place: &u8| match place {
+            b'x' => draw(b"0123456789abcdef"),
+            b'y' => draw(b"89ab"),
+            fixed => *fixed,
+        };
+        let uuid: Vec<u8> = b"xxxxxxxx-xxxx-4xxx-yxxx-xxxxxxxxxxxx".iter().map(fill).collect();
+        HeaderValue::from_maybe_shared(Bytes::from(uuid)).expect("hex digits and dashes are a header value")
+    })
+}
+
+/// Other protocols are not passed on: through h2c, a caller could reach any path of the instance.
+pub(super) fn wants_websocket(headers: &HeaderMap) -> bool {
+    headers
+        .get(header::UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+        && connection_names(headers, "upgrade")
+}
+
+fn connection_names(headers: &HeaderMap, name: &str) -> bool {
+    let mut named = headers.get_all(header::CONNECTION).iter().flat_map(|value| tokens(value.as_bytes()));
+    named.any(|token| token.eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// Writes a field whose value may hold any bytes. Control bytes are percent-encoded.
+pub(crate) fn write_field(head: &mut Vec<u8>, name: &str, value: &[u8]) {
+    push(head, &[name.as_bytes(), b": "]);
+    for byte in value {
+        if byte.is_ascii_control() {
+            write!(head, "%{byte:02X}").ok();
+        } else {
+            head.push(*byte);
+        }
+    }
+    head.extend_from_slice(b"\r\n");
+}
+
+#[inline]
+fn push(head: &mut Vec<u8>, parts: &[&[u8]]) {
+    parts.iter().for_each(|part| head.extend_from_slice(part));
+}
+
+/// What follows `x-fission-`. WSGI servers take `_` for `-`, so that spelling counts too.
+fn fission_field(name: &str) -> Option<&str> {
+    name.strip_prefix('x')?.strip_prefix(['-', '_'])?.strip_prefix("fission")?.strip_prefix(['-', '_'])
+}
+
+/// What the router adds of its own.
+pub(super) struct Additions<'a> {
+    pub function_fields: &'a [u8],
+    pub request_id: &'a HeaderValue,
+    pub span: Option<TraceContext>,
+    pub websocket: bool,
+}
+
+pub(super) fn upload(
+    call: &Call<'_>,
+    parts: &Parts,
+    body: Option<RequestBody>,
+    add: &Additions<'_>,
+) -> Upload {
+    let mut head = Vec::with_capacity(1000);
+    push(&mut head, &[parts.method.as_str().as_bytes(), b" ", call.path.as_bytes()]);
+    if let Some(query) = parts.uri.query() {
+        push(&mut head, &[b"?", query.as_bytes()]);
+    }
+    head.extend_from_slice(b" HTTP/1.1\r\nHost: ");
+    let host_at = head.len();
+    head.extend_from_slice(b"\r\n");
+
+    let is_public = matches!(call.caller, Caller::Public { .. });
+    let mut connection = parts.headers.get_all(header::CONNECTION).iter();
+    let names_fields = connection.any(|value| !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"));
+    let (mut forwarded, mut forwarded_for) = (false, Vec::new());
+    for (name, value) in &parts.headers {
+        let name = name.as_str();
+        let passes = match name {
+            "host" | "content-length" | "expect" => false,
+            "traceparent" => add.span.is_none(),
+            _ if is_hop_by_hop(name) || names_fields && connection_names(&parts.headers, name) => false,
+            "x-forwarded-for" if is_public => {
+                push(&mut forwarded_for, &[value.as_bytes(), b", "]);
+                false
+            }
+            // It would be joined to the real one, after the peer's address.
+            "x_forwarded_for" | "x-forwarded_for" | "x_forwarded-for" => false,
+            "forwarded" | "x-forwarded-host" => {
+                forwarded = true;
+                true
+            }
+            _ => fission_field(name).is_none_or(|field| {
+                !is_public && !["function", "full", "request"].iter().any(|own| field.starts_with(own))
+            }),
+        };
+        if passes {
+            push(&mut head, &[name.as_bytes(), b": ", value.as_bytes(), b"\r\n"]);
+        }
+    }
+
+    let full_url = parts.uri.path_and_query().map_or("/", |target| target.as_str());
+    push(&mut head, &[add.function_fields, b"X-Fission-Full-Url: ", full_url.as_bytes()]);
+    push(&mut head, &[b"\r\nX-Fission-Request-Id: ", add.request_id.as_bytes(), b"\r\n"]);
+    if let Caller::Public { peer, host, template, matched } = call.caller {
+        push(&mut head, &[b"X-Forwarded-For: ", &forwarded_for, peer.as_bytes(), b"\r\n"]);
+        if !forwarded {
+            let host = host.as_bytes();
+            push(&mut head, &[b"Forwarded: host=", host, b";\r\nX-Forwarded-Host: ", host, b"\r\n"]);
+        }
+        let ranges = template.names().next().and_then(|_| template.captures(matched));
+        for (name, range) in template.names().zip(ranges.into_iter().flatten()) {
+            head.extend_from_slice(b"X-Fission-Params-");
+            // Go's casing, for functions that look the name up as it is spelt.
+            let cased = |(at, byte): (usize, u8)| {
+                if at == 0 { byte.to_ascii_uppercase() } else { byte.to_ascii_lowercase() }
+            };
+            head.extend(name.bytes().enumerate().map(cased));
+            write_field(&mut head, "", matched.get(range).unwrap_or_default());
+        }
+    }
+    if let Some(span) = add.span {
+        write!(head, "traceparent: {span}\r\n").ok();
+    }
+    if add.websocket {
+        head.extend_from_slice(b"Connection: Upgrade\r\nUpgrade: websocket\r\n");
+    }
+    if body.is_none() && matches!(parts.method, Method::POST | Method::PUT | Method::PATCH) {
+        head.extend_from_slice(b"Content-Length: 0\r\n");
+    }
+    Upload::new(head, host_at, body)
+}

@@ -1,0 +1,82 @@
+//! Counts and times one call.
+
+use std::time::{Duration, SystemTime};
+
+use http::{Method, StatusCode};
+use tokio::time::Instant;
+
+use super::Call;
+use crate::{Reason, RequestSpan, TraceContext, metrics::Series, route::Callee};
+
+/// Records the call when it is dropped, so that a caller who hangs up is counted too.
+pub(super) struct Tally<'a> {
+    callee: &'a Callee,
+    series: &'a Series,
+    method: Method,
+    started: Instant,
+    leased: Option<Instant>,
+    cold: bool,
+    result: Result<StatusCode, Reason>,
+    parent: Option<TraceContext>,
+    span: Option<TraceContext>,
+}
+
+impl<'a> Tally<'a> {
+    pub fn start(call: &Call<'a>, method: Method, parent: Option<TraceContext>) -> Self {
+        let sampled = call.callee.gate.spans.as_ref().is_some_and(|sink| sink.sample(parent.as_ref()));
+        Self {
+            callee: call.callee,
+            series: call.series,
+            method,
+            started: Instant::now(),
+            leased: None,
+            cold: false,
+            result: Err(Reason::ClientDisconnect),
+            parent,
+            span: sampled.then(|| TraceContext::child_of(parent.as_ref())),
+        }
+    }
+
+    pub fn span(&self) -> Option<TraceContext> {
+        self.span
+    }
+
+    /// Notes that an instance was had, and returns when.
+    pub fn leased(&mut self, cold: bool) -> Instant {
+        self.cold |= cold;
+        *self.leased.insert(Instant::now())
+    }
+
+    pub fn finish(mut self, result: Result<StatusCode, Reason>) {
+        self.result = result;
+    }
+}
+
+impl Drop for Tally<'_> {
+    fn drop(&mut self) {
+        let (gate, took) = (&self.callee.gate, self.started.elapsed());
+        let status = self.result.unwrap_or_else(Reason::status);
+        self.series.record(&self.method, status, took, self.cold);
+        if let Err(reason) = self.result {
+            gate.counters.count_failure(reason);
+        }
+        let (Some(sink), Some(context)) = (&gate.spans, self.span) else { return };
+        let waited = self.leased.map_or(took, |leased| leased - self.started);
+        let starting = self.cold || self.result == Err(Reason::SpecializationFailed);
+        let cold_start = if starting { waited } else { Duration::ZERO };
+        sink.record(RequestSpan {
+            context,
+            parent_span_id: self.parent.map(|parent| parent.span_id),
+            tenant: gate.scope.name().into(),
+            function: self.callee.name.to_string(),
+            path: self.series.path(),
+            method: self.method.clone(),
+            status,
+            failure: self.result.err(),
+            start: SystemTime::now() - took,
+            queue: waited - cold_start,
+            cold_start,
+            function_time: took.saturating_sub(waited),
+        });
+    }
+}

@@ -1,0 +1,224 @@
+//! The service of the public listener.
+
+mod auth;
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+pub use auth::Authentication;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::{Method, Request, Response, StatusCode, header, request::Parts};
+use serde_json::json;
+
+use crate::{
+    Body, BoxError, RequestBody, Router, body, cors,
+    matching::{Found, Ownership, host_name},
+    proxy::{self, Call, Caller, Encoding},
+    route::Route,
+};
+
+/// Answers a path that the router hands over. It must check the request's signature itself.
+pub type Handler = Arc<dyn Fn(Request<RequestBody>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+
+/// The paths that no route can take.
+#[derive(Clone, Copy)]
+pub(crate) enum Builtin {
+    Health,
+    Readiness,
+    Version,
+    FunctionByName,
+}
+
+impl Builtin {
+    pub fn at(path: &[u8]) -> Option<Self> {
+        match path {
+            b"/router-healthz" => Some(Self::Health),
+            b"/readyz" => Some(Self::Readiness),
+            b"/_version" => Some(Self::Version),
+            _ => path.starts_with(b"/fission-function/").then_some(Self::FunctionByName),
+        }
+    }
+}
+
+/// How many requests belonged to no route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Unrouted {
+    pub unauthorized: u64,
+    pub not_found: u64,
+    pub method_not_allowed: u64,
+}
+
+/// What the public listener answers. Set its fields, then call [`Public::service`] for each connection.
+#[derive(Clone)]
+pub struct Public {
+    router: Router,
+    unrouted: Arc<[AtomicU64; 3]>,
+    pub authentication: Option<Arc<Authentication>>,
+    /// Decides `/readyz`.
+    pub is_ready: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// Takes `/v1/archive` on hosts that no tenant owns.
+    pub archives: Option<Handler>,
+    /// Takes `/fission-function/…` when the request has a signature.
+    pub signed_calls: Option<Handler>,
+}
+
+impl Public {
+    pub fn new(router: Router) -> Self {
+        let (unrouted, authentication, archives, signed_calls) = Default::default();
+        Self { router, unrouted, authentication, is_ready: Arc::new(|| true), archives, signed_calls }
+    }
+
+    pub fn service(&self, peer: SocketAddr) -> PublicService {
+        PublicService(Arc::new(Visitor { public: self.clone(), peer: peer.ip().to_canonical().to_string() }))
+    }
+
+    pub fn unrouted(&self) -> Unrouted {
+        let [unauthorized, not_found, method_not_allowed] =
+            self.unrouted.each_ref().map(|it| it.load(Relaxed));
+        Unrouted { unauthorized, not_found, method_not_allowed }
+    }
+
+    fn count_unrouted(&self, response: Response<Body>) -> Response<Body> {
+        if let Some(index) = [401, 404, 405].iter().position(|code| response.status() == *code) {
+            self.unrouted[index].fetch_add(1, Relaxed);
+        }
+        response
+    }
+
+    fn handler(&self, parts: &Parts, host: &str, path: &[u8]) -> Option<&Handler> {
+        let is_open = || matches!(self.router.0.tables.hosts.ownership(host), Ownership::Open);
+        let is_signed = || parts.headers.contains_key("x-fission-auth-signature");
+        match Builtin::at(path) {
+            Some(Builtin::FunctionByName) => self.signed_calls.as_ref().filter(|_| is_signed()),
+            _ => self.archives.as_ref().filter(|_| path == b"/v1/archive" && is_open()),
+        }
+    }
+
+    /// The answer to a request that must not get as far as the routes.
+    fn own_answer(&self, parts: &Parts, path: &[u8]) -> Option<Response<Body>> {
+        let builtin = Builtin::at(path);
+        if !matches!(builtin, Some(Builtin::Health | Builtin::Readiness))
+            && let Some(refusal) = self.authentication.as_ref().and_then(|auth| auth.refusal(&parts.headers))
+        {
+            return Some(refusal);
+        }
+        Some(match builtin? {
+            Builtin::FunctionByName => not_found(),
+            _ if !matches!(parts.method, Method::GET | Method::HEAD) => method_not_allowed(),
+            Builtin::Readiness if !(self.is_ready)() => {
+                body::text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+            }
+            Builtin::Health | Builtin::Readiness => body::text(StatusCode::OK, "ok\n"),
+            Builtin::Version => {
+                let build = json!({"Version": concat!("v", env!("CARGO_PKG_VERSION")), "GitCommit": "", "BuildDate": ""});
+                let time = json!({"Timezone": "UTC", "CurrentTime": jiff::Timestamp::now().to_string()});
+                body::json(StatusCode::OK, &json!({"Build": build, "ServerTime": time}))
+            }
+        })
+    }
+
+    /// The answer to a CORS preflight, from the route that the real request would take if that has a policy.
+    fn preflight(&self, parts: &Parts, host: &str, path: &[u8]) -> Option<Response<Body>> {
+        if parts.method != Method::OPTIONS || !parts.headers.contains_key(header::ORIGIN) {
+            return None;
+        }
+        let asked = Method::from_bytes(parts.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD)?.as_bytes());
+        asked.into_iter().chain([Method::OPTIONS]).find_map(|method| {
+            let Found::Rule(route) = self.router.0.tables.find(host, &method, path) else { return None };
+            Some(route.action.cors.as_ref()?.preflight(&parts.headers))
+        })
+    }
+}
+
+fn not_found() -> Response<Body> {
+    body::text(StatusCode::NOT_FOUND, "404 page not found\n")
+}
+
+fn method_not_allowed() -> Response<Body> {
+    body::text(StatusCode::METHOD_NOT_ALLOWED, "405 method not allowed\n")
+}
+
+/// Serves one connection.
+pub struct PublicService(Arc<Visitor>);
+
+struct Visitor {
+    public: Public,
+    peer: String,
+}
+
+impl<B> hyper::service::Service<Request<B>> for PublicService
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn call(&self, request: Request<B>) -> Self::Future {
+        let (parts, content) = request.into_parts();
+        self.answer(parts, body::erase(content))
+    }
+}
+
+impl PublicService {
+    fn answer(
+        &self,
+        mut parts: Parts,
+        content: Option<RequestBody>,
+    ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
+        let visitor = Arc::clone(&self.0);
+        Box::pin(async move {
+            let mut response = visitor.answer(&mut parts, content).await;
+            cors::add_safe_defaults(response.headers_mut());
+            Ok(response)
+        })
+    }
+}
+
+impl Visitor {
+    async fn answer(&self, parts: &mut Parts, content: Option<RequestBody>) -> Response<Body> {
+        let (public, core) = (&self.public, &self.public.router.0);
+        let (uri, host_field) = (parts.uri.clone(), parts.headers.get(header::HOST).cloned());
+        let host_field = host_field.as_ref().and_then(|host| host.to_str().ok()).unwrap_or_default();
+        let sent_host = uri.authority().map_or(host_field, |authority| authority.as_str());
+        let encoding = Encoding::of(&core.settings);
+        let (host, path) = (host_name(sent_host), encoding.for_matching(uri.path()));
+
+        if let Some(handler) = public.handler(parts, &host, &path) {
+            return handler(Request::from_parts(parts.clone(), content.unwrap_or_default())).await;
+        }
+        if let Some(auth) = public.authentication.as_ref().filter(|auth| auth.login_path.as_bytes() == &*path)
+        {
+            return Box::pin(auth.log_in(&parts.method, content)).await;
+        }
+        if let Some(response) =
+            public.own_answer(parts, &path).or_else(|| public.preflight(parts, &host, &path))
+        {
+            return public.count_unrouted(response);
+        }
+        let route: Arc<Route> = match core.tables.find(&host, &parts.method, &path) {
+            Found::Rule(route) => route,
+            _ if *path == *b"/" && parts.method == Method::GET => return Response::default(),
+            Found::OtherMethod => return public.count_unrouted(method_not_allowed()),
+            Found::Nothing => return public.count_unrouted(not_found()),
+        };
+        let Some(target) = route.action.choose() else { return not_found() };
+        let cors = route.action.cors.as_ref().map(|cors| (cors, cors.allowed_origin(&parts.headers)));
+        let caller =
+            Caller::Public { peer: &self.peer, host: sent_host, template: &route.template, matched: &path };
+        let forwarded = encoding.forwarded(&route, uri.path(), &path);
+        let call = Call { callee: &target.callee, series: &target.series, path: &forwarded, caller };
+        let mut response = proxy::forward(call, parts, content).await;
+        if let Some((cors, origin)) = cors {
+            cors.decorate(origin, response.headers_mut());
+        }
+        response
+    }
+}

@@ -1,0 +1,91 @@
+//! What every request of one tenant passes through, and how those in flight are ended.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use meitner_limits::{Admission, TenantLimits};
+use meitner_tenancy::Scope;
+use parking_lot::Mutex;
+use tokio_util::{
+    sync::{CancellationToken, WaitForCancellationFuture},
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
+
+use crate::{Failure, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
+
+pub(crate) struct Gate {
+    pub scope: Scope,
+    pub limits: Arc<TenantLimits>,
+    pub counters: Arc<Counters>,
+    pub spans: Option<Arc<dyn SpanSink>>,
+    in_flight: TaskTracker,
+    cut: CancellationToken,
+    transfers: Mutex<HashMap<usize, Weak<Transfer>>>,
+}
+
+/// One request in flight.
+pub(crate) struct Ticket {
+    _admission: Admission,
+    _token: TaskTrackerToken,
+}
+
+pub(crate) fn removed() -> Failure {
+    Reason::TenantUnavailable.because("the tenant is being removed, or the server is stopping")
+}
+
+impl Gate {
+    pub fn new(scope: Scope, settings: &Settings, counters: Arc<Counters>) -> Self {
+        Self {
+            limits: TenantLimits::of(&scope, &settings.default_limits),
+            scope,
+            counters,
+            spans: settings.spans.clone(),
+            in_flight: TaskTracker::new(),
+            cut: CancellationToken::new(),
+            transfers: Mutex::default(),
+        }
+    }
+
+    pub fn enter(&self) -> Result<Ticket, Failure> {
+        // The token comes first: a drain then either waits for this request or has turned it away.
+        let token = self.in_flight.token();
+        if self.in_flight.is_closed() {
+            return Err(removed());
+        }
+        Ok(Ticket { _admission: self.limits.admit()?, _token: token })
+    }
+
+    /// Lets no more in, and waits for those in flight.
+    pub async fn drain(&self) {
+        self.in_flight.close();
+        self.in_flight.wait().await;
+    }
+
+    /// Ends the requests in flight.
+    pub fn cut(&self) {
+        self.in_flight.close();
+        self.cut.cancel();
+        let transfers = std::mem::take(&mut *self.transfers.lock());
+        transfers.values().filter_map(Weak::upgrade).for_each(|transfer| transfer.cut());
+    }
+
+    pub fn cut_off(&self) -> WaitForCancellationFuture<'_> {
+        self.cut.cancelled()
+    }
+
+    /// Returns the key for [`Self::remove_transfer`].
+    pub fn add_transfer(&self, transfer: &Arc<Transfer>) -> usize {
+        let key = Arc::as_ptr(transfer).addr();
+        self.transfers.lock().insert(key, Arc::downgrade(transfer));
+        if self.cut.is_cancelled() {
+            transfer.cut();
+        }
+        key
+    }
+
+    pub fn remove_transfer(&self, key: usize) {
+        self.transfers.lock().remove(&key);
+    }
+}

@@ -1,0 +1,76 @@
+//! What a trigger's owner is told about it.
+
+use std::borrow::Cow;
+
+use meitner_resources::Violation;
+use meitner_tenancy::Condition;
+
+use crate::{matching::Standing, route::Action};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Verdict {
+    pub reason: &'static str,
+    pub message: Cow<'static, str>,
+    /// Whether it answers at an address of its tenant.
+    pub live: bool,
+}
+
+impl Verdict {
+    const ADMITTED: &str = "RouteAdmitted";
+
+    pub fn refused(reason: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { reason, message: message.into(), live: false }
+    }
+
+    pub fn invalid(violations: &[Violation]) -> Self {
+        let field = violations.first().map_or("", |first| &first.field);
+        let reason = match field.split(['.', '[']).nth(1) {
+            Some("corsConfig") => "InvalidCorsConfig",
+            Some("ingressconfig" | "routeConfig") => "InvalidIngressConfig",
+            Some("relativeurl" | "prefix") => "InvalidRouteTemplate",
+            _ => "InvalidSpec",
+        };
+        Self::refused(reason, Violation::join(violations))
+    }
+
+    /// Of other tenants it says only that they exist.
+    pub fn of(standing: Standing<Action>, host: Option<&str>, own_address: &str) -> Self {
+        let grant = format_args!("Remove spec.host and use {own_address}, or ask an administrator");
+        match standing {
+            Standing::Served => Self { reason: Self::ADMITTED, message: "The route is served.".into(), live: true },
+            Standing::ForeignHost => Self::refused(
+                "HostNotOwned",
+                format!("The host {} is not this tenant's to use. {grant}.", host.unwrap_or_default()),
+            ),
+            Standing::UngrantedHost => Self::refused(
+                "HostNotOwned",
+                format!("This server answers only hosts that a tenant owns. {grant} to add it to meitner/hosts."),
+            ),
+            Standing::Beaten(method, winner) => Self::refused(
+                "RouteConflict",
+                format!("The older route {:?} has the same path and answers {method}. Change or delete one.", winner.name),
+            ),
+            Standing::Shadowed(method) if host.is_some() => Self::refused(
+                "RouteConflict",
+                format!("Another tenant answers {method} for this host and path. {grant} to grant you the host."),
+            ),
+            Standing::Shadowed(method) => Self {
+                reason: "RouteConflict",
+                message: format!(
+                    "Another tenant answers {method} for this path on the shared address. This route answers at {own_address}."
+                )
+                .into(),
+                live: true,
+            },
+        }
+    }
+
+    pub fn is_admitted(&self) -> bool {
+        self.reason == Self::ADMITTED
+    }
+
+    pub fn conditions(&self) -> [Condition; 2] {
+        [("RouteAdmitted", self.is_admitted()), ("Ready", self.live)]
+            .map(|(type_, status)| Condition::new(type_, status, self.reason, self.message.clone()))
+    }
+}
