@@ -15,7 +15,6 @@ use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream},
-    task::JoinHandle,
     time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
@@ -43,11 +42,15 @@ struct Pod {
     agent: Option<AbortOnDropHandle<()>>,
 }
 
+/// A free port is picked before sharing is allowed, so that no other test gets the same.
 fn socket(address: SocketAddr) -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.set_reuseport(true).unwrap();
+    let share = || socket.set_reuseaddr(true).and(socket.set_reuseport(true)).unwrap();
+    if address.port() != 0 {
+        share();
+    }
     socket.bind(address).unwrap();
+    share();
     socket
 }
 
@@ -94,8 +97,7 @@ impl Pod {
             }
         };
         let app = Router::new().route("/v2/specialize", post(load));
-        let task: JoinHandle<()> = tokio::spawn(async { axum::serve(listener, app).await.unwrap() });
-        AbortOnDropHandle::new(task)
+        AbortOnDropHandle::new(tokio::spawn(async { axum::serve(listener, app).await.unwrap() }))
     }
 
     fn dialer(&self) -> Dialer {
