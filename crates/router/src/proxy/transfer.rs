@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http::{HeaderMap, header};
 use http_body::{Frame, SizeHint};
 use meitner_lease::Outcome;
@@ -30,7 +30,8 @@ pub(super) fn body(gate: &Arc<Gate>, mut answer: Answer, ticket: Ticket, headers
     if let Some(length) = length.filter(|length| *length <= received.len() as u64) {
         // The usual case: it came with its head. A copy leaves the buffer free for the next response.
         let content = Bytes::copy_from_slice(&received[..length as usize]);
-        bytes::Buf::advance(received, content.len());
+        received.advance(content.len());
+        answer.head.body = Decoder::DONE;
         release(answer);
         return content.into();
     }

@@ -50,7 +50,7 @@ pub(super) struct Table {
     pub callees: Callees,
     functions: Arc<dyn Functions>,
     entries: HashMap<String, Entry>,
-    /// The host names and wildcards claimed.
+    /// The host names and wildcards that it asked for.
     hosts: Vec<String>,
 }
 
@@ -132,15 +132,21 @@ impl Table {
 
     fn claim_hosts(&mut self) {
         let (hosts, limits) = (&self.core.tables.hosts, self.gate.limits.current());
-        let granted =
-            limits.hosts.iter().filter(|host| host.starts_with('*') || hosts.reserved_for(host).is_none());
-        let wanted: Vec<String> = granted.cloned().chain([hosts.address_of(&self.member.name)]).collect();
-        if wanted != self.hosts {
-            wanted.iter().for_each(|host| hosts.set_claim(&self.member, host, true));
-            let lost = self.hosts.iter().filter(|host| !wanted.contains(host));
-            lost.for_each(|host| hosts.set_claim(&self.member, host, false));
-            self.hosts = wanted;
+        let tenant = &*self.member.name;
+        let wanted: Vec<String> = limits.hosts.iter().cloned().chain([hosts.address_of(tenant)]).collect();
+        if wanted == self.hosts {
+            return;
         }
+        for host in &wanted {
+            if hosts.reserved_for(host).is_some_and(|owner| owner != "*" && owner != tenant) {
+                tracing::warn!(tenant, host, "meitner/hosts cannot grant another tenant's address");
+            } else {
+                hosts.set_claim(&self.member, host, true);
+            }
+        }
+        let lost = self.hosts.iter().filter(|host| !wanted.contains(host));
+        lost.for_each(|host| hosts.set_claim(&self.member, host, false));
+        self.hosts = wanted;
     }
 
     fn follow_functions(&mut self, functions: &Snapshot<Function>) {

@@ -82,7 +82,8 @@ impl Upload {
 
     /// Whether the caller still owes some of the body.
     pub fn awaits_caller(&self) -> bool {
-        self.body.is_some() && self.written == self.outgoing.len()
+        self.body.is_some()
+            && (self.written == self.outgoing.len() || self.hold_back && self.outgoing.len() < WINDOW)
     }
 
     /// Sends what can be sent now, and arranges a wake-up for the rest.
@@ -90,7 +91,7 @@ impl Upload {
         while !self.refused {
             self.fill(cx)?;
             let unsent = &self.outgoing[self.written..];
-            if unsent.is_empty() || self.hold_back && self.body.is_some() && self.outgoing.len() < WINDOW {
+            if unsent.is_empty() || self.awaits_caller() {
                 break;
             }
             match Pin::new(&mut *socket).poll_write(cx, unsent) {

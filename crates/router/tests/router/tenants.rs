@@ -115,6 +115,23 @@ async fn a_refused_route_says_why_and_recovers() {
 }
 
 #[tokio::test]
+async fn a_route_past_the_limit_on_regexes_waits_for_room() {
+    let world = World::new().await;
+    world.echo("shop", "f").await;
+    for number in 0..=200 {
+        let spec = json!({"relativeurl": format!("/{number}/{{n:a}}"), "functionref": {"type": "name", "name": "f"}});
+        let reason = world.route("shop", &format!("r{number}"), spec).await.reason;
+        assert_eq!(reason, if number < 200 { "RouteAdmitted" } else { "TooManyRegexRoutes" });
+    }
+    world.triggers("shop").delete("r0", &Default::default()).await.unwrap();
+    until(async || world.who("GET /200/a").await == "f").await;
+    // Onboarding this many takes several passes.
+    world.set_managed("shop", false).await;
+    world.set_managed("shop", true).await;
+    until(async || world.of("shop").routes().iter().filter(|route| route.live).count() == 200).await;
+}
+
+#[tokio::test]
 async fn a_tenant_past_its_limit_gets_429_and_its_neighbour_does_not() {
     let world = two_tenants(World::new().await).await;
     world.route("wiki", "page", json!({"relativeurl": "/page"})).await;
@@ -153,7 +170,8 @@ async fn the_drain_deadline_cuts_even_a_body_that_nobody_reads() {
     let world = World::with(Settings::default(), Duration::from_millis(50), |_| ()).await;
     let instance = world.instance("f", json!({"functionTimeout": 600}), json!({"relativeurl": "/f"})).await;
     let mut waiting = world.start("GET /f", &[], "").await;
-    let _silent = instance.accept().await;
+    let mut silent = instance.accept().await;
+    silent.message().await;
     let shop = world.of("shop");
     let answer = async {
         let mut function = instance.accept().await;
