@@ -1,0 +1,181 @@
+//! Moves the weights of one rollout. The route's weights and the status are all that it stores.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::ResourceExt;
+use meitner_resources::{CanaryConfig, HttpTrigger, LONGEST_DURATION, condition};
+use meitner_router::{TenantRouter, Totals};
+use meitner_tenancy::{Backoff, BoxError, Condition, Scope};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::{
+    PROGRESSING, ended,
+    judge::{Verdict, Weights, judge, since},
+};
+use crate::{
+    api,
+    conditions::{Fault, READY},
+    workers::dismissed,
+};
+
+/// Each step reads from the API server, which a `duration` of 1ns would flood.
+const SHORTEST_STEP: Duration = Duration::from_secs(1);
+
+pub(super) async fn run(scope: Scope, configs: watch::Receiver<Arc<CanaryConfig>>) {
+    let (leadership, config) = (scope.leadership(), configs.borrow().clone());
+    let terms = async {
+        loop {
+            leadership.acquired().await;
+            let rollout = Rollout { scope: &scope, config: &config, window: None, ending: None };
+            tokio::select! {
+                biased;
+                () = leadership.lost() => {}
+                () = rollout.roll() => {}
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = dismissed(&configs) => {}
+        _ = terms => {}
+    }
+}
+
+struct Rollout<'a> {
+    scope: &'a Scope,
+    config: &'a CanaryConfig,
+    /// The weights that are being judged, and the counts when they began.
+    window: Option<(Weights, Totals)>,
+    /// Kept until it is written, so that a write that fails cannot change the verdict.
+    ending: Option<Ending>,
+}
+
+struct Ending {
+    weights: Weights,
+    status: &'static str,
+    message: String,
+}
+
+impl Rollout<'_> {
+    async fn roll(mut self) {
+        let interval = self.config.interval().unwrap_or(LONGEST_DURATION);
+        let mut backoff = Backoff::default();
+        loop {
+            let Err(error) = Box::pin(self.round()).await else {
+                backoff.reset();
+                tokio::time::sleep(interval.max(SHORTEST_STEP)).await;
+                continue;
+            };
+            if api::status_of(&error) != Some(409) {
+                let message = format!("cannot move the rollout on: {error}; it is being retried");
+                self.scope.report(self.config, Fault::new("UpdateFailed", message).conditions(PROGRESSING));
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn round(&mut self) -> Result<(), BoxError> {
+        // Feeds lag behind our own writes, and acting on an old state would restart a failed rollout.
+        let Some(stored) = self.read_if_pending().await? else { return Ok(()) };
+        if stored.status.status.is_empty() {
+            self.write_status(&stored, json!({"status": "pending"})).await?;
+        }
+        let spec = &self.config.spec;
+        let route: HttpTrigger = serde_json::from_value(api::get(self.scope, &self.route_path()).await?)?;
+        let weights = Weights::of(&route, spec).ok_or("the trigger has no weights for these functions")?;
+        let window = self.window.filter(|(judged, _)| *judged == weights);
+        let seen = window.map(|(_, before)| since(before, self.totals())).unwrap_or_default();
+        let (new, old) = (&spec.new_function, &spec.old_function);
+        let ending = match (self.ending.take(), judge(spec, weights, seen)) {
+            (Some(ending), _) => ending,
+            (None, Verdict::Wait) => {
+                self.watch(weights, "the next step needs calls to it");
+                return Ok(());
+            }
+            (None, Verdict::Step(next)) => {
+                self.write_weights(&route, next).await?;
+                self.watch(next, "its calls are being counted");
+                return Ok(());
+            }
+            (None, Verdict::Succeed) => {
+                let message = format!("{new:?} has weight 100");
+                Ending { weights: Weights::ALL_NEW, status: "succeeded", message }
+            }
+            (None, Verdict::Fail) => {
+                let (Totals { calls, errors }, limit) = (seen, spec.failure_threshold);
+                let message = format!(
+                    "{errors} of {calls} calls to {new:?} failed, over the threshold of {limit}%; \
+                    {old:?} has weight 100 again"
+                );
+                Ending { weights: Weights::ALL_OLD, status: "failed", message }
+            }
+        };
+        let written = self.end(&route, &ending).await;
+        self.ending = written.is_err().then_some(ending);
+        written
+    }
+
+    /// Starts counting at these weights.
+    fn watch(&mut self, weights: Weights, note: &str) {
+        self.window = Some((weights, self.totals()));
+        let message = format!("{:?} has weight {}; {note}", self.config.spec.new_function, weights.new);
+        let conditions = [(PROGRESSING, true), (READY, false)];
+        let conditions =
+            conditions.map(|(type_, holds)| Condition::new(type_, holds, "InProgress", &message));
+        self.scope.report(self.config, conditions);
+    }
+
+    /// Weights first: a status that says "failed" must never leave traffic on the new function.
+    async fn end(&self, route: &HttpTrigger, ending: &Ending) -> Result<(), BoxError> {
+        self.write_weights(route, ending.weights).await?;
+        let Some(stored) = self.read_if_pending().await? else { return Ok(()) };
+        let own = ended(ending.status, &ending.message);
+        let mut all = stored.status.conditions.clone();
+        all.retain(|other| own.iter().all(|it| it.type_ != other.type_));
+        all.extend(own.iter().map(|it| meitner_resources::Condition {
+            observed_generation: stored.metadata.generation,
+            ..condition(&it.type_, it.status == Some(true), &it.reason, &it.message)
+        }));
+        // Or the conditions that were reported earlier would be written back.
+        self.scope.report(&stored, own);
+        self.write_status(&stored, json!({"status": ending.status, "conditions": all})).await
+    }
+
+    fn totals(&self) -> Totals {
+        TenantRouter::of(self.scope).totals(&self.config.spec.trigger, &self.config.spec.new_function)
+    }
+
+    fn own_path(&self) -> String {
+        api::path(self.scope, &CanaryConfig::KIND, &self.config.name_any())
+    }
+
+    fn route_path(&self) -> String {
+        api::path(self.scope, &HttpTrigger::KIND, &self.config.spec.trigger)
+    }
+
+    async fn read_if_pending(&self) -> Result<Option<CanaryConfig>, BoxError> {
+        let stored: CanaryConfig = match api::get(self.scope, &self.own_path()).await {
+            Err(error) if api::status_of(&error) == Some(404) => return Ok(None),
+            answer => serde_json::from_value(answer?)?,
+        };
+        let (now, known) = (&stored.metadata, &self.config.metadata);
+        Ok((now.uid == known.uid && now.generation == known.generation && stored.is_pending())
+            .then_some(stored))
+    }
+
+    async fn write_status(&self, stored: &CanaryConfig, status: Value) -> Result<(), BoxError> {
+        let patch = json!({"metadata": {"resourceVersion": stored.resource_version()}, "status": status});
+        api::patch(self.scope, &format!("{}/status", self.own_path()), &patch).await
+    }
+
+    async fn write_weights(&self, route: &HttpTrigger, weights: Weights) -> Result<(), BoxError> {
+        let spec = &self.config.spec;
+        let weights = json!({&spec.old_function: weights.old, &spec.new_function: weights.new});
+        let patch = json!({
+            "metadata": {"resourceVersion": route.resource_version()},
+            "spec": {"functionref": {"functionweights": weights}},
+        });
+        api::patch(self.scope, &self.route_path(), &patch).await
+    }
+}

@@ -1,0 +1,66 @@
+//! The conditions that all kinds of trigger share.
+
+use meitner_resources::{Function, FunctionRef, Violation};
+use meitner_tenancy::{Condition, Scope, Snapshot};
+
+pub(crate) const READY: &str = "Ready";
+
+/// Why a trigger does not work.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Fault {
+    reason: &'static str,
+    message: String,
+}
+
+impl Fault {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new("InvalidSpec", message)
+    }
+
+    /// The kind's own condition and `Ready`, both false.
+    pub fn conditions(&self, own_type: &str) -> [Condition; 2] {
+        [own_type, READY].map(|type_| self.condition(type_))
+    }
+
+    pub fn condition(&self, type_: &str) -> Condition {
+        Condition::new(type_, false, self.reason, &self.message)
+    }
+}
+
+pub(crate) fn require_valid(violations: &[Violation]) -> Result<(), Fault> {
+    if violations.is_empty() { Ok(()) } else { Err(Fault::invalid(Violation::join(violations))) }
+}
+
+pub(crate) fn require_one_function(reference: &FunctionRef) -> Result<(), Fault> {
+    if reference.is_weighted() {
+        return Err(Fault::invalid(
+            "spec.functionref.type: only HTTP triggers take weights; use type name and one function",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn require_function(functions: &Snapshot<Function>, name: &str) -> Result<(), Fault> {
+    let message = || format!("there is no function {name:?} in this namespace; create it, or name another");
+    functions.get(name).map(drop).ok_or_else(|| Fault::new("FunctionNotFound", message()))
+}
+
+/// For a trigger that runs: it is ready if its function exists.
+pub(crate) fn running(own: Condition, function: &Result<(), Fault>) -> [Condition; 2] {
+    let ready = match function {
+        Ok(()) => Condition { type_: READY.into(), ..own.clone() },
+        Err(fault) => fault.condition(READY),
+    };
+    [own, ready]
+}
+
+pub(crate) fn report_undecodable<K>(scope: &Scope, objects: &Snapshot<K>, own_type: &str) {
+    for object in objects.undecodable() {
+        let fault = Fault::invalid(format!("this object cannot be read: {}", object.error));
+        scope.report_undecodable(object, fault.conditions(own_type));
+    }
+}

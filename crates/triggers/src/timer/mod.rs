@@ -1,0 +1,124 @@
+//! Time triggers.
+
+mod ticks;
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderMap, HeaderValue, Method, uri::PathAndQuery};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use meitner_resources::{Function, TimeTrigger};
+use meitner_tenancy::{Condition, Snapshot};
+use ticks::{Rhythm, Ticks};
+use tokio::sync::watch;
+
+use crate::{
+    caller::{Call, Caller},
+    conditions::{self, Fault},
+    workers::{Workers, dismissed, is_dismissed},
+};
+
+const SCHEDULED: &str = "Scheduled";
+/// Retries end this long before the next tick, which would otherwise be skipped.
+const RETRY_MARGIN: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub(crate) struct Plan {
+    trigger: Arc<TimeTrigger>,
+    rhythm: Rhythm,
+    method: Method,
+}
+
+impl Plan {
+    fn of(trigger: &Arc<TimeTrigger>) -> Result<Self, Fault> {
+        let cron = &trigger.spec.cron;
+        let rhythm = Rhythm::parse(cron).map_err(|error| Fault::new("InvalidCron", error.to_string()))?;
+        if !rhythm.ever_fires() {
+            return Err(Fault::new("InvalidCron", format!("{cron:?} never fires; check its day and month")));
+        }
+        conditions::require_valid(&trigger.validate())?;
+        conditions::require_one_function(&trigger.spec.function_ref)?;
+        let method = trigger.method().to_ascii_uppercase().parse();
+        let method = method.map_err(|_| Fault::invalid("spec.method: must be a method such as POST"))?;
+        if format!("/{}", trigger.subpath()).parse::<PathAndQuery>().is_err() {
+            return Err(Fault::invalid(
+                "spec.subpath: must be a URL path; percent-encode spaces and the like",
+            ));
+        }
+        Ok(Self { trigger: trigger.clone(), rhythm, method })
+    }
+
+    fn call(&self, due: Timestamp) -> Call {
+        let fields = [
+            ("x-fission-timer-name", self.trigger.name_any()),
+            ("x-meitner-scheduled-time", format!("{due:.0}")),
+        ];
+        let mut headers = HeaderMap::new();
+        for (name, text) in fields {
+            if let Ok(value) = HeaderValue::try_from(text) {
+                headers.insert(name, value);
+            }
+        }
+        let (function, path) = (self.trigger.spec.function_ref.name.clone(), self.trigger.subpath().into());
+        Call { function, method: self.method.clone(), path, headers, ..Call::default() }
+    }
+}
+
+pub(crate) fn reconcile(
+    caller: &Caller,
+    workers: &mut Workers<Plan>,
+    triggers: &Snapshot<TimeTrigger>,
+    functions: &Snapshot<Function>,
+) {
+    let (scope, mut wanted) = (&caller.scope, Vec::new());
+    conditions::report_undecodable(scope, triggers, SCHEDULED);
+    for trigger in triggers.iter() {
+        match Plan::of(trigger) {
+            Ok(plan) => {
+                let message = format!("fires at {:?}", trigger.spec.cron);
+                let scheduled = Condition::new(SCHEDULED, true, "CronRegistered", message);
+                let function = conditions::require_function(functions, &trigger.spec.function_ref.name);
+                scope.report(&**trigger, conditions::running(scheduled, &function));
+                wanted.push((trigger.uid().unwrap_or_default(), plan));
+            }
+            Err(fault) => scope.report(&**trigger, fault.conditions(SCHEDULED)),
+        }
+    }
+    workers.keep(scope, wanted, |plans| run(caller.clone(), plans));
+}
+
+async fn run(caller: Caller, mut plans: watch::Receiver<Plan>) {
+    let leadership = caller.scope.leadership();
+    while !is_dismissed(&plans) {
+        tokio::select! {
+            biased;
+            () = dismissed(&plans) => return,
+            () = leadership.acquired() => {}
+        }
+        // Every tick up to this moment was another leader's, or an earlier life's, to fire.
+        let mut ticks = Ticks::new(plans.borrow().rhythm.clone(), Timestamp::now);
+        loop {
+            let plan = plans.borrow_and_update().clone();
+            ticks.follow(&plan.rhythm);
+            let due = tokio::select! {
+                biased;
+                () = leadership.lost() => break,
+                changed = plans.changed() => if changed.is_ok() { continue } else { return },
+                due = ticks.next() => due,
+            };
+            let next_tick = tokio::time::sleep(ticks.time_left().saturating_sub(RETRY_MARGIN));
+            let give_up = async {
+                tokio::select! {
+                    () = next_tick => {}
+                    () = dismissed(&plans) => {}
+                    () = leadership.lost() => {}
+                }
+            };
+            let delivered = caller.deliver(&plan.trigger.name_any(), &plan.call(due), give_up).await;
+            if let Some(delivered) = delivered {
+                caller.scope.report(&*plan.trigger, [delivered]);
+            }
+            ticks.skip_missed();
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! One task for each trigger, kept through the edits that it can take while it runs.
+
+use std::collections::HashMap;
+
+use meitner_tenancy::Scope;
+use tokio::sync::watch;
+
+/// A worker reads its latest plan from a channel, and must end when that closes.
+pub(crate) struct Workers<P>(HashMap<String, watch::Sender<P>>);
+
+impl<P> Workers<P> {
+    pub fn new() -> Self {
+        Self(HashMap::new())
+    }
+
+    /// Starts a worker for each new key, hands the others their plan, and dismisses the rest.
+    pub fn keep<F>(&mut self, scope: &Scope, wanted: Vec<(String, P)>, work: impl Fn(watch::Receiver<P>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut before = std::mem::take(&mut self.0);
+        for (key, plan) in wanted {
+            let sender = if let Some(sender) = before.remove(&key) {
+                sender.send_replace(plan);
+                sender
+            } else {
+                let (sender, plans) = watch::channel(plan);
+                scope.spawn(work(plans));
+                sender
+            };
+            self.0.insert(key, sender);
+        }
+    }
+}
+
+pub(crate) fn is_dismissed<P>(plans: &watch::Receiver<P>) -> bool {
+    plans.has_changed().is_err()
+}
+
+pub(crate) async fn dismissed<P>(plans: &watch::Receiver<P>) {
+    let mut plans = plans.clone();
+    while plans.changed().await.is_ok() {}
+}
