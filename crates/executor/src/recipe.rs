@@ -209,11 +209,13 @@ pub fn find<'a, K>(kind: &str, name: &str, shelf: &'a Shelf<K>) -> Result<&'a Ar
     }
 }
 
+type Entries<'a> = Vec<(&'a String, &'a [u8])>;
+
 fn files<K>(
     kind: &str,
     references: &[ObjectRef],
     shelf: &Shelf<K>,
-    entries: fn(&K) -> Vec<(&String, &[u8])>,
+    entries: fn(&K) -> Entries<'_>,
 ) -> Result<Files, Obstacle> {
     let of_object = |reference: &ObjectRef| {
         let entries = entries(find(kind, &reference.name, shelf)?).into_iter();

@@ -109,8 +109,10 @@ impl Driver {
         if let Some(Err(error)) = self.catalog.functions.get(name) {
             return Readiness::Undecodable(recipe::undecodable("Function", name, error));
         }
-        let seen = |tracked: &&Box<Tracked>| tracked.object.metadata.generation.unwrap_or(0) >= generation;
-        let Some(tracked) = self.functions.get(name).filter(seen) else { return Readiness::Unseen };
+        let seen = |tracked: &&Tracked| tracked.object.metadata.generation.unwrap_or(0) >= generation;
+        let Some(tracked) = self.functions.get(name).map(Box::as_ref).filter(seen) else {
+            return Readiness::Unseen;
+        };
         let number = |version: &str| version.parse::<u64>().ok();
         let named = number(&tracked.object.spec.package.package_ref.resource_version);
         let lags = named > tracked.package_version.as_deref().and_then(number);
