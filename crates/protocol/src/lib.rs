@@ -8,7 +8,7 @@
 //! | `GET /tenants/T` | [`TenantView`] |
 //! | `GET /tenants/T/activity` | [`Activity`] |
 //! | `POST`, `DELETE /tenants/T/credentials` | A kubeconfig; revokes all of them |
-//! | `POST /tenants/T/functions/F/prepare?generation=` | 204 once its code has loaded |
+//! | `POST /tenants/T/functions/F/prepare?generation=` | [`Prepared`], once its code has loaded or failed to |
 //! | `POST /tenants/T/functions/F/invoke` | The body of the answer; see [`Call`] and [`Answer`] |
 //! | `GET /tenants/T/functions/F/logs?tail=&follow=` | [`LogEntry`] lines |
 //! | `GET /tenants/T/functions/F/diagnosis` | [`Link`]s |
@@ -35,6 +35,9 @@ pub const TENANT_ACCOUNT: &str = "meitner-cli";
 /// Whoever may get a token of this ServiceAccount in Meitner's namespace may act for all tenants.
 pub const OPERATOR_ACCOUNT: &str = "meitner-operator";
 
+/// The source of a tenant that the server's `--tenant` flag lists.
+pub const SOURCE_FLAG: &str = "--tenant";
+
 /// Where the resource API serves the control API: its service proxy, on one machine too.
 pub fn base_path(namespace: &str) -> String {
     format!("/api/v1/namespaces/{namespace}/services/https:meitner:control/proxy/v1")
@@ -43,4 +46,8 @@ pub fn base_path(namespace: &str) -> String {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub error: String,
+}
+
+pub fn not_a_tenant(namespace: &str) -> String {
+    format!("namespace {namespace} is not a tenant, so nothing in it runs. Make it one: meitner tenant enable {namespace}")
 }

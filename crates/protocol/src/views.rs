@@ -17,13 +17,16 @@ pub struct Version {
 #[serde(rename_all = "camelCase")]
 pub struct TenantView {
     pub name: String,
-    /// `Registering`, `Active`, `Failed` or `Deregistering`.
+    /// `Registering`, `Active`, `Failed`, `Deregistering`, or under `track-only` `Removed`.
     pub phase: String,
     pub uid: String,
     /// What makes the namespace a tenant.
     pub sources: Vec<String>,
     pub subscribers: Vec<SubscriberView>,
     pub limits: Vec<LimitView>,
+    pub hosts: Vec<String>,
+    /// Why an annotation's value is not the one in force.
+    pub problems: Vec<String>,
     pub events: Vec<EventView>,
 }
 
@@ -39,11 +42,9 @@ pub struct SubscriberView {
 #[serde(rename_all = "camelCase")]
 pub struct LimitView {
     pub name: String,
-    pub used: Option<u64>,
+    pub used: u64,
     /// `None` when there is no limit.
-    pub limit: Option<String>,
-    /// Why the annotation's value is not the one in force.
-    pub problem: Option<String>,
+    pub max: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,6 +112,18 @@ pub struct Link {
     pub cure: Option<String>,
 }
 
+impl Link {
+    pub fn no_tenant(namespace: &str) -> Self {
+        Self {
+            kind: "tenant".to_owned(),
+            name: namespace.to_owned(),
+            health: Health::Broken,
+            detail: "the namespace is not a tenant, so nothing in it runs".to_owned(),
+            cure: Some(format!("meitner tenant enable {namespace}")),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
@@ -134,4 +147,16 @@ pub struct StoredArchive {
     pub url: String,
     pub sha256: String,
     pub size: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prepared {
+    /// `None` if the function's code loaded.
+    pub problem: Option<ProblemView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProblemView {
+    pub reason: String,
+    pub message: String,
 }

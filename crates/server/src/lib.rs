@@ -1,0 +1,15 @@
+//! `meitner serve`: puts the parts together, and adds the control API and the admin listener.
+
+mod admin;
+mod api;
+pub mod backup;
+mod control;
+mod logging;
+mod metrics;
+mod options;
+mod peers;
+mod seams;
+mod serve;
+
+pub use options::{Options, Places};
+pub use serve::{Listening, serve};

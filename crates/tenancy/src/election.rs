@@ -40,7 +40,17 @@ pub struct Election {
 impl Election {
     /// Starts competing. It needs `get`, `create` and `update` on the Lease.
     pub fn start(client: Client, settings: LeaseSettings) -> Self {
-        let candidate = Candidate { client, settings, leadership: Leadership::manual(false).0, rival: None };
+        Self::spawn(client, settings, true)
+    }
+
+    /// Only follows who holds the Lease, and never takes it.
+    pub fn observe(client: Client, settings: LeaseSettings) -> Self {
+        Self::spawn(client, settings, false)
+    }
+
+    fn spawn(client: Client, settings: LeaseSettings, competes: bool) -> Self {
+        let leadership = Leadership::manual(false).0;
+        let candidate = Candidate { client, settings, leadership, competes, rival: None };
         Self { task: AbortOnDropHandle::new(tokio::spawn(candidate.clone().run())), candidate }
     }
 
@@ -71,6 +81,7 @@ struct Candidate {
     client: Client,
     settings: LeaseSettings,
     leadership: Leadership,
+    competes: bool,
     /// Another holder's last renewal, and when it runs out.
     rival: Option<(Value, Instant)>,
 }
@@ -109,7 +120,7 @@ impl Candidate {
             }
         }
         // This holds even if the Lease was deleted: its holder does not know yet.
-        if self.rival.as_ref().is_some_and(|(_, expiry)| Instant::now() < *expiry) {
+        if !self.competes || self.rival.as_ref().is_some_and(|(_, expiry)| Instant::now() < *expiry) {
             return Ok(());
         }
         let (method, path) =

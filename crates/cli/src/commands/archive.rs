@@ -1,0 +1,104 @@
+//! `meitner archive`, and the transfers that packages need.
+
+use std::{io::Write, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use clap::Command;
+use futures::TryStreamExt;
+use http::{Method, Request, header::CONTENT_LENGTH};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
+use indicatif::{ProgressBar, ProgressStyle};
+use meitner_protocol::StoredArchive;
+use tokio_util::io::ReaderStream;
+
+use crate::{
+    api::{found, segment},
+    control::{self, Control, Route},
+    flags::{group, output_format, text, verb},
+    output,
+    session::Session,
+};
+
+pub fn command() -> Command {
+    let id = || text("id", "The archive's id").required(true);
+    group("archive", &["ar"], "Files in the tenant's archive store").subcommands([
+        verb("upload", "Store a file", [text("name", "The file").value_name("FILE").required(true)]),
+        verb("list", "List the archives", [output_format()]),
+        verb("download", "Save an archive", [id(), text("output", "The file [default: the id]").short('o')]),
+        verb("get-url", "Print the URL by which a package names it", [id()]),
+        verb("delete", "Delete an archive", [id()]),
+    ])
+}
+
+pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
+    let (flags, id) = (session.flags, session.flags.text("id"));
+    let (namespace, control) = (session.namespace().await?, session.control().await?);
+    let all = Route::tenant(&namespace, "/archives");
+    match verb {
+        "upload" => {
+            let stored = upload(control, &namespace, Path::new(&flags.text("name"))).await?;
+            say!("File successfully uploaded with ID: {}", stored.id);
+        }
+        "list" => {
+            let archives: Vec<StoredArchive> = control.get(&all).await?;
+            if !output::structured(&flags.text("output"), &archives)? {
+                output::table(&["ID", "BYTES"], archives.into_iter().map(|it| vec![it.id, it.size.to_string()]));
+            }
+        }
+        "download" => {
+            let file = flags.get("output").unwrap_or_else(|| id.rsplit('/').next().unwrap_or_default().to_owned());
+            save(&file, control::chunks(control.call(Method::GET, &one(&namespace, &id)).await?)).await?;
+            say!("File download complete. File name: {file}");
+        }
+        "get-url" => {
+            let archive = control.get::<Vec<StoredArchive>>(&all).await?.into_iter().find(|it| it.id == id);
+            say!("URL: {}", archive.with_context(|| format!("archive {id} in namespace {namespace} not found"))?.url);
+        }
+        _ => {
+            control.call(Method::DELETE, &one(&namespace, &id)).await?;
+            say!("Deleted archive with id: {id}");
+        }
+    }
+    Ok(())
+}
+
+pub fn one(namespace: &str, id: &str) -> Route {
+    Route::tenant(namespace, &format!("/archives/{}", segment(id)))
+}
+
+pub async fn upload(control: &Control, namespace: &str, path: &Path) -> Result<StoredArchive> {
+    let metadata = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(metadata.is_file(), "{} is not a file", path.display());
+    // A small request first, so that a large one is not sent only to learn that it needs a token.
+    found(control.call(Method::GET, &Route::tenant(namespace, "")).await)?;
+    let bar = if output::verbosity() > 0 { ProgressBar::new(metadata.len()) } else { ProgressBar::hidden() };
+    bar.set_style(ProgressStyle::with_template("Uploading {bar:30} {bytes}/{total_bytes} {bytes_per_sec}")?);
+    let request = || {
+        let file = std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let bar = bar.clone();
+        let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
+        let frames = chunks.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)).map_ok(Frame::data);
+        Ok(Request::post("/").header(CONTENT_LENGTH, metadata.len()).body(StreamBody::new(frames).boxed_unsync())?)
+    };
+    let response = control.send(&Route::tenant(namespace, &format!("/archives?size={}", metadata.len())), request).await;
+    bar.finish_and_clear();
+    control::read_json(response.context("the upload failed")?).await
+}
+
+/// Writes to the file, which appears only when whole, or with `""` to standard output.
+pub async fn save(file: &str, mut chunks: impl futures::Stream<Item = std::io::Result<bytes::Bytes>> + Unpin) -> Result<()> {
+    let folder = Path::new(file).parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let draft = (!file.is_empty()).then(|| tempfile::NamedTempFile::new_in(folder)).transpose();
+    let mut draft = draft.with_context(|| format!("cannot write {file}"))?;
+    while let Some(chunk) = chunks.try_next().await.context("the download broke off")? {
+        match &mut draft {
+            Some(draft) => draft.write_all(&chunk).with_context(|| format!("cannot write {file}"))?,
+            None => output::write(&chunk),
+        }
+    }
+    if let Some(draft) = draft {
+        draft.persist(file).with_context(|| format!("cannot write {file}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! `meitner tenant`
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Arg, Command};
+use futures::TryStreamExt;
+use http::Method;
+use meitner_limits::{HOSTS_ANNOTATION, Limit, parse_hosts};
+use meitner_protocol::TenantView;
+use meitner_resources::{FissionTenant, check_label};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    api::{self, found, refusal_code, segment},
+    control::{self, Route},
+    flags::{group, output_format, switch, text, verb},
+    objects::no_wait_flag,
+    output::{self, printable},
+    readiness::Pace,
+    session::Session,
+};
+
+const MANAGED_LABEL: &str = "fission.io/managed";
+const ENABLED_LABEL: &str = "fission.io/enabled";
+const LONGEST_WAIT: Duration = Duration::from_secs(180);
+/// A failed subscriber is retried, and often works at the second try.
+const PATIENCE_WITH_FAILURE: Duration = Duration::from_secs(20);
+
+pub fn command() -> Command {
+    let named = |name, about| verb(name, about, [Arg::new("NAME").help("The namespace; -n works too")]);
+    let placement = ["function-namespace", "builder-namespace"].map(|flag| text(flag, "Not supported").hide(true));
+    let limits = Limit::ALL.map(|limit| text(limit.name(), "A number, `unlimited`, or `default` for the server's").value_name("N"));
+    group("tenant", &[], "Namespaces whose functions run").subcommands([
+        named("enable", "Make a namespace a tenant, creating it if need be").args(placement).arg(no_wait_flag()),
+        named("disable", "Stop all that runs for it; its objects stay")
+            .args([switch("force", "Not needed: nothing is deleted").hide(true), no_wait_flag()]),
+        named("status", "Show its state, and its use beside its limits").arg(output_format()),
+        verb("list", "List the tenants", [output_format()]),
+        named("set", "Change its limits").args(limits).arg(text("hosts", "The hosts that it owns, with commas; `default` for none")),
+        named("kubeconfig", "Print credentials for this namespace alone (one machine)")
+            .arg(switch("revoke", "Revoke all that were printed before instead")),
+    ])
+}
+
+pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
+    let flags = session.flags;
+    if verb == "list" {
+        return print_list(&flags.text("output"), &list(session).await?);
+    }
+    let name = flags.get::<String>("NAME").or(flags.get("namespace")).context("name the tenant")?;
+    ensure!(flags.get::<String>("namespace").is_none_or(|other| other == name), "NAME and -n differ; give one of them");
+    check_label(&name).map_err(anyhow::Error::msg)?;
+    match verb {
+        "enable" => enable(session, &name).await,
+        "disable" => disable(session, &name).await,
+        "status" => print_status(&flags.text("output"), &session.control().await?.get(&Route::tenant(&name, "")).await?),
+        "set" => set(session, &name).await,
+        _ => kubeconfig(session, &name).await,
+    }
+}
+
+pub async fn list(session: &Session<'_>) -> Result<Vec<TenantView>> {
+    session.control().await?.get(&Route::server("/tenants", &session.namespace().await?)).await
+}
+
+fn namespace_path(name: &str) -> String {
+    format!("/api/v1/namespaces/{}", segment(name))
+}
+
+pub async fn is_labelled(session: &Session<'_>, name: &str) -> bool {
+    let Ok(api) = session.api().await else { return false };
+    let namespace: Value = api.get(&namespace_path(name)).await.unwrap_or_default();
+    [MANAGED_LABEL, ENABLED_LABEL].iter().any(|label| namespace["metadata"]["labels"][label] == "true")
+}
+
+async fn view(session: &Session<'_>, name: &str) -> Result<Option<TenantView>> {
+    found(session.control().await?.get(&Route::tenant(name, "")).await)
+}
+
+async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
+    let (flags, api) = (session.flags, session.api().await?);
+    if let Some(flag) = flags.first_given(&["function-namespace", "builder-namespace"]).filter(|flag| flags.text(flag) != name) {
+        bail!("--{flag} is not supported: a tenant's instances run in its own namespace");
+    }
+    ensure!(!name.starts_with("kube-") && name != flags.text("meitner-namespace"), "namespace {name} is reserved; choose another name");
+    let labelled = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {MANAGED_LABEL: "true"}}});
+    let namespace = match found(api.patch(&namespace_path(name), &labelled).await)? {
+        Some(namespace) => namespace,
+        None => match api.send(Method::POST, "/api/v1/namespaces", Some(&labelled)).await {
+            Err(error) if refusal_code(&error) == Some(409) => api.patch(&namespace_path(name), &labelled).await?,
+            created => created?,
+        },
+    };
+    ensure!(namespace["metadata"]["deletionTimestamp"].is_null(), "namespace {name} is being deleted; try again when it is gone");
+    if flags.is_on("no-wait") {
+        say!("namespace '{name}' labelled");
+        return Ok(());
+    }
+    let mut pace = Pace::new(LONGEST_WAIT);
+    loop {
+        let tenant = view(session, name).await?.filter(|tenant| tenant.uid == namespace["metadata"]["uid"]);
+        let phase = tenant.as_ref().map_or("not seen by the server", |tenant| &tenant.phase);
+        if phase == "Active" {
+            say!("tenant '{name}' is active");
+            return Ok(());
+        }
+        if phase == "Failed" && pace.elapsed() > PATIENCE_WITH_FAILURE || !pace.pause().await {
+            let subscribers = tenant.iter().flat_map(|tenant| &tenant.subscribers);
+            let errors: String = subscribers.filter_map(|it| Some(format!("\n  {}: {}", it.name, it.error.as_ref()?))).collect();
+            bail!("tenant '{name}' is {phase}; the server keeps trying{}", printable(&errors));
+        }
+    }
+}
+
+async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
+    let api = session.api().await?;
+    let unlabelled = json!({"metadata": {"labels": {MANAGED_LABEL: null, ENABLED_LABEL: null}}});
+    let exists = found(api.patch(&namespace_path(name), &unlabelled).await)?.is_some();
+    let declarations = found(api.list::<FissionTenant>(&FissionTenant::KIND, "").await)?.unwrap_or_default();
+    for declaration in declarations.iter().filter(|declaration| declaration.spec.namespace == name) {
+        let path = api::object(&FissionTenant::KIND, "", declaration.metadata.name.as_deref().unwrap_or_default());
+        found(api.delete(&path).await)?;
+    }
+    if !exists {
+        warn!("there is no namespace {name}");
+    }
+    if session.flags.is_on("no-wait") {
+        say!("namespace '{name}' unlabelled");
+        return Ok(());
+    }
+    let mut pace = Pace::new(LONGEST_WAIT);
+    while let Some(tenant) = view(session, name).await? {
+        if tenant.phase == "Removed" {
+            warn!("the server's removal strategy is track-only, so its functions keep running");
+            break;
+        }
+        ensure!(
+            !tenant.sources.iter().any(|source| source == meitner_protocol::SOURCE_FLAG),
+            "namespace {name} stays a tenant because the server's --tenant flag lists it; start the server without that"
+        );
+        ensure!(pace.pause().await, "tenant '{name}' is still {}; see `meitner tenant status {name}`", tenant.phase);
+    }
+    say!("tenant '{name}' is disabled");
+    Ok(())
+}
+
+async fn set(session: &Session<'_>, name: &str) -> Result<()> {
+    let mut annotations = Map::new();
+    let mut expected = Vec::new();
+    let given = |flag| session.flags.get::<String>(flag).map(|value| Some(value).filter(|it| !it.eq_ignore_ascii_case("default")));
+    for limit in Limit::ALL {
+        let Some(value) = given(limit.name()) else { continue };
+        if let Some(value) = &value {
+            expected.push((limit.name(), limit.parse(value)?));
+        }
+        annotations.insert(limit.annotation().to_owned(), value.into());
+    }
+    if let Some(hosts) = given("hosts") {
+        hosts.as_deref().map(parse_hosts).transpose()?;
+        annotations.insert(HOSTS_ANNOTATION.to_owned(), hosts.into());
+    }
+    ensure!(!annotations.is_empty(), "give a limit to change, such as --max-instances 20");
+    session.api().await?.patch(&namespace_path(name), &json!({"metadata": {"annotations": annotations}})).await?;
+    let in_force = |tenant: TenantView| {
+        expected.iter().all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
+    };
+    let mut pace = Pace::new(LONGEST_WAIT);
+    while !view(session, name).await?.is_none_or(in_force) {
+        ensure!(pace.pause().await, "the limits are stored, but the server has not taken them up");
+    }
+    say!("limits of '{name}' changed");
+    Ok(())
+}
+
+async fn kubeconfig(session: &Session<'_>, name: &str) -> Result<()> {
+    let (control, route) = (session.control().await?, Route::tenant(name, "/credentials"));
+    if session.flags.is_on("revoke") {
+        control.call(Method::DELETE, &route).await?;
+        say!("all credentials of '{name}' are revoked");
+        return Ok(());
+    }
+    let chunks = control::chunks(control.call(Method::POST, &route).await?);
+    Ok(chunks.map_ok(|chunk| output::write(&chunk)).try_collect().await?)
+}
+
+fn print_list(format: &str, tenants: &[TenantView]) -> Result<()> {
+    if !output::structured(format, &tenants)? {
+        let row = |tenant: &TenantView| {
+            let error = tenant.subscribers.iter().find_map(|subscriber| subscriber.error.clone());
+            vec![tenant.name.clone(), tenant.phase.clone(), tenant.sources.join(","), error.unwrap_or_default()]
+        };
+        output::table(&["NAME", "PHASE", "SOURCE", "ERROR"], tenants.iter().map(row));
+    }
+    Ok(())
+}
+
+fn print_status(format: &str, tenant: &TenantView) -> Result<()> {
+    if output::structured(format, tenant)? {
+        return Ok(());
+    }
+    say!("Tenant {} is {} ({})", tenant.name, tenant.phase, tenant.sources.join(", "));
+    say!("Hosts: {}\n", printable(&tenant.hosts.join(", ")));
+    let subscribers = tenant.subscribers.iter().map(|it| vec![it.name.clone(), it.state.clone(), it.error.clone().unwrap_or_default()]);
+    output::table(&["SUBSCRIBER", "STATE", "ERROR"], subscribers);
+    say!("");
+    let max = |max: Option<u64>| max.map_or("unlimited".to_owned(), |max| max.to_string());
+    output::table(&["LIMIT", "USED", "MAX"], tenant.limits.iter().map(|it| vec![it.name.clone(), it.used.to_string(), max(it.max)]));
+    tenant.problems.iter().for_each(|problem| say!("! {}", printable(problem)));
+    say!("");
+    let took = |seconds: Option<f64>| seconds.map(|seconds| format!("{:.1} ms", seconds * 1000.0)).unwrap_or_default();
+    let events = tenant.events.iter().map(|it| vec![format!("{:.0}", it.time), it.text.clone(), took(it.took_seconds)]);
+    output::table(&["TIME", "EVENT", "TOOK"], events);
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Declaring and reading flags.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource, value_parser};
+
+pub fn text(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help).allow_hyphen_values(true).overrides_with(name)
+}
+
+pub fn repeated(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help).allow_hyphen_values(true).action(ArgAction::Append)
+}
+
+pub fn number(name: &'static str, help: &'static str) -> Arg {
+    text(name, help).value_name("N").value_parser(value_parser!(i64).range(0..=i64::from(i32::MAX)))
+}
+
+/// Takes `--flag`, `--flag=true` and `--flag=false`, as Go programs do.
+pub fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name)
+        .long(name)
+        .help(help)
+        .overrides_with(name)
+        .value_name("BOOL")
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .hide_possible_values(true)
+        .value_parser(clap::builder::BoolishValueParser::new())
+}
+
+pub fn name() -> Arg {
+    text("name", "The object's name").required(true)
+}
+
+pub fn output_format() -> Arg {
+    text("output", "The format").short('o').value_parser(["wide", "json", "yaml"])
+}
+
+pub fn group(name: &'static str, aliases: &'static [&'static str], about: &'static str) -> Command {
+    Command::new(name).visible_aliases(aliases).about(about).subcommand_required(true).arg_required_else_help(true)
+}
+
+pub fn verb(name: &'static str, about: &'static str, flags: impl IntoIterator<Item = Arg>) -> Command {
+    Command::new(name).about(about).args(flags)
+}
+
+/// One command's flags. A flag that the command lacks reads as not given.
+#[derive(Clone, Copy)]
+pub struct Flags<'a> {
+    matches: &'a ArgMatches,
+    /// An update changes only what is given, so it must not see defaults.
+    with_defaults: bool,
+}
+
+impl<'a> Flags<'a> {
+    pub fn new(matches: &'a ArgMatches) -> Self {
+        Self { matches, with_defaults: true }
+    }
+
+    pub fn without_defaults(self) -> Self {
+        Self { with_defaults: false, ..self }
+    }
+
+    pub fn given(self, name: &str) -> bool {
+        self.matches.try_contains_id(name).unwrap_or(false)
+            && self.matches.value_source(name) != Some(ValueSource::DefaultValue)
+    }
+
+    pub fn first_given<'n>(self, names: &[&'n str]) -> Option<&'n str> {
+        names.iter().copied().find(|name| self.given(name))
+    }
+
+    pub fn get<T: Clone + Send + Sync + 'static>(self, name: &str) -> Option<T> {
+        let value = self.matches.try_get_one::<T>(name).ok().flatten();
+        value.filter(|_| self.with_defaults || self.given(name)).cloned()
+    }
+
+    /// Overwrites `field` if the flag has a value.
+    pub fn set<T: Clone + Send + Sync + 'static>(self, name: &str, field: &mut T) {
+        if let Some(value) = self.get(name) {
+            *field = value;
+        }
+    }
+
+    pub fn text(self, name: &str) -> String {
+        self.get(name).unwrap_or_default()
+    }
+
+    pub fn number(self, name: &str) -> i64 {
+        self.get(name).unwrap_or_default()
+    }
+
+    pub fn is_on(self, name: &str) -> bool {
+        self.get(name).unwrap_or_default()
+    }
+
+    pub fn all(self, name: &str) -> Vec<String> {
+        let values = self.matches.try_get_many::<String>(name).ok().flatten();
+        values.filter(|_| self.with_defaults || self.given(name)).into_iter().flatten().cloned().collect()
+    }
+
+    /// The values of a repeated `KEY=VALUE` flag.
+    pub fn pairs(self, name: &str) -> Result<BTreeMap<String, String>> {
+        self.all(name).iter().map(|pair| split_pair(name, pair, '=')).collect()
+    }
+}
+
+pub fn split_pair(flag: &str, pair: &str, separator: char) -> Result<(String, String)> {
+    let (key, value) = pair
+        .split_once(separator)
+        .filter(|(key, _)| !key.trim().is_empty())
+        .with_context(|| format!("--{flag} takes KEY{separator}VALUE, not {pair:?}"))?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}

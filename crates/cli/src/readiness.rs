@@ -1,0 +1,210 @@
+//! Waiting until what a command stored works, so that scripts need no `sleep`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use futures::TryStreamExt;
+use http::Method;
+use meitner_protocol::TenantView;
+use meitner_resources::{Function, Kind, MessageQueueTrigger};
+use serde_json::Value;
+
+use crate::{
+    api::{found, refusal_code, segment},
+    control::{self, Route},
+    objects::Object,
+    output::printable,
+    session::Session,
+};
+
+/// Long enough for an image pull; a build that prints its log is followed for as long as it runs.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// A first condition comes in milliseconds if any controller is there to write it.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+
+/// Reasons for which an object is on its way.
+const UNDER_WAY: &[&str] = &["Starting", "Progressing", "BuildPending", "BuildRunning", "InProgress"];
+/// Reasons that the script's next commands may well cure, which Fission's CLI lets pass too.
+const CURABLE: &[&str] =
+    &["FunctionNotFound", "SecretNotFound", "ConfigMapNotFound", "EnvironmentNotFound", "NotActedOn"];
+
+/// Polls quickly at first, then twice a second, until a deadline.
+pub struct Pace {
+    started: Instant,
+    limit: Duration,
+}
+
+impl Pace {
+    pub fn new(limit: Duration) -> Self {
+        Self { started: Instant::now(), limit }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// False once the time is up.
+    pub async fn pause(&mut self) -> bool {
+        let elapsed = self.elapsed();
+        tokio::time::sleep((elapsed / 8).clamp(Duration::from_millis(3), Duration::from_millis(500))).await;
+        elapsed < self.limit
+    }
+}
+
+#[derive(Default)]
+pub struct Seen {
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+}
+
+impl Seen {
+    /// `True`, or the reason why not.
+    pub fn summary(&self) -> String {
+        if self.status == "True" { self.status.clone() } else { self.reason.clone() }
+    }
+}
+
+/// The condition, unless it speaks of an older generation.
+pub fn condition(object: &Value, type_: &str) -> Option<Seen> {
+    let conditions = object["status"]["conditions"].as_array()?;
+    let found = conditions.iter().find(|it| it["type"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(type_)))?;
+    let observed = found["observedGeneration"].as_i64().unwrap_or(i64::MAX);
+    let text = |key: &str| found[key].as_str().unwrap_or_default().to_owned();
+    (observed >= object["metadata"]["generation"].as_i64().unwrap_or(0))
+        .then(|| Seen { status: text("status"), reason: text("reason"), message: text("message") })
+}
+
+/// Whether anything will act on the namespace's objects. If not, it warns.
+pub async fn is_served(session: &Session<'_>, namespace: &str) -> Result<bool> {
+    let Err(error) = session.control().await?.get::<TenantView>(&Route::tenant(namespace, "")).await else {
+        return Ok(true);
+    };
+    // The label may be so new that the server has not seen it.
+    if refusal_code(&error) == Some(404) && crate::commands::tenant::is_labelled(session, namespace).await {
+        return Ok(true);
+    }
+    warn!("{error:#}");
+    Ok(false)
+}
+
+pub async fn should_wait(session: &Session<'_>) -> Result<bool> {
+    Ok(is_served(session, &session.namespace().await?).await? && !session.flags.is_on("no-wait"))
+}
+
+/// Waits for an object that the command has just stored.
+pub async fn settle<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
+    if should_wait(session).await? {
+        until_it_works(session, object).await?;
+    }
+    Ok(())
+}
+
+pub async fn until_it_works<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
+    let namespace = object.meta().namespace.clone().unwrap_or_default();
+    if K::KIND.kind == MessageQueueTrigger::KIND.kind {
+        return Ok(());
+    }
+    if K::KIND.kind == Function::KIND.kind {
+        let generation = object.meta().generation.unwrap_or_default();
+        return prepare(session, &namespace, object.name(), generation, &object.path()).await;
+    }
+    until_ready(session, K::KIND, K::NOUN, &namespace, object.name()).await
+}
+
+/// Waits for the condition `Ready`, showing a build's log on the way.
+pub async fn until_ready(session: &Session<'_>, kind: &Kind, noun: &str, namespace: &str, name: &str) -> Result<()> {
+    let what = format!("{noun} '{name}'");
+    let mut pace = Pace::new(LONGEST_WAIT);
+    let (mut told, mut log_shown) = (String::new(), false);
+    loop {
+        let stored: Value = session.api().await?.get(&crate::api::object(kind, namespace, name)).await?;
+        // `rebuild` sets the state without a new generation, so the old condition still stands for a moment.
+        let is_building = matches!(stored["status"]["buildstatus"].as_str(), Some("pending" | "running"));
+        match condition(&stored, "Ready") {
+            _ if is_building => {
+                log_shown = log_shown || follow_build(session, namespace, name).await.unwrap_or(false);
+            }
+            Some(seen) if seen.status == "True" || seen.reason == "InProgress" => return Ok(()),
+            Some(seen) if seen.status == "Unknown" || UNDER_WAY.contains(&seen.reason.as_str()) => {
+                tell(&pace, &mut told, &what, seen.message);
+            }
+            Some(seen) => {
+                let log = stored["status"]["buildlog"].as_str().filter(|_| !log_shown).unwrap_or_default();
+                if !log.is_empty() {
+                    progress!("{}", log.trim_end());
+                }
+                return judge(&what, &seen.reason, &seen.message);
+            }
+            None if pace.elapsed() > LONGEST_SILENCE => {
+                bail!("{what} is stored, but the server has not looked at it; see `meitner tenant status {namespace}`")
+            }
+            None => {}
+        }
+        if !pace.pause().await {
+            bail!("{what} is stored, but still not ready after {} s. {told}", LONGEST_WAIT.as_secs());
+        }
+    }
+}
+
+fn tell(pace: &Pace, told: &mut String, what: &str, message: String) {
+    if pace.elapsed() > Duration::from_secs(1) && *told != message {
+        progress!("{what}: {message}");
+        *told = message;
+    }
+}
+
+fn judge(what: &str, reason: &str, message: &str) -> Result<()> {
+    if !CURABLE.contains(&reason) {
+        bail!("{what} is stored, but does not work: {}", printable(message));
+    }
+    warn!("{what} does not work yet: {message}");
+    Ok(())
+}
+
+/// Has the server load the function once, and shows what that is waiting for.
+async fn prepare(session: &Session<'_>, namespace: &str, name: &str, generation: i64, path: &str) -> Result<()> {
+    let what = format!("function '{name}'");
+    let route = Route::function(namespace, name, &format!("/prepare?generation={generation}"));
+    let (api, control) = (session.api().await?, session.control().await?);
+    let prepared = async {
+        let mut pace = Pace::new(LONGEST_SILENCE);
+        loop {
+            match found(control.call(Method::POST, &route).await)? {
+                Some(answer) => return control::read_json::<meitner_protocol::Prepared>(answer).await,
+                None if pace.pause().await => {}
+                None => bail!(meitner_protocol::not_a_tenant(namespace)),
+            }
+        }
+    };
+    let narrate = async {
+        let (mut pace, mut told) = (Pace::new(LONGEST_WAIT), String::new());
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        while pace.pause().await {
+            let seen = api.get::<Value>(path).await.ok().and_then(|stored| condition(&stored, "Ready"));
+            if let Some(seen) = seen.filter(|seen| seen.status != "True") {
+                tell(&pace, &mut told, &what, seen.message);
+            }
+        }
+    };
+    tokio::select! {
+        prepared = prepared => match prepared?.problem {
+            Some(problem) => judge(&what, &problem.reason, &problem.message),
+            None => Ok(()),
+        },
+        () = narrate => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
+    }
+}
+
+/// Prints the running build's log to its end. False if no build runs.
+pub async fn follow_build(session: &Session<'_>, namespace: &str, package: &str) -> Result<bool> {
+    let route = Route::tenant(namespace, &format!("/packages/{}/log", segment(package)));
+    let Some(response) = found(session.control().await?.call(Method::GET, &route).await)? else {
+        return Ok(false);
+    };
+    let mut lines = control::lines(response);
+    while let Some(line) = lines.try_next().await? {
+        if session.flags.is_on("follow") { say!("{}", printable(&line)) } else { progress!("  | {line}") }
+    }
+    Ok(true)
+}

@@ -1,0 +1,111 @@
+//! The control API. Its routes are listed in `meitner_protocol`.
+
+mod access;
+mod archives;
+mod diagnosis;
+mod functions;
+mod tenants;
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{OriginalUri, Path, Request, State},
+    http::{HeaderMap, StatusCode},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use meitner_executor::{PeerRequest, PeerResponse};
+
+use crate::serve::Platform;
+
+type Shared = State<Arc<Platform>>;
+type Answer<T> = Result<Json<T>, Failure>;
+
+pub fn routes(platform: Arc<Platform>) -> Router {
+    let known_to_the_leader = Router::new()
+        .route("/tenants", get(tenants::list))
+        .route("/tenants/{tenant}", get(tenants::status))
+        .route("/tenants/{tenant}/activity", get(tenants::activity))
+        .route("/tenants/{tenant}/functions/{name}/logs", get(functions::logs))
+        .route("/tenants/{tenant}/functions/{name}/diagnosis", get(diagnosis::diagnose))
+        .route("/tenants/{tenant}/packages/{name}/log", get(archives::build_log))
+        .route_layer(from_fn_with_state(platform.clone(), ask_the_leader));
+    let control = known_to_the_leader
+        .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())))
+        .route("/explain", get(tenants::explain))
+        .route("/tenants/{tenant}/credentials", post(tenants::issue_credentials).delete(tenants::revoke_credentials))
+        .route("/tenants/{tenant}/functions/{name}/prepare", post(functions::prepare))
+        .route("/tenants/{tenant}/functions/{name}/invoke", post(functions::invoke))
+        .route("/tenants/{tenant}/archives", get(archives::list).post(archives::upload))
+        .route("/tenants/{tenant}/archives/{name}", get(archives::download).delete(archives::delete));
+    Router::new()
+        // A cluster's API server takes the prefix off; on one machine the request comes whole.
+        .nest(&meitner_protocol::base_path("{installed_in}"), control.clone())
+        .nest("/v1", control)
+        .route("/peer/v1/{tenant}", post(answer_peer))
+        .with_state(platform)
+}
+
+async fn ask_the_leader(State(platform): Shared, OriginalUri(uri): OriginalUri, request: Request, next: Next) -> Response {
+    if let Some(leader) = &platform.leader
+        && let Some(answer) = leader.forward(&uri, request.headers()).await
+    {
+        return answer;
+    }
+    next.run(request).await
+}
+
+async fn answer_peer(State(platform): Shared, Path(tenant): Path<String>, headers: HeaderMap, body: bytes::Bytes) -> Answer<PeerResponse> {
+    if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(&headers)) {
+        return Err(Failure::unauthorized());
+    }
+    let request: PeerRequest = serde_json::from_slice(&body).map_err(Failure::bad_request)?;
+    Ok(Json(match platform.tenancy.tenant(&tenant) {
+        Some(tenant) => platform.executor.handle_peer(&tenant, request).await,
+        None => PeerResponse::AskAgain,
+    }))
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    status: StatusCode,
+    message: String,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    pub fn unauthorized() -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "the credentials are missing, wrong or revoked")
+    }
+
+    fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"))
+    }
+}
+
+impl From<meitner_archives::ArchiveError> for Failure {
+    fn from(error: meitner_archives::ArchiveError) -> Self {
+        Self::new(error.status(), error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.status, Json(meitner_protocol::Failure { error: self.message })).into_response()
+    }
+}

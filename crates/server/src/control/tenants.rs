@@ -1,0 +1,144 @@
+//! Tenants, their activity and their routes.
+
+use axum::{
+    Json,
+    extract::{Query, State},
+    http::{Method, Uri},
+};
+use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
+use meitner_limits::TenantLimits;
+use meitner_protocol::{
+    Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity, SubscriberView, TenantView,
+};
+use meitner_router::{Metrics, TenantRouter};
+use meitner_tenancy::{Record, SubscriberState};
+use serde::Deserialize;
+
+use super::{Answer, Failure, Shared, access::Allowed};
+use crate::{seams::Caller, serve::Platform};
+
+pub async fn list(State(platform): Shared, caller: Caller) -> Json<Vec<TenantView>> {
+    let records = match &caller {
+        Caller::Tenant(own) => platform.tenancy.record(own).into_iter().collect(),
+        _ => platform.tenancy.records(),
+    };
+    Json(records.into_iter().map(|record| view(&platform, record)).collect())
+}
+
+pub async fn status(allowed: Allowed) -> Answer<TenantView> {
+    let record = allowed.platform.tenancy.record(&allowed.namespace).ok_or_else(|| allowed.no_tenant())?;
+    Ok(Json(view(&allowed.platform, record)))
+}
+
+fn view(platform: &Platform, record: Record) -> TenantView {
+    let subscriber = |it: meitner_tenancy::SubscriberRecord| SubscriberView {
+        error: it.last_error.filter(|_| it.state != SubscriberState::Active),
+        state: it.state.to_string(),
+        name: it.name,
+    };
+    let event = |it: meitner_tenancy::LifecycleEvent| EventView {
+        time: it.at,
+        text: if it.message.is_empty() { it.phase.to_string() } else { format!("{}: {}", it.phase, it.message) },
+        took_seconds: (it.duration_micros > 0).then_some(it.duration_micros as f64 / 1e6),
+    };
+    let mut view = TenantView {
+        phase: record.phase.to_string(),
+        uid: record.uid,
+        sources: record.sources.iter().map(ToString::to_string).collect(),
+        subscribers: record.subscribers.into_iter().map(subscriber).collect(),
+        limits: Vec::new(),
+        hosts: vec![platform.router.address_of(&record.name)],
+        problems: Vec::new(),
+        events: record.events.into_iter().map(event).collect(),
+        name: record.name,
+    };
+    if let Some(tenant) = platform.tenancy.tenant(&view.name) {
+        let status = TenantLimits::of(&tenant, &platform.default_limits).status();
+        view.limits = status.limits.iter().map(|it| LimitView { name: it.limit.name().to_owned(), used: it.used, max: it.max }).collect();
+        view.hosts.extend(status.hosts);
+        view.problems = status.problems;
+    }
+    view
+}
+
+pub async fn activity(allowed: Allowed) -> Answer<Activity> {
+    let tenant = allowed.tenant()?;
+    let (workloads, traffic) = (allowed.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
+    let pool = |pool: meitner_executor::PoolSnapshot| PoolActivity {
+        environment: pool.environment,
+        warm: instances(pool.warm),
+        starting: pool.starting as u64,
+        problem: pool.problem.map(|problem| problem.message),
+    };
+    Ok(Json(Activity {
+        functions: workloads.functions().await.into_iter().map(|function| function_activity(function, &traffic)).collect(),
+        pools: workloads.pools().await.into_iter().map(pool).collect(),
+    }))
+}
+
+fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionActivity {
+    let calls = || traffic.series.iter().filter(|series| series.function == function.name).flat_map(|series| &series.calls);
+    FunctionActivity {
+        calls: calls().map(|calls| calls.count).sum(),
+        errors: calls().filter(|calls| calls.code >= 400).map(|calls| calls.count).sum(),
+        seconds: calls().map(|calls| calls.seconds).sum(),
+        cold_starts: function.cold_starts,
+        queued: function.waiting as u64,
+        instances: instances(function.instances),
+        problem: function.problem.map(|problem| problem.message),
+        name: function.name,
+    }
+}
+
+fn instances(snapshots: Vec<InstanceSnapshot>) -> Vec<InstanceView> {
+    let view = |it: InstanceSnapshot| InstanceView {
+        name: it.name,
+        state: format!("{:?}", it.state),
+        in_flight: it.in_flight as u64,
+        age_seconds: it.age_seconds,
+    };
+    snapshots.into_iter().map(view).collect()
+}
+
+#[derive(Deserialize)]
+pub struct Question {
+    method: String,
+    url: String,
+}
+
+pub async fn explain(State(platform): Shared, caller: Caller, Query(question): Query<Question>) -> Answer<Explanation> {
+    let method = Method::from_bytes(question.method.as_bytes()).map_err(|_| Failure::bad_request("that is no HTTP method"))?;
+    let url = match question.url {
+        path if path.starts_with('/') => format!("http://localhost{path}"),
+        url if url.contains("://") => url,
+        bare => format!("http://{bare}"),
+    };
+    let url: Uri = url.parse().map_err(|error| Failure::bad_request(format!("cannot read the URL: {error}")))?;
+    let viewer = match &caller {
+        Caller::Tenant(own) => Some(platform.tenancy.tenant(own).ok_or_else(|| Failure::not_found(meitner_protocol::not_a_tenant(own)))?),
+        _ => None,
+    };
+    let host = url.authority().map_or("", |authority| authority.as_str());
+    let path = url.path_and_query().map_or("/", |path| path.as_str());
+    let explanation = platform.router.explain(&method, host, path, viewer.as_ref());
+    let mut lines = vec![explanation.summary];
+    if let Some(route) = &explanation.route {
+        lines.push(format!("The function sees the path {}", route.forwarded_path));
+    }
+    for miss in &explanation.near_misses {
+        let host = if miss.host.is_empty() { "any host" } else { &miss.host };
+        let verdict = if miss.admitted { String::new() } else { format!(": {}", miss.message) };
+        lines.push(format!("Route {} fits the path too, for {} at {host}{verdict}", miss.name, miss.methods.join(",")));
+    }
+    Ok(Json(Explanation { matched: explanation.route.is_some(), lines }))
+}
+
+pub async fn issue_credentials(allowed: Allowed) -> Result<String, Failure> {
+    allowed.require_operator()?;
+    allowed.platform.host.issue_kubeconfig(&allowed.namespace).await
+}
+
+pub async fn revoke_credentials(allowed: Allowed) -> Result<(), Failure> {
+    allowed.require_operator()?;
+    allowed.platform.host.revoke_kubeconfigs(&allowed.namespace).await
+}

@@ -1,0 +1,132 @@
+//! A cluster: its API server, and pods.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::http::{HeaderMap, StatusCode};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::future::BoxFuture;
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use meitner_pods::Cluster;
+use meitner_tenancy::{Election, Leadership, LeaseSettings};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret, token_review::Reviewer};
+use crate::{
+    Options, Places, api,
+    control::Failure,
+    options::Role,
+    peers::{self, Leader},
+};
+
+/// A stream outlives the check of its token by no more than this.
+const LONGEST_STREAM: Duration = Duration::from_secs(4 * 3600);
+
+pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -> Result<Seams> {
+    let client = meitner_tenancy::client(config(places).await?)?;
+    let namespace = &places.namespace;
+    let storage_secret = storage_secret(&client, namespace).await.with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
+    let identity = peers::identity(SocketAddr::new(options.advertise, api_address.port()));
+    let lease = LeaseSettings { namespace: namespace.clone(), name: "meitner".to_owned(), identity };
+    let election = match options.roles.contains(&Role::Controller) {
+        true => Election::start(client.clone(), lease),
+        false => Election::observe(client.clone(), lease),
+    };
+    let leadership: Leadership = election.leadership();
+    let settings = meitner_pods::Settings {
+        namespace: namespace.clone(),
+        agent_image: options.agent_image.clone(),
+        image_pull_policy: options.image_pull_policy.clone(),
+        gateway_parent: options.gateway_parent.clone(),
+        route_annotations: options.route_annotations.clone(),
+    };
+    let cluster = Cluster::connect(client.clone(), settings, leadership.clone()).await?;
+    let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority())?);
+    Ok(Seams {
+        runtime: Arc::new(cluster.clone()),
+        builds: Arc::new(cluster.clone()),
+        leadership,
+        leader: Some(leader),
+        tls: peers::server_tls(cluster.authority())?,
+        api_routes: axum::Router::new(),
+        kubeconfig: None,
+        own_namespace: Some(namespace.clone()),
+        own_hosts: ["router", "meitner", "storagesvc"].map(|service| format!("{service}.{namespace}.svc")).into(),
+        data_dir: places.data_dir.clone(),
+        storage_secret,
+        host: Arc::new(InCluster {
+            cluster,
+            reviewer: Reviewer::new(client.clone(), namespace),
+            election: Mutex::new(Some(election)),
+        }),
+        client,
+    })
+}
+
+async fn config(places: &Places) -> Result<Config> {
+    let options = KubeConfigOptions { context: places.kube_context.clone(), ..KubeConfigOptions::default() };
+    let config = match &places.kubeconfig {
+        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+        None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
+        None => Config::infer().await.context("no cluster found; run in a pod, or give --kubeconfig")?,
+    };
+    Ok(config)
+}
+
+async fn storage_secret(client: &kube::Client, namespace: &str) -> Result<Vec<u8>> {
+    let secrets = format!("/api/v1/namespaces/{namespace}/secrets");
+    let fresh = json!({"metadata": {"name": STORAGE_SECRET}, "stringData": {"secret": new_secret()?}});
+    let secret = match api::create(client, &secrets, &fresh).await? {
+        Some(made) => Some(made),
+        None => api::get(client, &format!("{secrets}/{STORAGE_SECRET}")).await?,
+    };
+    let encoded = secret.as_ref().and_then(|secret| secret["data"]["secret"].as_str()).filter(|it| !it.is_empty());
+    Ok(BASE64_STANDARD.decode(encoded.context("it has no key `secret`; delete it, and a new one is made")?)?)
+}
+
+struct InCluster {
+    cluster: Cluster,
+    reviewer: Reviewer,
+    election: Mutex<Option<Election>>,
+}
+
+fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, Failure>> {
+    let cure = format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
+    Box::pin(async move { Err(Failure::new(StatusCode::NOT_IMPLEMENTED, format!("on a cluster, RBAC gives access: {cure}"))) })
+}
+
+impl Host for InCluster {
+    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
+        tenancy.subscriber(self.cluster.rights()).subscriber(self.cluster.exposure())
+    }
+
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>> {
+        Box::pin(self.reviewer.identify(headers))
+    }
+
+    fn revoked(&self, _: &HeaderMap) -> BoxFuture<'static, ()> {
+        Box::pin(tokio::time::sleep(LONGEST_STREAM))
+    }
+
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>> {
+        use_rbac(namespace)
+    }
+
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+        use_rbac(namespace)
+    }
+
+    fn step_back(&self) -> BoxFuture<'_, ()> {
+        let election = self.election.lock().take();
+        Box::pin(async move {
+            if let Some(election) = election {
+                election.release().await;
+            }
+        })
+    }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}

@@ -1,0 +1,125 @@
+//! One machine: the embedded resource API, and processes.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::{Context, Result};
+use axum::{
+    Json, Router,
+    extract::{Request, State},
+    http::HeaderMap,
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::future::BoxFuture;
+use meitner_embedded::{DataDir, Embedded, Identity};
+use meitner_processes::{Isolation, Processes, SandboxMode};
+use meitner_servers::Servers;
+use meitner_tenancy::Leadership;
+use serde_json::json;
+
+use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret};
+use crate::{Options, control::Failure};
+
+const STORAGE_SECRET_FILE: &str = "storage-secret";
+
+pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -> Result<Seams> {
+    let api = Embedded::open(&folder)?;
+    let mut settings = meitner_processes::Settings::new(folder.path());
+    settings.sandbox = match (options.require_sandbox, options.no_sandbox) {
+        (true, _) => SandboxMode::Required,
+        (_, true) => SandboxMode::Off,
+        _ => SandboxMode::Auto,
+    };
+    // Under root, functions run as another user, who must be able to read the servers' files.
+    rustix::process::umask(rustix::fs::Mode::WGRP | rustix::fs::Mode::WOTH);
+    let servers = Servers::install(folder.subdir("servers")?).context("cannot write the environment servers")?;
+    let processes = Processes::start(settings, servers).await?;
+    match processes.isolation() {
+        isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
+        isolation => tracing::warn!("{isolation}"),
+    }
+    let storage_secret = storage_secret(&folder)?;
+    let for_fission = from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
+    Ok(Seams {
+        client: api.client(),
+        runtime: Arc::new(processes.clone()),
+        builds: Arc::new(processes),
+        leadership: Leadership::always(),
+        leader: None,
+        tls: api.publish(api_address)?,
+        api_routes: Router::new().fallback_service(api.router().layer(for_fission)),
+        kubeconfig: Some(folder.path().join(meitner_embedded::KUBECONFIG)),
+        own_namespace: None,
+        own_hosts: Vec::new(),
+        data_dir: folder.path().to_owned(),
+        storage_secret: storage_secret.into_bytes(),
+        host: Arc::new(Machine(api)),
+    })
+}
+
+fn storage_secret(folder: &DataDir) -> Result<String> {
+    let path = folder.path().join(STORAGE_SECRET_FILE);
+    if !path.exists() {
+        folder.write(STORAGE_SECRET_FILE, new_secret()?.as_bytes())?;
+    }
+    std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Before an upload, Fission's CLI looks up a Secret and a Service that only a chart would have made.
+async fn answer_fission_cli(State((api, secret)): State<(Embedded, Arc<str>)>, request: Request, next: Next) -> Response {
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    let document = if path.strip_prefix("/api/v1/secrets/") == Some(STORAGE_SECRET) {
+        let data = json!({"secret": BASE64_STANDARD.encode(&*secret)});
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": STORAGE_SECRET}, "data": data})
+    } else if path == "/api/v1/services" && query.contains("fission-storage") {
+        let service = json!({"metadata": {"name": "storagesvc", "namespace": meitner_protocol::DEFAULT_NAMESPACE}});
+        json!({"apiVersion": "v1", "kind": "ServiceList", "metadata": {}, "items": [service]})
+    } else {
+        return next.run(request).await;
+    };
+    let is_admin = matches!(api.authenticate(request.headers()), Some(Identity::Admin));
+    if is_admin && request.method() == "GET" { Json(document).into_response() } else { next.run(request).await }
+}
+
+struct Machine(Embedded);
+
+impl From<meitner_embedded::ApiError> for Failure {
+    fn from(error: meitner_embedded::ApiError) -> Self {
+        Self::new(error.code, error.message)
+    }
+}
+
+impl Host for Machine {
+    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
+        tenancy
+    }
+
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>> {
+        let caller = self.0.authenticate(headers).map(|identity| match identity {
+            Identity::Admin => Caller::Operator,
+            Identity::Tenant(name) => Caller::Tenant(name),
+        });
+        Box::pin(async { Ok(caller) })
+    }
+
+    fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()> {
+        Box::pin(self.0.revoked(headers))
+    }
+
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>> {
+        Box::pin(async { Ok(self.0.issue_kubeconfig(namespace).await?) })
+    }
+
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async { Ok(self.0.revoke(namespace).await.map(drop)?) })
+    }
+
+    fn step_back(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { self.0.end_network_watches() })
+    }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.0.close())
+    }
+}

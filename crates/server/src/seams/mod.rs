@@ -1,0 +1,92 @@
+//! All that differs between one machine and a cluster: what serves the resource API, and what runs instances.
+
+mod cluster;
+mod machine;
+mod token_review;
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+
+use anyhow::{Result, anyhow};
+use axum::http::HeaderMap;
+use futures::future::BoxFuture;
+use meitner_runtime::{BuildRuntime, Runtime};
+use meitner_tenancy::Leadership;
+
+use crate::{Options, Places, control::Failure, peers::Leader};
+
+/// The Secret whose key `secret` signs the storage requests of Fission's CLI.
+const STORAGE_SECRET: &str = "fission-internal-auth";
+
+pub struct Seams {
+    pub client: kube::Client,
+    pub runtime: Arc<dyn Runtime>,
+    pub builds: Arc<dyn BuildRuntime>,
+    pub leadership: Leadership,
+    /// `None` where there are no other replicas.
+    pub leader: Option<Arc<Leader>>,
+    /// For the API listener.
+    pub tls: Arc<rustls::ServerConfig>,
+    /// What the API listener serves beside the control API.
+    pub api_routes: axum::Router,
+    /// The admin's kubeconfig, if this server is what it points at.
+    pub kubeconfig: Option<PathBuf>,
+    pub own_namespace: Option<String>,
+    /// Names that lead back to this server.
+    pub own_hosts: Vec<String>,
+    pub data_dir: PathBuf,
+    pub storage_secret: Vec<u8>,
+    pub host: Arc<dyn Host>,
+}
+
+/// Who is calling.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Operator,
+    /// Acts for the namespace of this name alone.
+    Tenant(String),
+    /// May read every tenant's metrics, and nothing else.
+    Monitor,
+}
+
+pub trait Host: Send + Sync + 'static {
+    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder;
+
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>>;
+
+    /// Resolves when a stream opened with these credentials must end.
+    fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()>;
+
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>>;
+
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>>;
+
+    /// The first step of a shutdown, before requests drain.
+    fn step_back(&self) -> BoxFuture<'_, ()>;
+
+    /// The last step.
+    fn close(&self) -> BoxFuture<'_, ()>;
+}
+
+/// The data folder, claimed before any port so that a second server is told of the folder.
+pub enum Claim {
+    Machine(meitner_embedded::DataDir),
+    Cluster,
+}
+
+impl Claim {
+    pub fn new(options: &Options, places: &Places) -> Result<Self> {
+        Ok(if options.kubernetes { Self::Cluster } else { Self::Machine(meitner_embedded::DataDir::open(&places.data_dir)?) })
+    }
+
+    pub async fn open(self, options: &Options, places: &Places, api: SocketAddr) -> Result<Seams> {
+        match self {
+            Self::Machine(folder) => machine::open(options, folder, api).await,
+            Self::Cluster => cluster::open(options, places, api).await,
+        }
+    }
+}
+
+fn new_secret() -> Result<String> {
+    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+    Ok(hex::encode(random.map_err(|_| anyhow!("the system gives no random numbers"))?.expose()))
+}

@@ -1,0 +1,224 @@
+//! Starting and stopping.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{body::Body, http::Request};
+use meitner_archives::{Archives, Guard, fission_storage};
+use meitner_builder::Builder;
+use meitner_edge::{Listener, TowerToHyperService};
+use meitner_executor::{Executor, Peers};
+use meitner_router::{Authentication, Public, Router};
+use meitner_tenancy::Tenancy;
+use meitner_triggers::Triggers;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use crate::{
+    Options, Places, admin, control, logging,
+    options::Role,
+    peers::Leader,
+    seams::{Claim, Host, Seams},
+};
+
+/// Followed logs never end by themselves, so the API and admin listeners do not wait long.
+const SHORT_DRAIN: Duration = Duration::from_secs(2);
+
+/// Where a server that has become ready is reached.
+pub struct Listening {
+    pub functions: SocketAddr,
+    pub api: SocketAddr,
+    pub admin: SocketAddr,
+    /// On one machine, the admin's credentials.
+    pub kubeconfig: Option<PathBuf>,
+}
+
+/// The running parts, as the control API and the admin listener see them.
+pub(crate) struct Platform {
+    pub client: kube::Client,
+    pub tenancy: Tenancy,
+    pub router: Router,
+    pub public: Public,
+    pub executor: Executor,
+    pub archives: Archives,
+    pub host: Arc<dyn Host>,
+    pub leader: Option<Arc<Leader>>,
+    pub default_limits: meitner_limits::Limits,
+    pub version: meitner_protocol::Version,
+    pub stopping: CancellationToken,
+}
+
+/// Runs until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
+pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&Listening)) -> Result<()> {
+    logging::start(options.log_format, options.log_level);
+    raise_descriptor_limit();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+
+    let claim = Claim::new(&options, &places)?;
+    let functions = meitner_edge::bind(options.listen, "functions (--listen)")?;
+    let api = meitner_edge::bind(options.api_listen, "the API (--api-listen)")?;
+    let admin = meitner_edge::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
+    let seams = claim.open(&options, &places, api.local_addr()).await?;
+    let listening = Listening {
+        functions: functions.local_addr(),
+        api: api.local_addr(),
+        admin: admin.local_addr(),
+        kubeconfig: seams.kubeconfig.clone(),
+    };
+    let platform = Arc::new(assemble(&options, &seams, &listening)?);
+
+    let (mut callers, mut helpers) = (JoinSet::new(), JoinSet::new());
+    let drained = CancellationToken::new();
+    if options.roles.contains(&Role::Router) {
+        callers.spawn(serve_functions(functions, platform.clone(), options.drain_timeout));
+    }
+    let api_routes = control::routes(platform.clone()).merge(seams.api_routes);
+    helpers.spawn(serve_routes(api.with_tls(seams.tls), api_routes, drained.clone()));
+    helpers.spawn(serve_routes(admin, admin::routes(platform.clone()), drained.clone()));
+    let pruning = platform.archives.clone().keep_pruned(seams.leadership);
+    let run = async {
+        platform.tenancy.ready().await;
+        on_ready(&listening);
+        pruning.await;
+    };
+    tokio::select! { () = run => (), () = told_to_stop() => () }
+
+    tracing::info!("stopping");
+    let stop = async {
+        platform.stopping.cancel();
+        callers.join_all().await;
+        platform.host.step_back().await;
+        drained.cancel();
+        helpers.join_all().await;
+        platform.tenancy.shutdown().await;
+        platform.host.close().await;
+    };
+    tokio::select! { () = stop => (), () = told_to_stop() => () }
+    Ok(())
+}
+
+fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<Platform> {
+    let default_limits = options.limits();
+    let archives = Archives::open(meitner_archives::Settings {
+        folder: seams.data_dir.join(crate::backup::ARCHIVES),
+        // Replicas may share the data folder, and each empties its scratch folder at start.
+        scratch: if seams.leader.is_some() { std::env::temp_dir().join("meitner") } else { seams.data_dir.join("scratch") },
+        s3: options.archive_store.clone(),
+        default_limits: default_limits.clone(),
+        guard: Guard {
+            own_ports: [listening.functions, listening.api, listening.admin].map(|address| address.port()).into(),
+            own_hosts: seams.own_hosts.clone(),
+        },
+        client: seams.client.clone(),
+    })?;
+    let executor = Executor::new(
+        seams.runtime.clone(),
+        Arc::new(archives.clone()),
+        seams.leader.clone().map(|leader| leader as Arc<dyn Peers>),
+        meitner_executor::Settings {
+            default_limits: default_limits.clone(),
+            max_instances: options.max_instances,
+            ..Default::default()
+        },
+    );
+    let routing = meitner_router::Settings {
+        domain: options.domain.clone(),
+        shared_table: !options.no_shared_routes,
+        use_encoded_path: options.use_encoded_path,
+        default_limits: default_limits.clone(),
+        spans: None,
+    };
+    let router = Router::new(routing, Arc::new(executor.clone()));
+    let building = meitner_builder::Settings {
+        default_limits: default_limits.clone(),
+        deadline: options.build_timeout,
+        ..Default::default()
+    };
+    let mut public = Public::new(router.clone());
+    public.authentication = authentication()?;
+    public.archives = Some(handler(fission_storage(archives.clone(), seams.storage_secret.clone())));
+
+    let settings = meitner_tenancy::Settings {
+        tenants: options.tenants.iter().filter(|name| !name.is_empty()).cloned().collect(),
+        own_namespace: seams.own_namespace.clone(),
+        watch_scope: options.watch_scope,
+        removal_strategy: options.removal_strategy,
+        drain_deadline: options.drain_timeout,
+        ..Default::default()
+    };
+    let tenancy = Tenancy::builder(seams.client.clone(), settings)
+        .leadership(seams.leadership.clone())
+        .subscriber(router.clone())
+        .subscriber(executor.clone())
+        .subscriber(Builder::new(seams.builds.clone(), archives.clone(), building))
+        .subscriber(Triggers::new(router.clone()));
+    let tenancy = seams.host.add_subscribers(tenancy).start();
+    let readiness = tenancy.clone();
+    public.is_ready = Arc::new(move || readiness.is_ready());
+    Ok(Platform {
+        client: seams.client.clone(),
+        tenancy,
+        router,
+        public,
+        executor,
+        archives,
+        host: seams.host.clone(),
+        leader: seams.leader.clone(),
+        default_limits,
+        version: meitner_protocol::Version {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            domain: options.domain.clone(),
+            router_url: (!listening.functions.ip().is_unspecified()).then(|| format!("http://{}", listening.functions)),
+        },
+        stopping: CancellationToken::new(),
+    })
+}
+
+/// From Fission's variables, so that the secrets are on no command line.
+fn authentication() -> Result<Option<Arc<Authentication>>> {
+    const VARIABLES: [&str; 3] = ["AUTH_USERNAME", "AUTH_PASSWORD", "JWT_SIGNING_KEY"];
+    let [username, password, key] = VARIABLES.map(|name| std::env::var(name).unwrap_or_default());
+    if password.is_empty() && key.is_empty() {
+        return Ok(None);
+    }
+    let authentication = Authentication::new(&username, &password, key.as_bytes()).map_err(anyhow::Error::msg);
+    Ok(Some(Arc::new(authentication.with_context(|| format!("the router's login needs {}", VARIABLES.join(", ")))?)))
+}
+
+fn handler(routes: axum::Router) -> meitner_router::Handler {
+    Arc::new(move |request: Request<_>| {
+        let answer = routes.clone().oneshot(request.map(Body::new));
+        Box::pin(async {
+            let Ok(response) = answer.await;
+            response.map(meitner_router::Body::stream)
+        })
+    })
+}
+
+async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_timeout: Duration) {
+    // Until the routes are in, connections wait in the backlog; they would only get a 404.
+    platform.stopping.run_until_cancelled(platform.tenancy.ready()).await;
+    let listener = listener.with_limits(meitner_edge::Limits { drain_timeout, ..Default::default() });
+    listener.serve(|peer| platform.public.service(peer), platform.stopping.cancelled()).await;
+}
+
+async fn serve_routes(listener: Listener, routes: axum::Router, stop: CancellationToken) {
+    let limits = meitner_edge::Limits { drain_timeout: SHORT_DRAIN, drain_linger: Duration::ZERO, ..Default::default() };
+    listener.with_limits(limits).serve(|_| TowerToHyperService::new(routes.clone()), stop.cancelled()).await;
+}
+
+/// The usual soft limit of 1,024 is less than one busy listener needs.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    const ENOUGH: u64 = 1 << 18;
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = Some(limit.maximum.map_or(ENOUGH, |most| most.min(ENOUGH)));
+    if limit.current.is_some() && limit.current < wanted {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum: limit.maximum });
+    }
+}
