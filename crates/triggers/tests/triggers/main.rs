@@ -1,0 +1,6 @@
+#![allow(clippy::unwrap_used)]
+
+mod canaries;
+mod timers;
+mod watches;
+mod world;
