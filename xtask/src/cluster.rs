@@ -60,8 +60,12 @@ pub fn install_chart(values: &[String]) -> Result<()> {
         helm.args(["--set", value]);
     }
     helm.run()?;
-    exec().args(["kubectl", "-n", "meitner", "rollout", "status", "deployment/meitner", "--timeout=5m"]).run()?;
-    wait_until("the old pods are gone", || Ok(!kubectl_json(&["pods"])?.to_string().contains("deletionTimestamp")))?;
+    exec()
+        .args(["kubectl", "-n", "meitner", "rollout", "status", "deployment/meitner", "--timeout=5m"])
+        .run()?;
+    wait_until("the old pods are gone", || {
+        Ok(!kubectl_json(&["pods"])?.to_string().contains("deletionTimestamp"))
+    })?;
     let service = kubectl_json(&["service", "router"])?;
     let url = format!("http://{}/readyz", service["spec"]["clusterIP"].as_str().unwrap_or_default());
     // Helm is content before kube-proxy has pointed the Service at the new pods.

@@ -53,7 +53,10 @@ fn images_of(environment: &str) -> Vec<Image> {
             builder(&["python", "servers", "python-build"]),
         ],
         "python-fastapi" => vec![
-            runtime(&["python", "fastapi-libraries", "servers"], &["python3", "/app/python-fastapi/server.py"]),
+            runtime(
+                &["python", "fastapi-libraries", "servers"],
+                &["python3", "/app/python-fastapi/server.py"],
+            ),
             builder(&["python", "servers", "python-build"]),
         ],
         "node" => vec![

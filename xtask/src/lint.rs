@@ -22,7 +22,10 @@ pub fn all() -> Result<()> {
     let scripts = tracked(&["*.sh", ".ci/run", "xtask/testcluster", "environments/*/build"])?;
     command("shellcheck").args(scripts).run()?;
     let locked = std::fs::read_to_string("Cargo.lock")?;
-    ensure!(!locked.contains("aws-lc"), "a dependency pulls in aws-lc; turn its default features off and use ring");
+    ensure!(
+        !locked.contains("aws-lc"),
+        "a dependency pulls in aws-lc; turn its default features off and use ring"
+    );
     let clippy = ["clippy", "--locked", "--workspace", "--all-targets", "--test", "cluster"];
     command("cargo").args(clippy).args(["--", "--deny", "warnings"]).run()
 }

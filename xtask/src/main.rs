@@ -84,8 +84,12 @@ fn main() -> Result<()> {
         Chore::Cluster(ClusterChore::Test) => test::on_a_cluster(),
         Chore::Cluster(ClusterChore::Down) => cluster::down(),
         Chore::Bench { options } => {
-            let built = cargo::build(Profile::Release, &["--package", "meitner", "--bins", "--example", "bench"])?;
-            shell::command(built.path("bench")?).env("MEITNER_BINARY", built.path("meitner")?).args(options).run()
+            let built =
+                cargo::build(Profile::Release, &["--package", "meitner", "--bins", "--example", "bench"])?;
+            shell::command(built.path("bench")?)
+                .env("MEITNER_BINARY", built.path("meitner")?)
+                .args(options)
+                .run()
         }
     }
 }

@@ -21,7 +21,9 @@ pub fn for_lints() -> Result<()> {
     let python = target("tools/python");
     if !python.join("bin/mypy").exists() {
         command("python3").args(["-m", "venv"]).arg(&python).run()?;
-        command(python.join("bin/pip")).args(["install", "--quiet", "-r", "xtask/lint-requirements.txt"]).run()?;
+        command(python.join("bin/pip"))
+            .args(["install", "--quiet", "-r", "xtask/lint-requirements.txt"])
+            .run()?;
     }
     command("npm").args(["ci", "--silent", "--no-audit", "--no-fund"]).run()
 }

@@ -72,12 +72,16 @@ impl Api {
         if crate::output::verbosity() > 1 {
             progress!("{method} {path}");
         }
-        let content_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let content_type =
+            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body)?;
+        let request =
+            Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body)?;
         match tokio::time::timeout(DEADLINE, self.client.request::<Value>(request)).await {
             Ok(Ok(value)) => Ok(value),
-            Ok(Err(kube::Error::Api(status))) => Err(Refused { code: status.code, message: status.message }.into()),
+            Ok(Err(kube::Error::Api(status))) => {
+                Err(Refused { code: status.code, message: status.message }.into())
+            }
             Ok(Err(error)) => Err(self.unreachable(error.into())),
             Err(_) => Err(self.unreachable(anyhow!("no answer in {} s", DEADLINE.as_secs()))),
         }
@@ -99,7 +103,8 @@ impl Api {
     pub async fn list<T: DeserializeOwned>(&self, kind: &Kind, namespace: &str) -> Result<Vec<T>> {
         let list: Value = self.get(&collection(kind, namespace)).await?;
         let read = |item: &Value| {
-            let unreadable = |error: &_| warn!("{} {} cannot be read: {error}", kind.kind, item["metadata"]["name"]);
+            let unreadable =
+                |error: &_| warn!("{} {} cannot be read: {error}", kind.kind, item["metadata"]["name"]);
             T::deserialize(item).inspect_err(unreadable).ok()
         };
         Ok(list["items"].as_array().into_iter().flatten().filter_map(read).collect())

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Arg;
 use futures::{Stream, TryStreamExt};
 use meitner_resources::{Archive, OciArchive, PackageSpec};
-use meitner_specs::{ArchiveSpec, pack::{LoneFile, pack}};
+use meitner_specs::{
+    ArchiveSpec,
+    pack::{LoneFile, pack},
+};
 use serde_json::Value;
 
 use crate::{
@@ -44,14 +47,17 @@ impl Code {
         let flags = session.flags;
         let mut code = Self::default();
         if flags.given("sourcearchive") {
-            code.source = Some(code.archive(session, flags.all("sourcearchive"), LoneFile::Zipped, "srcchecksum").await?);
+            code.source = Some(
+                code.archive(session, flags.all("sourcearchive"), LoneFile::Zipped, "srcchecksum").await?,
+            );
         }
         if let Some(image) = flags.get::<String>("oci") {
             let (image, digest) = image.split_once('@').unwrap_or((&image, ""));
             let oci = OciArchive { image: image.to_owned(), digest: digest.to_owned(), ..Default::default() };
             code.deployment = Some(Archive { type_: "oci".to_owned(), oci: Some(oci), ..Default::default() });
         } else if flags.given("code") {
-            code.deployment = Some(code.archive(session, vec![flags.text("code")], LoneFile::Raw, "deploychecksum").await?);
+            code.deployment =
+                Some(code.archive(session, vec![flags.text("code")], LoneFile::Raw, "deploychecksum").await?);
         } else if flags.given("deployarchive") {
             let inputs = flags.all("deployarchive");
             code.deployment = Some(code.archive(session, inputs, LoneFile::Zipped, "deploychecksum").await?);
@@ -71,20 +77,31 @@ impl Code {
         flags.set("buildcmd", &mut spec.build_command);
     }
 
-    async fn archive(&mut self, session: &Session<'_>, inputs: Vec<String>, lone: LoneFile, checksum_flag: &str) -> Result<Archive> {
-        if let Some(url) = inputs.iter().find(|input| input.starts_with("http://") || input.starts_with("https://")) {
+    async fn archive(
+        &mut self,
+        session: &Session<'_>,
+        inputs: Vec<String>,
+        lone: LoneFile,
+        checksum_flag: &str,
+    ) -> Result<Archive> {
+        if let Some(url) =
+            inputs.iter().find(|input| input.starts_with("http://") || input.starts_with("https://"))
+        {
             ensure!(inputs.len() == 1, "a URL cannot be packed together with other files");
             let sum = match session.flags.get::<String>(checksum_flag) {
                 _ if session.flags.is_on("insecure") => String::new(),
                 Some(sum) => sum.to_ascii_lowercase(),
-                None => checksum_of(url).await.with_context(|| format!("give --{checksum_flag}, or --insecure"))?,
+                None => checksum_of(url)
+                    .await
+                    .with_context(|| format!("give --{checksum_flag}, or --insecure"))?,
             };
             return Ok(Archive::from_url(url, &sum));
         }
         let packed = pack(Path::new("."), &inputs, &[], lone)?;
         ensure!(packed.unmatched.is_empty(), "no file matches {}", packed.unmatched.join(", "));
         if session.is_offline() {
-            let inputs = inputs.iter().map(|input| under_working_directory(input)).collect::<Result<Vec<_>>>()?;
+            let inputs =
+                inputs.iter().map(|input| under_working_directory(input)).collect::<Result<Vec<_>>>()?;
             let spec = ArchiveSpec::new(&format!("{}-{}", session.flags.text("name"), suffix()), inputs);
             self.upload_specs.push(spec.to_json());
             return Ok(Archive::from_url(spec.url(), ""));
@@ -112,7 +129,9 @@ fn under_working_directory(input: &str) -> Result<String> {
     Ok(relative.to_string_lossy().into_owned())
 }
 
-pub async fn download(url: &str) -> Result<impl Stream<Item = std::io::Result<bytes::Bytes>> + Unpin + use<>> {
+pub async fn download(
+    url: &str,
+) -> Result<impl Stream<Item = std::io::Result<bytes::Bytes>> + Unpin + use<>> {
     let client = reqwest::Client::builder().read_timeout(Duration::from_secs(60)).build()?;
     let response = client.get(url).send().await.and_then(reqwest::Response::error_for_status);
     Ok(response.context("cannot download the archive")?.bytes_stream().map_err(std::io::Error::other))

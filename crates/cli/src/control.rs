@@ -66,13 +66,15 @@ pub fn chunks(response: Response<Incoming>) -> impl Stream<Item = std::io::Resul
 }
 
 pub fn lines(response: Response<Incoming>) -> impl Stream<Item = Result<String>> + Unpin {
-    let lines = FramedRead::new(StreamReader::new(chunks(response)), LinesCodec::new_with_max_length(LONGEST_LINE));
+    let lines =
+        FramedRead::new(StreamReader::new(chunks(response)), LinesCodec::new_with_max_length(LONGEST_LINE));
     lines.map(|line| line.context("the connection to the server broke"))
 }
 
 pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T> {
     let body = response.into_body().collect().await?.to_bytes();
-    serde_json::from_slice(&body).context("cannot read the server's answer; are the CLI and the server of one version?")
+    serde_json::from_slice(&body)
+        .context("cannot read the server's answer; are the CLI and the server of one version?")
 }
 
 impl Control {
@@ -84,7 +86,12 @@ impl Control {
             .layer(config.extra_headers_layer()?)
             .map_err(BoxError::from)
             .service(client);
-        Ok(Self { service: BoxCloneSyncService::new(service), api, install_namespace, token: Mutex::default() })
+        Ok(Self {
+            service: BoxCloneSyncService::new(service),
+            api,
+            install_namespace,
+            token: Mutex::default(),
+        })
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: &Route) -> Result<T> {
@@ -97,7 +104,11 @@ impl Control {
     }
 
     /// `request` is called again if the server turns out to want a token.
-    pub async fn send(&self, route: &Route, request: impl Fn() -> Result<Request<Body>>) -> Result<Response<Incoming>> {
+    pub async fn send(
+        &self,
+        route: &Route,
+        request: impl Fn() -> Result<Request<Body>>,
+    ) -> Result<Response<Incoming>> {
         let known = self.token.lock().ok().and_then(|token| token.clone());
         let known = known.filter(|(tenant, _)| *tenant == route.tenant).map(|(_, token)| token);
         match self.send_once(route, request()?, known.as_deref()).await {
@@ -112,8 +123,14 @@ impl Control {
         }
     }
 
-    async fn send_once(&self, route: &Route, mut request: Request<Body>, token: Option<&str>) -> Result<Response<Incoming>> {
-        *request.uri_mut() = format!("{}{}", base_path(&segment(&self.install_namespace)), route.path).parse()?;
+    async fn send_once(
+        &self,
+        route: &Route,
+        mut request: Request<Body>,
+        token: Option<&str>,
+    ) -> Result<Response<Incoming>> {
+        *request.uri_mut() =
+            format!("{}{}", base_path(&segment(&self.install_namespace)), route.path).parse()?;
         if let Some(token) = token {
             request.headers_mut().insert(TOKEN_HEADER, token.parse()?);
         }
@@ -161,7 +178,9 @@ impl Control {
         Err(match refusal_code(&refusal) {
             // The account exists for as long as the namespace is a tenant.
             Some(404) => Refused { code: 404, message: meitner_protocol::not_a_tenant(tenant) }.into(),
-            _ => refusal.context(format!("you have no rights to functions in namespace {tenant}; ask for the `edit` role there")),
+            _ => refusal.context(format!(
+                "you have no rights to functions in namespace {tenant}; ask for the `edit` role there"
+            )),
         })
     }
 }

@@ -40,7 +40,11 @@ pub fn output_format() -> Arg {
 }
 
 pub fn group(name: &'static str, aliases: &'static [&'static str], about: &'static str) -> Command {
-    Command::new(name).visible_aliases(aliases).about(about).subcommand_required(true).arg_required_else_help(true)
+    Command::new(name)
+        .visible_aliases(aliases)
+        .about(about)
+        .subcommand_required(true)
+        .arg_required_else_help(true)
 }
 
 pub fn verb(name: &'static str, about: &'static str, flags: impl IntoIterator<Item = Arg>) -> Command {

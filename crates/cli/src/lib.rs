@@ -25,8 +25,16 @@ use crate::{
 /// The command tree, without `serve` and the other commands of the server.
 pub fn command() -> Command {
     let namespace_aliases = [
-        "fnNamespace", "fns", "envNamespace", "envns", "pkgNamespace", "pkgns", "triggerNamespace", "triggerns",
-        "canaryNamespace", "canaryns",
+        "fnNamespace",
+        "fns",
+        "envNamespace",
+        "envns",
+        "pkgNamespace",
+        "pkgns",
+        "triggerNamespace",
+        "triggerns",
+        "canaryNamespace",
+        "canaryns",
     ];
     let globals = [
         text("namespace", "The tenant's namespace").short('n').aliases(namespace_aliases),
@@ -35,7 +43,9 @@ pub fn command() -> Command {
         text("meitner-namespace", "Where Meitner is installed in the cluster")
             .env("MEITNER_NAMESPACE")
             .default_value(meitner_protocol::DEFAULT_NAMESPACE),
-        number("verbosity", "0 hides warnings and progress, 2 shows each request").short('v').default_value("1"),
+        number("verbosity", "0 hides warnings and progress, 2 shows each request")
+            .short('v')
+            .default_value("1"),
     ];
     Command::new("meitner")
         .about("Serverless functions for many tenants")

@@ -74,7 +74,10 @@ pub fn save_flags() -> [Arg; 3] {
 }
 
 pub fn metadata_flags() -> [Arg; 2] {
-    [text("labels", "Labels, as a=b,c=d; replaces all"), repeated("annotation", "An annotation KEY=VALUE; replaces all")]
+    [
+        text("labels", "Labels, as a=b,c=d; replaces all"),
+        repeated("annotation", "An annotation KEY=VALUE; replaces all"),
+    ]
 }
 
 pub fn list_command() -> Command {
@@ -91,7 +94,11 @@ pub fn delete_command() -> Command {
 
 pub fn wait_command() -> Command {
     let wanted = text("for", "condition=TYPE or condition=TYPE=STATUS").required(true);
-    verb("wait", "Wait for a condition", [flags::name(), wanted, text("timeout", "How long").default_value("60s")])
+    verb(
+        "wait",
+        "Wait for a condition",
+        [flags::name(), wanted, text("timeout", "How long").default_value("60s")],
+    )
 }
 
 pub fn random_name() -> String {
@@ -142,9 +149,11 @@ pub async fn store<K: Object>(session: &Session<'_>, object: &K) -> Result<K> {
     print_notices(object);
     let document = serde_json::to_value(object)?;
     let namespace = object.meta().namespace.as_deref().unwrap_or_default();
-    let stored = session.api().await?.send(Method::POST, &api::collection(K::KIND, namespace), Some(&document)).await;
+    let stored =
+        session.api().await?.send(Method::POST, &api::collection(K::KIND, namespace), Some(&document)).await;
     let stored = stored.map_err(|error| match refusal_code(&error) {
-        Some(404) => error.context(format!("cannot create it; `meitner tenant enable {namespace}` makes the namespace")),
+        Some(404) => error
+            .context(format!("cannot create it; `meitner tenant enable {namespace}` makes the namespace")),
         Some(409) => error.context("cannot create it; use `update`, or another name"),
         _ => error,
     })?;
@@ -169,18 +178,28 @@ pub async fn fetch<K: Object>(session: &Session<'_>, name: &str) -> Result<K> {
 }
 
 pub async fn fetch_all<K: Object>(session: &Session<'_>) -> Result<Vec<K>> {
-    let namespace = if session.flags.is_on("all-namespaces") { String::new() } else { session.namespace().await? };
+    let namespace =
+        if session.flags.is_on("all-namespaces") { String::new() } else { session.namespace().await? };
     session.api().await?.list(K::KIND, &namespace).await
 }
 
 /// Reads, changes and writes, again if a controller wrote in between.
-pub async fn modify<K: Object>(session: &Session<'_>, name: &str, change: impl Fn(&mut K) -> Result<()>) -> Result<K> {
+pub async fn modify<K: Object>(
+    session: &Session<'_>,
+    name: &str,
+    change: impl Fn(&mut K) -> Result<()>,
+) -> Result<K> {
     let mut tries_left = 20;
     loop {
         let mut object: K = fetch(session, name).await?;
         change(&mut object)?;
         check(&object)?;
-        match session.api().await?.send(Method::PUT, &object.path(), Some(&serde_json::to_value(&object)?)).await {
+        match session
+            .api()
+            .await?
+            .send(Method::PUT, &object.path(), Some(&serde_json::to_value(&object)?))
+            .await
+        {
             Err(error) if refusal_code(&error) == Some(409) && tries_left > 0 => tries_left -= 1,
             stored => return Ok(serde_json::from_value(stored?)?),
         }
@@ -188,7 +207,10 @@ pub async fn modify<K: Object>(session: &Session<'_>, name: &str, change: impl F
 }
 
 /// Changes the object named by `--name` as far as flags were given.
-pub async fn store_changes<K: Object>(session: &Session<'_>, change: impl Fn(Flags, &mut K) -> Result<()>) -> Result<K> {
+pub async fn store_changes<K: Object>(
+    session: &Session<'_>,
+    change: impl Fn(Flags, &mut K) -> Result<()>,
+) -> Result<K> {
     let flags = session.flags.without_defaults();
     let change = |object: &mut K| set_metadata(flags, object.meta_mut()).and_then(|()| change(flags, object));
     let stored = modify(session, &flags.text("name"), change).await?;
@@ -198,7 +220,10 @@ pub async fn store_changes<K: Object>(session: &Session<'_>, change: impl Fn(Fla
 }
 
 /// Stores the changes and waits until the object works.
-pub async fn update<K: Object>(session: &Session<'_>, change: impl Fn(Flags, &mut K) -> Result<()>) -> Result<()> {
+pub async fn update<K: Object>(
+    session: &Session<'_>,
+    change: impl Fn(Flags, &mut K) -> Result<()>,
+) -> Result<()> {
     readiness::settle(session, &store_changes(session, change).await?).await
 }
 
@@ -215,7 +240,8 @@ pub fn print<K: Object>(flags: Flags, objects: &[K]) -> Result<()> {
         let state = ready.summary();
         let namespace = object.meta().namespace.clone().unwrap_or_default();
         let created = document["metadata"]["creationTimestamp"].as_str().unwrap_or_default().to_owned();
-        [vec![object.name().to_owned()], object.row(), vec![state, namespace, created, ready.message]].concat()
+        [vec![object.name().to_owned()], object.row(), vec![state, namespace, created, ready.message]]
+            .concat()
     };
     output::table(&headings, objects.iter().map(row));
     Ok(())
@@ -239,7 +265,8 @@ pub fn duration(flags: Flags, flag: &str) -> Result<Duration> {
 
 async fn wait<K: Object>(session: &Session<'_>) -> Result<()> {
     let (name, wanted) = (session.flags.text("name"), session.flags.text("for"));
-    let wanted = wanted.strip_prefix("condition=").context("--for takes condition=TYPE or condition=TYPE=STATUS")?;
+    let wanted =
+        wanted.strip_prefix("condition=").context("--for takes condition=TYPE or condition=TYPE=STATUS")?;
     let (type_, status) = wanted.split_once('=').unwrap_or((wanted, "True"));
     let path = api::object(K::KIND, &session.namespace().await?, &name);
     let mut pace = readiness::Pace::new(duration(session.flags, "timeout")?);

@@ -82,7 +82,9 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) {
     let one_line = |cell: String| printable(cell.lines().next().unwrap_or_default());
     let mut lines: Vec<Vec<String>> = vec![headings.iter().map(|&heading| heading.to_owned()).collect()];
     lines.extend(rows.into_iter().map(|row| row.into_iter().map(one_line).collect()));
-    let width = |column: usize| lines.iter().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max();
+    let width = |column: usize| {
+        lines.iter().filter_map(|line| line.get(column)).map(|cell| cell.chars().count()).max()
+    };
     let widths: Vec<usize> = (0..headings.len()).filter_map(width).collect();
     for line in &lines {
         let mut text = String::new();

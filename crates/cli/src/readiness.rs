@@ -68,11 +68,15 @@ impl Seen {
 /// The condition, unless it speaks of an older generation.
 pub fn condition(object: &Value, type_: &str) -> Option<Seen> {
     let conditions = object["status"]["conditions"].as_array()?;
-    let found = conditions.iter().find(|it| it["type"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(type_)))?;
+    let found =
+        conditions.iter().find(|it| it["type"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(type_)))?;
     let observed = found["observedGeneration"].as_i64().unwrap_or(i64::MAX);
     let text = |key: &str| found[key].as_str().unwrap_or_default().to_owned();
-    (observed >= object["metadata"]["generation"].as_i64().unwrap_or(0))
-        .then(|| Seen { status: text("status"), reason: text("reason"), message: text("message") })
+    (observed >= object["metadata"]["generation"].as_i64().unwrap_or(0)).then(|| Seen {
+        status: text("status"),
+        reason: text("reason"),
+        message: text("message"),
+    })
 }
 
 /// Whether anything will act on the namespace's objects. If not, it warns.
@@ -113,7 +117,13 @@ pub async fn until_it_works<K: Object>(session: &Session<'_>, object: &K) -> Res
 }
 
 /// Waits for the condition `Ready`, showing a build's log on the way.
-pub async fn until_ready(session: &Session<'_>, kind: &Kind, noun: &str, namespace: &str, name: &str) -> Result<()> {
+pub async fn until_ready(
+    session: &Session<'_>,
+    kind: &Kind,
+    noun: &str,
+    namespace: &str,
+    name: &str,
+) -> Result<()> {
     let what = format!("{noun} '{name}'");
     let mut pace = Pace::new(LONGEST_WAIT);
     let (mut told, mut log_shown) = (String::new(), false);
@@ -137,7 +147,9 @@ pub async fn until_ready(session: &Session<'_>, kind: &Kind, noun: &str, namespa
                 return judge(&what, &seen.reason, &seen.message);
             }
             None if pace.elapsed() > LONGEST_SILENCE => {
-                bail!("{what} is stored, but the server has not looked at it; see `meitner tenant status {namespace}`")
+                bail!(
+                    "{what} is stored, but the server has not looked at it; see `meitner tenant status {namespace}`"
+                )
             }
             None => {}
         }
@@ -163,7 +175,13 @@ fn judge(what: &str, reason: &str, message: &str) -> Result<()> {
 }
 
 /// Has the server load the function once, and shows what that is waiting for.
-async fn prepare(session: &Session<'_>, namespace: &str, name: &str, generation: i64, path: &str) -> Result<()> {
+async fn prepare(
+    session: &Session<'_>,
+    namespace: &str,
+    name: &str,
+    generation: i64,
+    path: &str,
+) -> Result<()> {
     let what = format!("function '{name}'");
     let route = Route::function(namespace, name, &format!("/prepare?generation={generation}"));
     let (api, control) = (session.api().await?, session.control().await?);

@@ -28,7 +28,11 @@ impl<'a> Session<'a> {
 
     pub async fn control(&self) -> Result<&Control> {
         let connect = || async {
-            Control::new(self.config().await?, self.api().await?.clone(), self.flags.text("meitner-namespace"))
+            Control::new(
+                self.config().await?,
+                self.api().await?.clone(),
+                self.flags.text("meitner-namespace"),
+            )
         };
         self.control.get_or_try_init(connect).await
     }

@@ -66,14 +66,20 @@ pub async fn config(flags: Flags<'_>) -> Result<Config> {
         Kubeconfig::read().context("cannot read the kubeconfig; check $KUBECONFIG or ~/.kube/config")?
     } else if let Some(server) = LocalServer::running() {
         read(&server.kubeconfig)?
-    } else if let Some(path) = std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists()) {
+    } else if let Some(path) =
+        std::env::home_dir().map(|home| home.join(".kube/config")).filter(|path| path.exists())
+    {
         read(&path)?
     } else if let Ok(in_cluster) = Config::incluster() {
         return Ok(tuned(in_cluster));
     } else {
-        bail!("no server found. Start one with `meitner serve`, or name a cluster with --kubeconfig or $KUBECONFIG");
+        bail!(
+            "no server found. Start one with `meitner serve`, or name a cluster with --kubeconfig or $KUBECONFIG"
+        );
     };
-    Ok(tuned(Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")?))
+    Ok(tuned(
+        Config::from_custom_kubeconfig(kubeconfig, &options).await.context("cannot use the kubeconfig")?,
+    ))
 }
 
 fn tuned(mut config: Config) -> Config {

@@ -34,13 +34,18 @@ fn command() -> Command {
     let file = Arg::new("FILE").required(true).value_parser(value_parser!(PathBuf));
     meitner_cli::command().subcommands([
         Options::augment_args(Command::new("serve").arg(&data_dir)).about("Run the server").display_order(0),
-        Command::new("backup").about("Save a server's data to a file, also while it runs").args([&file, &data_dir]),
+        Command::new("backup")
+            .about("Save a server's data to a file, also while it runs")
+            .args([&file, &data_dir]),
         Command::new("restore").about("Make a new data folder from a backup").args([&file, &data_dir]),
     ])
 }
 
 fn run(matches: &ArgMatches) -> Result<()> {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange; docs/architecture.md says why we use it")]
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange; docs/architecture.md says why we use it"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = match matches.subcommand_name() {
         Some("serve") => tokio::runtime::Builder::new_multi_thread(),
@@ -62,7 +67,10 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
                 data_dir: data_dir(flags),
                 kubeconfig: text("kubeconfig").map(PathBuf::from),
                 kube_context: text("kube-context"),
-                namespace: std::env::var("POD_NAMESPACE").ok().or(text("meitner-namespace")).unwrap_or_default(),
+                namespace: std::env::var("POD_NAMESPACE")
+                    .ok()
+                    .or(text("meitner-namespace"))
+                    .unwrap_or_default(),
             };
             meitner_server::serve(Options::from_arg_matches(flags)?, places, announce).await
         }
@@ -74,7 +82,11 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
         Some(("restore", flags)) => {
             let (from, to) = (path(flags, "FILE").unwrap_or_default(), data_dir(flags));
             backup::restore(&from, &to).await?;
-            Ok(writeln!(std::io::stdout(), "Restored. Start the server: meitner serve --data-dir {}", to.display())?)
+            Ok(writeln!(
+                std::io::stdout(),
+                "Restored. Start the server: meitner serve --data-dir {}",
+                to.display()
+            )?)
         }
         _ => meitner_cli::run(command(), matches).await,
     }
@@ -82,7 +94,9 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
 
 fn announce(listening: &Listening) {
     let Listening { functions, api, admin, kubeconfig } = listening;
-    let mut text = format!("  functions   http://{functions}\n  api         https://{api}\n  admin       http://{admin}\n");
+    let mut text = format!(
+        "  functions   http://{functions}\n  api         https://{api}\n  admin       http://{admin}\n"
+    );
     if let Some(kubeconfig) = kubeconfig {
         text += &format!("  kubeconfig  {}\n", kubeconfig.display());
         if !(LocalServer { kubeconfig: kubeconfig.clone(), api: *api }).announce().unwrap_or(false) {

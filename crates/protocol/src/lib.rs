@@ -49,5 +49,7 @@ pub struct Failure {
 }
 
 pub fn not_a_tenant(namespace: &str) -> String {
-    format!("namespace {namespace} is not a tenant, so nothing in it runs. Make it one: meitner tenant enable {namespace}")
+    format!(
+        "namespace {namespace} is not a tenant, so nothing in it runs. Make it one: meitner tenant enable {namespace}"
+    )
 }

@@ -30,9 +30,15 @@ pub trait Deployment: Send + Sync + 'static {
 
 #[derive(Clone)]
 pub enum Workload {
-    NewDeploy { template: Template, claim: Claim },
+    NewDeploy {
+        template: Template,
+        claim: Claim,
+    },
     /// `key` changes with the Secrets and ConfigMaps that the function names.
-    Container { function: Arc<Function>, key: String },
+    Container {
+        function: Arc<Function>,
+        key: String,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -24,8 +24,11 @@ pub trait TenantRuntime: Send + Sync + 'static {
     fn check(&self, environment: &Environment) -> Result<(), Problem>;
 
     /// Returns once the instance listens. Failing or dropping the future leaves nothing behind.
-    fn start(&self, template: Template, progress: Progress)
-    -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>>;
+    fn start(
+        &self,
+        template: Template,
+        progress: Progress,
+    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>>;
 
     /// The pool instances that an earlier process or another replica started, as their agents report them.
     fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>>;

@@ -12,8 +12,12 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// `None` stands for "not found" to a `GET`, and "exists already" to a `POST`.
 async fn send(client: &kube::Client, method: Method, path: &str, body: Vec<u8>) -> Result<Option<Value>> {
     let expected = if method == Method::GET { 404 } else { 409 };
-    let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json").body(body)?;
-    match tokio::time::timeout(DEADLINE, client.request(request)).await.context("the resource API does not answer")? {
+    let request =
+        Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json").body(body)?;
+    match tokio::time::timeout(DEADLINE, client.request(request))
+        .await
+        .context("the resource API does not answer")?
+    {
         Ok(value) => Ok(Some(value)),
         Err(kube::Error::Api(status)) if status.code == expected => Ok(None),
         Err(kube::Error::Api(status)) => Err(anyhow!(status.message)),
@@ -29,7 +33,12 @@ pub async fn create(client: &kube::Client, path: &str, object: &Value) -> Result
     send(client, Method::POST, path, object.to_string().into_bytes()).await
 }
 
-pub async fn get_object(client: &kube::Client, kind: &Kind, namespace: &str, name: &str) -> Result<Option<Value>> {
+pub async fn get_object(
+    client: &kube::Client,
+    kind: &Kind,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Value>> {
     if !is_subdomain(name) {
         return Ok(None);
     }

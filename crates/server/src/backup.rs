@@ -21,7 +21,11 @@ fn folder_of(path: &Path) -> &Path {
 
 /// Works while a server runs. The file is private, and appears only when it is whole.
 pub fn back_up(data_dir: &Path, file: &Path) -> Result<()> {
-    ensure!(data_dir.join(DATABASE).exists(), "{} holds no data; name the server's folder with --data-dir", data_dir.display());
+    ensure!(
+        data_dir.join(DATABASE).exists(),
+        "{} holds no data; name the server's folder with --data-dir",
+        data_dir.display()
+    );
     let cannot_write = || format!("cannot write {}", file.display());
     let work = tempfile::tempdir_in(folder_of(file)).with_context(cannot_write)?;
     // The database first: each archive that it names was stored before.
@@ -32,7 +36,11 @@ pub fn back_up(data_dir: &Path, file: &Path) -> Result<()> {
     tar.append_path_with_name(work.path().join(DATABASE), DATABASE).with_context(cannot_write)?;
     append_files(&mut tar, data_dir, Path::new("")).with_context(cannot_write)?;
     append_note(&mut tar, END_ENTRY)?;
-    tar.into_inner()?.into_inner().map_err(|error| error.into_error()).and_then(File::sync_all).with_context(cannot_write)?;
+    tar.into_inner()?
+        .into_inner()
+        .map_err(|error| error.into_error())
+        .and_then(File::sync_all)
+        .with_context(cannot_write)?;
     draft.persist(file).map(drop).with_context(cannot_write)
 }
 
@@ -43,11 +51,16 @@ fn append_note(tar: &mut tar::Builder<impl std::io::Write>, name: &str) -> std::
     tar.append_data(&mut header, name, FORMAT.as_bytes())
 }
 
-fn append_files(tar: &mut tar::Builder<impl std::io::Write>, root: &Path, folder: &Path) -> std::io::Result<()> {
+fn append_files(
+    tar: &mut tar::Builder<impl std::io::Write>,
+    root: &Path,
+    folder: &Path,
+) -> std::io::Result<()> {
     for entry in root.join(folder).read_dir()? {
         let entry = entry?;
         let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
-        let is_passing = [DATABASE, "."].iter().any(|start| entry.file_name().to_string_lossy().starts_with(start));
+        let is_passing =
+            [DATABASE, "."].iter().any(|start| entry.file_name().to_string_lossy().starts_with(start));
         if kind.is_dir() && name.starts_with(ARCHIVES) {
             append_files(tar, root, &name)?;
         } else if kind.is_file() && !is_passing {
@@ -63,7 +76,11 @@ fn append_files(tar: &mut tar::Builder<impl std::io::Write>, root: &Path, folder
 /// Makes a new data folder. It never writes over one, and leaves nothing if the backup is damaged.
 pub async fn restore(file: &Path, data_dir: &Path) -> Result<()> {
     let is_free = data_dir.read_dir().map_or(!data_dir.exists(), |mut entries| entries.next().is_none());
-    ensure!(is_free, "{} is not empty; restore into a new folder with --data-dir, and start the server on that", data_dir.display());
+    ensure!(
+        is_free,
+        "{} is not empty; restore into a new folder with --data-dir, and start the server on that",
+        data_dir.display()
+    );
     let cannot_write = || format!("cannot write {}", data_dir.display());
     fs::create_dir_all(folder_of(data_dir)).with_context(cannot_write)?;
     let draft = tempfile::tempdir_in(folder_of(data_dir)).with_context(cannot_write)?;
@@ -77,10 +94,14 @@ fn unpack(file: &Path, folder: &Path) -> Result<()> {
     const FOREIGN: &str = "it is not a file that `meitner backup` wrote";
     let mut tar = tar::Archive::new(BufReader::new(File::open(file)?));
     let mut entries = tar.entries()?;
-    let first = entries.next().and_then(Result::ok).filter(|entry| *entry.path_bytes() == *FORMAT_ENTRY.as_bytes());
+    let first =
+        entries.next().and_then(Result::ok).filter(|entry| *entry.path_bytes() == *FORMAT_ENTRY.as_bytes());
     let mut format = String::new();
     first.context(FOREIGN)?.take(16).read_to_string(&mut format).context(FOREIGN)?;
-    ensure!(format == FORMAT, "it has format {format:?}, and this Meitner reads {FORMAT}; use a newer Meitner");
+    ensure!(
+        format == FORMAT,
+        "it has format {format:?}, and this Meitner reads {FORMAT}; use a newer Meitner"
+    );
     for entry in entries {
         let mut entry = entry.context("it is cut off or damaged")?;
         if *entry.path_bytes() == *END_ENTRY.as_bytes() {

@@ -24,7 +24,13 @@ pub struct Options {
     pub log_level: tracing::Level,
 
     /// A namespace that is a tenant without a label; repeat it, or give an empty value for none
-    #[arg(long = "tenant", value_name = "NAME", default_value = "default", value_delimiter = ',', help_heading = "Tenants")]
+    #[arg(
+        long = "tenant",
+        value_name = "NAME",
+        default_value = "default",
+        value_delimiter = ',',
+        help_heading = "Tenants"
+    )]
     pub tenants: Vec<String>,
     /// cluster: one watch per kind; namespace: one per tenant and kind
     #[arg(long, value_name = "SCOPE", default_value_t, help_heading = "Tenants")]
@@ -70,7 +76,14 @@ pub struct Options {
     #[arg(long, help_heading = "Kubernetes")]
     pub kubernetes: bool,
     /// What this replica may do; with router alone it never takes the lead
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "router,controller", requires = "kubernetes", help_heading = "Kubernetes")]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "router,controller",
+        requires = "kubernetes",
+        help_heading = "Kubernetes"
+    )]
     pub roles: Vec<Role>,
     /// The image of the sidecar in function pods
     #[arg(long, value_name = "IMAGE", default_value = concat!("meitner/agent:", env!("CARGO_PKG_VERSION")), help_heading = "Kubernetes")]
@@ -129,5 +142,7 @@ fn parse_limit(text: &str) -> Result<(Limit, Option<u64>), String> {
 
 fn parse_domain(text: &str) -> Result<String, String> {
     let domain = text.trim_matches('.').to_ascii_lowercase();
-    meitner_resources::is_subdomain(&domain).then_some(domain).ok_or_else(|| "use a DNS name, without a port".to_owned())
+    meitner_resources::is_subdomain(&domain)
+        .then_some(domain)
+        .ok_or_else(|| "use a DNS name, without a port".to_owned())
 }

@@ -32,7 +32,9 @@ pub fn server_tls(authority: &Authority) -> Result<Arc<rustls::ServerConfig>> {
     let identity = authority.issue_server(SERVER_NAME)?;
     let certificate = CertificateDer::from_pem_slice(identity.certificate.as_bytes())?;
     let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
-    Ok(Arc::new(rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?))
+    Ok(Arc::new(
+        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?,
+    ))
 }
 
 pub struct Leader {
@@ -45,38 +47,49 @@ pub struct Leader {
 impl Leader {
     pub fn new(leadership: Leadership, authority: &Authority) -> Result<Self> {
         let certificate = reqwest::Certificate::from_pem(authority.certificate().as_bytes())?;
-        Ok(Self { leadership, authority: certificate, token: authority.peer_token(), connection: Mutex::default() })
+        Ok(Self {
+            leadership,
+            authority: certificate,
+            token: authority.peer_token(),
+            connection: Mutex::default(),
+        })
     }
 
     pub fn is_from_peer(&self, headers: &HeaderMap) -> bool {
         // Comparing signatures takes the same time wherever the tokens differ.
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.token.as_bytes());
         let expected = hmac::sign(&key, self.token.as_bytes());
-        headers.get(PEER_HEADER).is_some_and(|given| hmac::verify(&key, given.as_bytes(), expected.as_ref()).is_ok())
+        headers
+            .get(PEER_HEADER)
+            .is_some_and(|given| hmac::verify(&key, given.as_bytes(), expected.as_ref()).is_ok())
     }
 
     fn request(&self, method: reqwest::Method, path: &str) -> Result<reqwest::RequestBuilder> {
         let holder = self.leadership.holder().context("no replica holds the Lease")?;
-        let address: SocketAddr = holder.rsplit('@').next().unwrap_or_default().parse().context("the Lease names no address")?;
+        let address: SocketAddr =
+            holder.rsplit('@').next().unwrap_or_default().parse().context("the Lease names no address")?;
         let mut connection = self.connection.lock();
         let client = match &*connection {
             Some((known, client)) if *known == address => client.clone(),
             _ => {
                 let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(2));
-                let client = builder.tls_certs_only([self.authority.clone()]).resolve(SERVER_NAME, address).build()?;
+                let client =
+                    builder.tls_certs_only([self.authority.clone()]).resolve(SERVER_NAME, address).build()?;
                 connection.insert((address, client)).1.clone()
             }
         };
-        Ok(client.request(method, format!("https://{SERVER_NAME}:{}{path}", address.port())).header(PEER_HEADER, &self.token))
+        Ok(client
+            .request(method, format!("https://{SERVER_NAME}:{}{path}", address.port()))
+            .header(PEER_HEADER, &self.token))
     }
 
-    /// The leader's answer to a control API `GET`, since only it knows pools, builds and when a removal is done.
+    /// The leader's answer to a `GET` of `uri` under `/v1`, since only it knows pools, builds and when a removal is done.
     /// `None` if this replica must answer.
     pub async fn forward(&self, uri: &Uri, headers: &HeaderMap) -> Option<Response> {
         if self.leadership.is_leader() || self.is_from_peer(headers) {
             return None;
         }
-        let request = self.request(reqwest::Method::GET, uri.path_and_query()?.as_str()).ok()?;
+        let request = self.request(reqwest::Method::GET, &format!("/v1{}", uri.path_and_query()?)).ok()?;
         let request = request.header(TOKEN_HEADER, headers.get(TOKEN_HEADER)?);
         let answer = tokio::time::timeout(ASK_DEADLINE, request.send()).await.ok()?.ok()?;
         Some(axum::http::Response::from(answer).map(Body::new))
@@ -94,7 +107,11 @@ impl Leader {
 }
 
 impl Peers for Leader {
-    fn ask_leader<'a>(&'a self, tenant: &'a str, request: PeerRequest) -> BoxFuture<'a, Result<PeerResponse, String>> {
+    fn ask_leader<'a>(
+        &'a self,
+        tenant: &'a str,
+        request: PeerRequest,
+    ) -> BoxFuture<'a, Result<PeerResponse, String>> {
         Box::pin(async move { self.ask(tenant, &request).await.map_err(|error| format!("{error:#}")) })
     }
 }

@@ -107,11 +107,17 @@ fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<P
     let archives = Archives::open(meitner_archives::Settings {
         folder: seams.data_dir.join(crate::backup::ARCHIVES),
         // Replicas may share the data folder, and each empties its scratch folder at start.
-        scratch: if seams.leader.is_some() { std::env::temp_dir().join("meitner") } else { seams.data_dir.join("scratch") },
+        scratch: if seams.leader.is_some() {
+            std::env::temp_dir().join("meitner")
+        } else {
+            seams.data_dir.join("scratch")
+        },
         s3: options.archive_store.clone(),
         default_limits: default_limits.clone(),
         guard: Guard {
-            own_ports: [listening.functions, listening.api, listening.admin].map(|address| address.port()).into(),
+            own_ports: [listening.functions, listening.api, listening.admin]
+                .map(|address| address.port())
+                .into(),
             own_hosts: seams.own_hosts.clone(),
         },
         client: seams.client.clone(),
@@ -173,7 +179,8 @@ fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<P
         version: meitner_protocol::Version {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             domain: options.domain.clone(),
-            router_url: (!listening.functions.ip().is_unspecified()).then(|| format!("http://{}", listening.functions)),
+            router_url: (!listening.functions.ip().is_unspecified())
+                .then(|| format!("http://{}", listening.functions)),
         },
         stopping: CancellationToken::new(),
     })
@@ -186,8 +193,11 @@ fn authentication() -> Result<Option<Arc<Authentication>>> {
     if password.is_empty() && key.is_empty() {
         return Ok(None);
     }
-    let authentication = Authentication::new(&username, &password, key.as_bytes()).map_err(anyhow::Error::msg);
-    Ok(Some(Arc::new(authentication.with_context(|| format!("the router's login needs {}", VARIABLES.join(", ")))?)))
+    let authentication =
+        Authentication::new(&username, &password, key.as_bytes()).map_err(anyhow::Error::msg);
+    Ok(Some(Arc::new(
+        authentication.with_context(|| format!("the router's login needs {}", VARIABLES.join(", ")))?,
+    )))
 }
 
 fn handler(routes: axum::Router) -> meitner_router::Handler {
@@ -208,7 +218,11 @@ async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_time
 }
 
 async fn serve_routes(listener: Listener, routes: axum::Router, stop: CancellationToken) {
-    let limits = meitner_edge::Limits { drain_timeout: SHORT_DRAIN, drain_linger: Duration::ZERO, ..Default::default() };
+    let limits = meitner_edge::Limits {
+        drain_timeout: SHORT_DRAIN,
+        drain_linger: Duration::ZERO,
+        ..Default::default()
+    };
     listener.with_limits(limits).serve(|_| TowerToHyperService::new(routes.clone()), stop.cancelled()).await;
 }
 

@@ -43,17 +43,24 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "list" => {
             let archives: Vec<StoredArchive> = control.get(&all).await?;
             if !output::structured(&flags.text("output"), &archives)? {
-                output::table(&["ID", "BYTES"], archives.into_iter().map(|it| vec![it.id, it.size.to_string()]));
+                output::table(
+                    &["ID", "BYTES"],
+                    archives.into_iter().map(|it| vec![it.id, it.size.to_string()]),
+                );
             }
         }
         "download" => {
-            let file = flags.get("output").unwrap_or_else(|| id.rsplit('/').next().unwrap_or_default().to_owned());
+            let file =
+                flags.get("output").unwrap_or_else(|| id.rsplit('/').next().unwrap_or_default().to_owned());
             save(&file, control::chunks(control.call(Method::GET, &one(&namespace, &id)).await?)).await?;
             say!("File download complete. File name: {file}");
         }
         "get-url" => {
             let archive = control.get::<Vec<StoredArchive>>(&all).await?.into_iter().find(|it| it.id == id);
-            say!("URL: {}", archive.with_context(|| format!("archive {id} in namespace {namespace} not found"))?.url);
+            say!(
+                "URL: {}",
+                archive.with_context(|| format!("archive {id} in namespace {namespace} not found"))?.url
+            );
         }
         _ => {
             control.call(Method::DELETE, &one(&namespace, &id)).await?;
@@ -79,16 +86,23 @@ pub async fn upload(control: &Control, namespace: &str, path: &Path) -> Result<S
         let bar = bar.clone();
         let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
         let frames = chunks.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)).map_ok(Frame::data);
-        Ok(Request::post("/").header(CONTENT_LENGTH, metadata.len()).body(StreamBody::new(frames).boxed_unsync())?)
+        Ok(Request::post("/")
+            .header(CONTENT_LENGTH, metadata.len())
+            .body(StreamBody::new(frames).boxed_unsync())?)
     };
-    let response = control.send(&Route::tenant(namespace, &format!("/archives?size={}", metadata.len())), request).await;
+    let response =
+        control.send(&Route::tenant(namespace, &format!("/archives?size={}", metadata.len())), request).await;
     bar.finish_and_clear();
     control::read_json(response.context("the upload failed")?).await
 }
 
 /// Writes to the file, which appears only when whole, or with `""` to standard output.
-pub async fn save(file: &str, mut chunks: impl futures::Stream<Item = std::io::Result<bytes::Bytes>> + Unpin) -> Result<()> {
-    let folder = Path::new(file).parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+pub async fn save(
+    file: &str,
+    mut chunks: impl futures::Stream<Item = std::io::Result<bytes::Bytes>> + Unpin,
+) -> Result<()> {
+    let folder =
+        Path::new(file).parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let draft = (!file.is_empty()).then(|| tempfile::NamedTempFile::new_in(folder)).transpose();
     let mut draft = draft.with_context(|| format!("cannot write {file}"))?;
     while let Some(chunk) = chunks.try_next().await.context("the download broke off")? {

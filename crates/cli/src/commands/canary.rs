@@ -23,9 +23,15 @@ object!(CanaryConfig, "canary config", |it| {
 fn settings() -> [Arg; 5] {
     [
         flags::name(),
-        number("increment-step", "Points of weight moved at each step").visible_alias("step").default_value("20"),
-        text("increment-interval", "The time between steps").aliases(["internal", "interval"]).default_value("2m"),
-        number("failure-threshold", "The percentage of failures that undoes it").visible_alias("threshold").default_value("10"),
+        number("increment-step", "Points of weight moved at each step")
+            .visible_alias("step")
+            .default_value("20"),
+        text("increment-interval", "The time between steps")
+            .aliases(["internal", "interval"])
+            .default_value("2m"),
+        number("failure-threshold", "The percentage of failures that undoes it")
+            .visible_alias("threshold")
+            .default_value("10"),
         objects::no_wait_flag(),
     ]
 }

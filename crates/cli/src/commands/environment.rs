@@ -29,7 +29,9 @@ fn settings() -> Vec<Arg> {
         text("builder", "The builder's image"),
         text("buildcmd", "The build command [default: build]"),
         number("poolsize", "How many instances wait warm").default_value("3"),
-        number("graceperiod", "Seconds that a busy instance gets to finish").visible_alias("period").default_value("360"),
+        number("graceperiod", "Seconds that a busy instance gets to finish")
+            .visible_alias("period")
+            .default_value("360"),
         text("imagepullsecret", "The Secret for pulling the images"),
         switch("keeparchive", "Hand archives to the runtime without unpacking them"),
         switch("externalnetwork", "Only has an effect in Fission with Istio"),
@@ -43,15 +45,22 @@ pub fn command() -> Command {
     group("environment", &["env"], "Runtimes that functions run in").subcommands([
         verb("create", "Add an environment", settings())
             .mut_arg("image", |image| image.required(true))
-            .arg(number("version", "1: single files; 2: archives and builds; 3: also --poolsize").default_value("3"))
+            .arg(
+                number("version", "1: single files; 2: archives and builds; 3: also --poolsize")
+                    .default_value("3"),
+            )
             .args(objects::save_flags()),
         verb("update", "Change an environment", settings()).arg(objects::no_wait_flag()),
         objects::get_command("get"),
         objects::list_command(),
         objects::delete_command().arg(switch("force", "Even if functions use it").short('f')),
         objects::wait_command(),
-        verb("pods", "List its instances", [flags::name(), text("executortype", "Only those of this executor type")])
-            .visible_aliases(["pod", "po"]),
+        verb(
+            "pods",
+            "List its instances",
+            [flags::name(), text("executortype", "Only those of this executor type")],
+        )
+        .visible_aliases(["pod", "po"]),
     ])
 }
 
@@ -59,8 +68,13 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
     let (flags, name) = (session.flags, session.flags.text("name"));
     match verb {
         "delete" if !flags.is_on("force") => {
-            let users: Vec<String> = users(session, &name).await?.iter().map(|it| it.name().to_owned()).collect();
-            ensure!(users.is_empty(), "environment '{name}' is used by {}; delete those first, or add --force", users.join(", "));
+            let users: Vec<String> =
+                users(session, &name).await?.iter().map(|it| it.name().to_owned()).collect();
+            ensure!(
+                users.is_empty(),
+                "environment '{name}' is used by {}; delete those first, or add --force",
+                users.join(", ")
+            );
             objects::delete::<Environment>(session, &name).await
         }
         "pods" => pods(session, &name).await,
@@ -83,7 +97,10 @@ fn configure(flags: Flags, environment: &mut Environment) -> Result<()> {
     if !spec.builder.image.is_empty() && spec.builder.command.is_empty() {
         spec.builder.command = "build".to_owned();
     }
-    ensure!(spec.version > 1 || !flags.given("builder"), "an environment of version 1 has no builder; use --version 3");
+    ensure!(
+        spec.version > 1 || !flags.given("builder"),
+        "an environment of version 1 has no builder; use --version 3"
+    );
     if spec.version < 3 && flags.given("poolsize") {
         warn!("--poolsize has no effect below --version 3: the pool has 3 instances");
     }
@@ -92,10 +109,17 @@ fn configure(flags: Flags, environment: &mut Environment) -> Result<()> {
     pod_resources::set(flags, &mut spec.resources)
 }
 
-fn set_variables(flags: Flags, flag: &str, container_name: &str, container: &mut Option<Value>) -> Result<()> {
+fn set_variables(
+    flags: Flags,
+    flag: &str,
+    container_name: &str,
+    container: &mut Option<Value>,
+) -> Result<()> {
     if flags.given(flag) {
-        let variables = flags.pairs(flag)?.into_iter().map(|(name, value)| json!({"name": name, "value": value}));
-        let mut changed = container.take().filter(Value::is_object).unwrap_or_else(|| json!({"name": container_name}));
+        let variables =
+            flags.pairs(flag)?.into_iter().map(|(name, value)| json!({"name": name, "value": value}));
+        let mut changed =
+            container.take().filter(Value::is_object).unwrap_or_else(|| json!({"name": container_name}));
         changed["env"] = variables.collect();
         *container = Some(changed);
     }
@@ -111,11 +135,15 @@ async fn pods(session: &Session<'_>, name: &str) -> Result<()> {
     objects::fetch::<Environment>(session, name).await?;
     let route = Route::tenant(&session.namespace().await?, "/activity");
     let activity: Activity = session.control().await?.get(&route).await?;
-    let wanted = |executor: &str| session.flags.get::<String>("executortype").is_none_or(|only| only == executor);
+    let wanted =
+        |executor: &str| session.flags.get::<String>("executortype").is_none_or(|only| only == executor);
     let mut users = users(session, name).await?;
     users.retain(|function| wanted(function.executor_type().as_str()));
     let warm = activity.pools.iter().filter(|pool| pool.environment == name && wanted("poolmgr"));
-    let loaded = activity.functions.iter().filter(|function| users.iter().any(|user| user.name() == function.name));
-    print_instances(warm.map(|pool| ("", &pool.warm)).chain(loaded.map(|it| (it.name.as_str(), &it.instances))));
+    let loaded =
+        activity.functions.iter().filter(|function| users.iter().any(|user| user.name() == function.name));
+    print_instances(
+        warm.map(|pool| ("", &pool.warm)).chain(loaded.map(|it| (it.name.as_str(), &it.instances))),
+    );
     Ok(())
 }

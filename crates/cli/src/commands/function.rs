@@ -24,17 +24,28 @@ object!(Function, "function", |it| {
 });
 
 pub fn command() -> Command {
-    let lacking = |name| verb(name, "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)]).hide(true);
+    let lacking = |name| {
+        verb(name, "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)]).hide(true)
+    };
     let [to_spec, ..] = objects::save_flags();
     group("function", &["fn"], "Functions")
         .subcommands([
-            verb("create", "Add a function", settings::of_code()).args(route::path_flags()).args(objects::save_flags()),
-            verb("update", "Change a function", settings::of_code())
-                .args([package::force_flag(), objects::no_wait_flag(), to_spec.clone().hide(true)]),
-            verb("run-container", "Add a function that is a container (needs a cluster)", settings::of_container())
-                .visible_alias("runc")
-                .mut_arg("image", |image| image.required(true))
+            verb("create", "Add a function", settings::of_code())
+                .args(route::path_flags())
                 .args(objects::save_flags()),
+            verb("update", "Change a function", settings::of_code()).args([
+                package::force_flag(),
+                objects::no_wait_flag(),
+                to_spec.clone().hide(true),
+            ]),
+            verb(
+                "run-container",
+                "Add a function that is a container (needs a cluster)",
+                settings::of_container(),
+            )
+            .visible_alias("runc")
+            .mut_arg("image", |image| image.required(true))
+            .args(objects::save_flags()),
             verb("update-container", "Change a container function", settings::of_container())
                 .visible_alias("updatec")
                 .args([objects::no_wait_flag(), to_spec.hide(true)]),
@@ -53,20 +64,28 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
     match verb {
         "create" => create(session).await,
         "update" | "update-container" if session.flags.is_on("spec") => {
-            bail!("{verb} does not take --spec: edit the function's file in ./specs, then run `meitner spec apply`")
+            bail!(
+                "{verb} does not take --spec: edit the function's file in ./specs, then run `meitner spec apply`"
+            )
         }
         "update" => update(session).await,
         "run-container" => objects::run_with("create", session, settings::set_for_container).await,
         "update-container" => {
             let change = |flags: Flags, function: &mut Function| {
-                ensure!(function.executor_type() == ExecutorType::Container, "it is not a container; use `fn update`");
+                ensure!(
+                    function.executor_type() == ExecutorType::Container,
+                    "it is not a container; use `fn update`"
+                );
                 settings::set_for_container(flags, function)
             };
             objects::update(session, change).await
         }
         "get" => {
             let function: Function = objects::fetch(session, &session.flags.text("name")).await?;
-            ensure!(function.executor_type() != ExecutorType::Container, "a container has no code to print; use `fn getmeta`");
+            ensure!(
+                function.executor_type() != ExecutorType::Container,
+                "a container has no code to print; use `fn getmeta`"
+            );
             let package: Package = objects::fetch(session, function.package_name()).await?;
             package::save(session, &package.spec.deployment).await
         }
@@ -75,14 +94,18 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "pods" => function_runs::pods(session).await,
         "describe" => function_runs::describe(session).await,
         "tools" => bail!("Meitner does not publish functions as MCP tools"),
-        "run-local" => bail!("run-local is not supported: `meitner serve` runs functions on this machine, without Docker"),
+        "run-local" => bail!(
+            "run-local is not supported: `meitner serve` runs functions on this machine, without Docker"
+        ),
         _ => objects::run::<Function>(verb, session).await,
     }
 }
 
 fn refuse_code_beside_package(flags: Flags) -> Result<()> {
     match flags.first_given(&code::INPUTS).filter(|_| flags.given("pkgname")) {
-        Some(flag) => bail!("give either --pkgname or --{flag}; `meitner pkg update` changes a package's code"),
+        Some(flag) => {
+            bail!("give either --pkgname or --{flag}; `meitner pkg update` changes a package's code")
+        }
         None => Ok(()),
     }
 }
@@ -133,7 +156,12 @@ fn route_to(flags: Flags, function: &Function) -> Result<Option<HttpTrigger>> {
     Ok(Some(route))
 }
 
-async fn store_all(session: &Session<'_>, mut package: Package, mut function: Function, route: Option<HttpTrigger>) -> Result<()> {
+async fn store_all(
+    session: &Session<'_>,
+    mut package: Package,
+    mut function: Function,
+    route: Option<HttpTrigger>,
+) -> Result<()> {
     let is_own_package = !session.flags.given("pkgname");
     if is_own_package {
         package = objects::store(session, &package).await?;

@@ -51,14 +51,21 @@ pub fn commands() -> [Command; 4] {
             .visible_alias("logs")
             .args(LOG_DATABASE_FLAGS.map(|flag| text(flag, "Not supported").hide(true))),
         verb("pods", "List its instances", [flags::name()]).visible_aliases(["pod", "po"]),
-        verb("describe", "Follow it from tenant to instance, and mark the first broken link", [flags::name(), output_format()]),
+        verb(
+            "describe",
+            "Follow it from tenant to instance, and mark the first broken link",
+            [flags::name(), output_format()],
+        ),
     ]
 }
 
 fn refuse_log_databases(flags: Flags) -> Result<()> {
-    let other_database = flags.get::<String>("dbtype").is_some_and(|it| it != "kubernetes").then_some("dbtype");
+    let other_database =
+        flags.get::<String>("dbtype").is_some_and(|it| it != "kubernetes").then_some("dbtype");
     match other_database.or(flags.first_given(&LOG_DATABASE_FLAGS)) {
-        Some(flag) => bail!("--{flag} is not supported: Meitner reads logs from the instances, not from a log database"),
+        Some(flag) => {
+            bail!("--{flag} is not supported: Meitner reads logs from the instances, not from a log database")
+        }
         None => Ok(()),
     }
 }
@@ -74,18 +81,26 @@ fn call(flags: Flags) -> Result<Call> {
         path.push(if path.contains('?') { '&' } else { '?' });
         path.push_str(&query.finish());
     }
-    let header = |header: &String| split_pair("header", header, ':').map(|(name, value)| (name, value.trim().to_owned()));
+    let header = |header: &String| {
+        split_pair("header", header, ':').map(|(name, value)| (name, value.trim().to_owned()))
+    };
     let headers = flags.all("header").iter().map(header).collect::<Result<_>>()?;
     Ok(Call { method: flags.text("method").to_ascii_uppercase(), path, headers })
 }
 
 pub async fn test(session: &Session<'_>) -> Result<()> {
     refuse_log_databases(session.flags)?;
-    let limit = if session.flags.given("timeout") { objects::duration(session.flags, "timeout")? } else { Duration::ZERO };
+    let limit = if session.flags.given("timeout") {
+        objects::duration(session.flags, "timeout")?
+    } else {
+        Duration::ZERO
+    };
     if limit.is_zero() {
         return invoke(session).await;
     }
-    tokio::time::timeout(limit, invoke(session)).await.context("the function did not answer within --timeout")?
+    tokio::time::timeout(limit, invoke(session))
+        .await
+        .context("the function did not answer within --timeout")?
 }
 
 async fn invoke(session: &Session<'_>) -> Result<()> {
@@ -93,9 +108,11 @@ async fn invoke(session: &Session<'_>) -> Result<()> {
     objects::fetch::<Function>(session, &name).await?;
     let (namespace, control) = (session.namespace().await?, session.control().await?);
     let call = encode_header(&call(flags)?);
-    let request = || Ok(Request::post("/").header(CALL_HEADER, &call).body(control::whole(flags.text("body")))?);
+    let request =
+        || Ok(Request::post("/").header(CALL_HEADER, &call).body(control::whole(flags.text("body")))?);
     let response = control.send(&Route::function(&namespace, &name, "/invoke"), request).await?;
-    let answer = response.headers().get(ANSWER_HEADER).and_then(|header| decode_header::<Answer>(header.as_bytes()));
+    let answer =
+        response.headers().get(ANSWER_HEADER).and_then(|header| decode_header::<Answer>(header.as_bytes()));
     let answer = answer.context("the server's answer lacks the function's status")?;
     if let Some(cause) = answer.cause {
         bail!("function '{name}' could not answer (status {}): {}", answer.status, printable(&cause));
@@ -112,7 +129,9 @@ async fn invoke(session: &Session<'_>) -> Result<()> {
     if answer.status < 400 {
         return Ok(());
     }
-    if let Ok(response) = control.call(Method::GET, &Route::function(&namespace, &name, "/logs?tail=30")).await {
+    if let Ok(response) =
+        control.call(Method::GET, &Route::function(&namespace, &name, "/logs?tail=30")).await
+    {
         let mut lines = control::lines(response);
         while let Ok(Some(line)) = lines.try_next().await {
             progress!("  | {}", serde_json::from_str::<LogEntry>(&line)?.text);
@@ -158,7 +177,9 @@ pub async fn pods(session: &Session<'_>) -> Result<()> {
     objects::fetch::<Function>(session, &name).await?;
     let route = Route::tenant(&session.namespace().await?, "/activity");
     let activity: Activity = session.control().await?.get(&route).await?;
-    print_instances(activity.functions.iter().filter(|it| it.name == name).map(|it| (it.name.as_str(), &it.instances)));
+    print_instances(
+        activity.functions.iter().filter(|it| it.name == name).map(|it| (it.name.as_str(), &it.instances)),
+    );
     Ok(())
 }
 

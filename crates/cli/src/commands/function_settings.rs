@@ -30,10 +30,16 @@ pub fn of_code() -> Vec<Arg> {
         text("env", "Its environment"),
         text("pkgname", "A package that exists, in place of code").visible_alias("pkg"),
         text("entrypoint", "The entry point, such as main.main").visible_alias("entry"),
-        text("executortype", "How instances are made").value_parser(["poolmgr", "newdeploy"]).default_value("poolmgr"),
-        number("specializationtimeout", "Seconds that a cold start may take").visible_alias("st").default_value("120"),
+        text("executortype", "How instances are made")
+            .value_parser(["poolmgr", "newdeploy"])
+            .default_value("poolmgr"),
+        number("specializationtimeout", "Seconds that a cold start may take")
+            .visible_alias("st")
+            .default_value("120"),
         number("concurrency", "The most instances (poolmgr)").visible_alias("con").default_value("500"),
-        number("requestsperpod", "Calls that one instance takes at a time (poolmgr)").visible_alias("rpp").default_value("1"),
+        number("requestsperpod", "Calls that one instance takes at a time (poolmgr)")
+            .visible_alias("rpp")
+            .default_value("1"),
         switch("onceonly", "Use each instance for one call (poolmgr)").visible_alias("yolo"),
         number("retainpods", "Instances that stay when idle (poolmgr)"),
         switch("streaming", "Limit silence in place of total time"),
@@ -71,7 +77,10 @@ pub fn set_for_code(flags: Flags, function: &mut Function) -> Result<()> {
     let strategy = &mut spec.invoke_strategy.execution_strategy;
     flags.set("executortype", &mut strategy.executor_type);
     flags.set("specializationtimeout", &mut strategy.specialization_timeout);
-    ensure!(flags.get::<i64>("specializationtimeout").is_none_or(|it| it >= 120), "--specializationtimeout must be 120 or more");
+    ensure!(
+        flags.get::<i64>("specializationtimeout").is_none_or(|it| it >= 120),
+        "--specializationtimeout must be 120 or more"
+    );
     set_streaming(flags, function)?;
     set_tool(flags, function)?;
     set_common(flags, function)
@@ -103,7 +112,8 @@ pub fn set_for_container(flags: Flags, function: &mut Function) -> Result<()> {
         pod["imagePullSecrets"] = json!([{"name": secret}]);
     }
     function.spec.podspec = Some(pod);
-    function.spec.invoke_strategy.execution_strategy.executor_type = ExecutorType::Container.as_str().to_owned();
+    function.spec.invoke_strategy.execution_strategy.executor_type =
+        ExecutorType::Container.as_str().to_owned();
     set_common(flags, function)
 }
 
@@ -117,7 +127,9 @@ fn set_common(flags: Flags, function: &mut Function) -> Result<()> {
     for (flag, references) in [("secret", &mut spec.secrets), ("configmap", &mut spec.configmaps)] {
         if flags.given(flag) {
             let names = flags.all(flag).into_iter().filter(|name| !name.is_empty());
-            *references = names.map(|name| ObjectRef { namespace: namespace.clone(), name, ..Default::default() }).collect();
+            *references = names
+                .map(|name| ObjectRef { namespace: namespace.clone(), name, ..Default::default() })
+                .collect();
         }
     }
     pod_resources::set(flags, &mut spec.resources)?;
@@ -151,7 +163,9 @@ fn set_scale(flags: Flags, function: &mut Function) -> Result<()> {
 fn set_streaming(flags: Flags, function: &mut Function) -> Result<()> {
     let streaming = &mut function.spec.streaming;
     if !flags.get("streaming").unwrap_or(streaming.is_some()) {
-        if let Some(flag) = flags.first_given(&["streamingprotocol", "streamingidletimeout", "streamingmaxduration"]) {
+        if let Some(flag) =
+            flags.first_given(&["streamingprotocol", "streamingidletimeout", "streamingmaxduration"])
+        {
             bail!("--{flag} needs --streaming");
         }
         *streaming = None;

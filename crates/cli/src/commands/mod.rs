@@ -21,7 +21,13 @@ pub use server::print_completion;
 use crate::session::Session;
 
 pub fn all() -> Vec<Command> {
-    let mut all = vec![tenant::command(), environment::command(), function::command(), package::command(), route::command()];
+    let mut all = vec![
+        tenant::command(),
+        environment::command(),
+        function::command(),
+        package::command(),
+        route::command(),
+    ];
     all.extend(triggers::commands());
     all.extend([canary::command(), archive::command(), spec::command()]);
     all.extend(server::commands());

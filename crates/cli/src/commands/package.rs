@@ -33,10 +33,19 @@ pub fn command() -> Command {
         verb("create", "Add a package", code::flags())
             .args([flags::name().required(false), environment().required(true)])
             .args(objects::save_flags()),
-        verb("update", "Change a package", code::flags()).args([flags::name(), environment(), force_flag(), objects::no_wait_flag()]),
+        verb("update", "Change a package", code::flags()).args([
+            flags::name(),
+            environment(),
+            force_flag(),
+            objects::no_wait_flag(),
+        ]),
         verb("info", "Show its state and build log", [flags::name(), output_format()]),
-        verb("log", "Show its build log", [flags::name(), switch("follow", "Follow the build to its end").short('f')])
-            .visible_alias("logs"),
+        verb(
+            "log",
+            "Show its build log",
+            [flags::name(), switch("follow", "Follow the build to its end").short('f')],
+        )
+        .visible_alias("logs"),
         verb("rebuild", "Build it again", [flags::name(), objects::no_wait_flag()]),
         verb("getsrc", "Save its source", to_file()),
         verb("getdeploy", "Save its deployment", to_file()),
@@ -71,7 +80,11 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         }
         "delete" if !flags.is_on("force") => {
             let users = users(session, &name).await?;
-            ensure!(users.is_empty(), "package '{name}' is used by {}; delete those first, or add --force", users.join(", "));
+            ensure!(
+                users.is_empty(),
+                "package '{name}' is used by {}; delete those first, or add --force",
+                users.join(", ")
+            );
             objects::delete::<Package>(session, &name).await
         }
         _ => objects::run::<Package>(verb, session).await,
@@ -80,7 +93,11 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
 
 async fn users(session: &Session<'_>, package: &str) -> Result<Vec<String>> {
     let functions = objects::fetch_all::<Function>(session).await?;
-    Ok(functions.iter().filter(|function| function.package_name() == package).map(|it| it.name().to_owned()).collect())
+    Ok(functions
+        .iter()
+        .filter(|function| function.package_name() == package)
+        .map(|it| it.name().to_owned())
+        .collect())
 }
 
 async fn selected(session: &Session<'_>) -> Result<Vec<Package>> {
@@ -91,7 +108,8 @@ async fn selected(session: &Session<'_>) -> Result<Vec<Package>> {
     if session.flags.is_on("orphan") {
         let functions = objects::fetch_all::<Function>(session).await?;
         let uses = |function: &Function, package: &Package| {
-            function.package_name() == package.name() && function.metadata.namespace == package.metadata.namespace
+            function.package_name() == package.name()
+                && function.metadata.namespace == package.metadata.namespace
         };
         packages.retain(|package| !functions.iter().any(|function| uses(function, package)));
     }
@@ -101,10 +119,15 @@ async fn selected(session: &Session<'_>) -> Result<Vec<Package>> {
 /// A package from the code flags, with the spec documents that must be written before it.
 pub async fn new(session: &Session<'_>, metadata: ObjectMeta) -> Result<(Package, Vec<Value>)> {
     let flags = session.flags;
-    ensure!(flags.first_given(&code::INPUTS).is_some(), "give the code with --code, --src, --deploy or --oci");
+    ensure!(
+        flags.first_given(&code::INPUTS).is_some(),
+        "give the code with --code, --src, --deploy or --oci"
+    );
     ensure!(flags.given("env"), "name its environment with --env");
     if !session.is_offline() {
-        objects::fetch::<Environment>(session, &flags.text("env")).await.context("`meitner env create` makes an environment")?;
+        objects::fetch::<Environment>(session, &flags.text("env"))
+            .await
+            .context("`meitner env create` makes an environment")?;
     }
     let code = Code::gather(session).await?;
     let mut package = Package { metadata, ..Package::default() };
@@ -160,7 +183,11 @@ pub fn refer_to(package: &Package, function: &mut Function) {
     function.spec.environment.namespace = namespace;
 }
 
-pub async fn refer_all_to(session: &Session<'_>, package: &Package, functions: &[String]) -> Result<Vec<Function>> {
+pub async fn refer_all_to(
+    session: &Session<'_>,
+    package: &Package,
+    functions: &[String],
+) -> Result<Vec<Function>> {
     let refer = |function: &mut Function| {
         refer_to(package, function);
         Ok(())
@@ -198,22 +225,33 @@ async fn log(session: &Session<'_>, name: &str) -> Result<()> {
     let mut followed = false;
     let status = loop {
         let status = objects::fetch::<Package>(session, name).await?.status;
-        if !session.flags.is_on("follow") || !matches!(status.build_status.as_str(), "" | "pending" | "running") {
+        if !session.flags.is_on("follow")
+            || !matches!(status.build_status.as_str(), "" | "pending" | "running")
+        {
             break status;
         }
         followed = followed || readiness::follow_build(session, &session.namespace().await?, name).await?;
-        ensure!(pace.pause().await || followed, "the build of package '{name}' does not start; see `meitner pkg info`");
+        ensure!(
+            pace.pause().await || followed,
+            "the build of package '{name}' does not start; see `meitner pkg info`"
+        );
     };
     if !followed {
         say!("{}", printable(status.build_log.trim_end()));
     }
-    ensure!(!session.flags.is_on("follow") || status.build_status != "failed", "the build of package '{name}' failed");
+    ensure!(
+        !session.flags.is_on("follow") || status.build_status != "failed",
+        "the build of package '{name}' failed"
+    );
     Ok(())
 }
 
 async fn rebuild(session: &Session<'_>, name: &str) -> Result<()> {
     let package: Package = objects::fetch(session, name).await?;
-    ensure!(!package.spec.source.is_empty(), "package '{name}' has no source to build; give it one with `pkg update --src`");
+    ensure!(
+        !package.spec.source.is_empty(),
+        "package '{name}' has no source to build; give it one with `pkg update --src`"
+    );
     let pending = json!({"status": {"buildstatus": "pending"}});
     session.api().await?.patch(&format!("{}/status", package.path()), &pending).await?;
     say!("package '{name}' is being built again");
@@ -234,7 +272,8 @@ pub async fn save(session: &Session<'_>, archive: &Archive) -> Result<()> {
     match url.query_pairs().find(|(key, _)| key == "id" && url.path().starts_with("/v1/archive")) {
         Some((_, id)) => {
             let route = archive::one(&session.namespace().await?, &id);
-            archive::save(&file, control::chunks(session.control().await?.call(Method::GET, &route).await?)).await
+            archive::save(&file, control::chunks(session.control().await?.call(Method::GET, &route).await?))
+                .await
         }
         None => archive::save(&file, code::download(&archive.url).await?).await,
     }

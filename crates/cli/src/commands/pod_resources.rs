@@ -17,7 +17,8 @@ pub fn flags() -> [Arg; 4] {
 
 pub fn set(flags: Flags, resources: &mut Resources) -> Result<()> {
     for (resource, unit) in [("cpu", "m"), ("memory", "Mi")] {
-        let (request, limit) = (flags.get::<i64>(&format!("min{resource}")), flags.get::<i64>(&format!("max{resource}")));
+        let (request, limit) =
+            (flags.get::<i64>(&format!("min{resource}")), flags.get::<i64>(&format!("max{resource}")));
         if let (Some(request), Some(limit)) = (request, limit) {
             ensure!(request <= limit, "--min{resource} ({request}) is above --max{resource} ({limit})");
         }
@@ -35,7 +36,8 @@ pub fn set(flags: Flags, resources: &mut Resources) -> Result<()> {
 
 /// Such as `100m..200m`, or nothing.
 pub fn range(resources: &Resources, resource: &str) -> String {
-    let amounts = [&resources.requests, &resources.limits].map(|amounts| amounts.get(resource).map(|it| it.0.as_str()));
+    let amounts =
+        [&resources.requests, &resources.limits].map(|amounts| amounts.get(resource).map(|it| it.0.as_str()));
     match amounts {
         [None, None] => String::new(),
         [request, limit] => format!("{}..{}", request.unwrap_or_default(), limit.unwrap_or_default()),

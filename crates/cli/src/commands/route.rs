@@ -72,18 +72,28 @@ pub fn command() -> Command {
             .arg(by_function().conflicts_with("name"))
             .mut_arg("name", |name| name.required(false).required_unless_present("function")),
         objects::wait_command(),
-        verb("explain", "Say which route takes a URL, or why none does", [url, text("method", "The HTTP method").default_value("GET")]),
+        verb(
+            "explain",
+            "Say which route takes a URL, or why none does",
+            [url, text("method", "The HTTP method").default_value("GET")],
+        ),
     ])
 }
 
 pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
     let flags = session.flags;
     match verb {
-        "create" if !flags.given("url") && !flags.given("prefix") => bail!("give the route a --url or a --prefix"),
+        "create" if !flags.given("url") && !flags.given("prefix") => {
+            bail!("give the route a --url or a --prefix")
+        }
         "list" if flags.given("function") => objects::print(flags, &routes_to_function(session).await?),
         "delete" if flags.given("function") => {
             let routes = routes_to_function(session).await?;
-            ensure!(!routes.is_empty() || flags.is_on("ignorenotfound"), "no route leads to function '{}'", flags.text("function"));
+            ensure!(
+                !routes.is_empty() || flags.is_on("ignorenotfound"),
+                "no route leads to function '{}'",
+                flags.text("function")
+            );
             for route in routes {
                 objects::delete::<HttpTrigger>(session, route.name()).await?;
             }
@@ -136,7 +146,11 @@ fn function_reference(functions: Vec<String>, weights: &[String]) -> Result<Func
     }
     ensure!(functions.len() == weights.len(), "give one --weight for each --function");
     let percent = |weight: &String| {
-        weight.trim().parse::<u8>().map(i64::from).with_context(|| format!("--weight {weight} is not a number from 0 to 100"))
+        weight
+            .trim()
+            .parse::<u8>()
+            .map(i64::from)
+            .with_context(|| format!("--weight {weight} is not a number from 0 to 100"))
     };
     let weights = weights.iter().map(percent).collect::<Result<Vec<_>>>()?;
     let reference = FunctionRef::by_weights(functions.into_iter().zip(weights).collect());
@@ -166,7 +180,13 @@ fn set_ingress(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
 
 fn set_route_config(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
     if !flags.given("route-provider") && trigger.spec.route_config.is_none() {
-        return match flags.first_given(&["route-host", "route-path", "route-annotation", "route-tls", "gateway"]) {
+        return match flags.first_given(&[
+            "route-host",
+            "route-path",
+            "route-annotation",
+            "route-tls",
+            "gateway",
+        ]) {
             Some(flag) => bail!("--{flag} needs --route-provider"),
             None => Ok(()),
         };
@@ -184,7 +204,8 @@ fn set_route_config(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
             let (namespace, name) = parent.split_once('/').unwrap_or(("", parent));
             GatewayParentRef { namespace: namespace.to_owned(), name: name.to_owned(), ..Default::default() }
         };
-        config.gateway.get_or_insert_default().parent_refs = flags.all("gateway").iter().map(parent).collect();
+        config.gateway.get_or_insert_default().parent_refs =
+            flags.all("gateway").iter().map(parent).collect();
     }
     Ok(())
 }

@@ -34,11 +34,25 @@ pub fn commands() -> [Command; 6] {
     ];
     [
         verb("top", "Show what functions are doing now", top),
-        group("token", &[], "Tokens for a router that asks for a login").subcommand(verb("create", "Log in", login)),
-        verb("check", "Check that the server works", [switch("pre", "Only check that the cluster can take Meitner")]),
-        verb("version", "Show the versions", [switch("client-only", "Do not ask the server"), output_format()]),
-        verb("completion", "Print a shell's completion script", [Arg::new("shell").required(true).value_parser(value_parser!(Shell))]),
-        verb("support", "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)]).hide(true),
+        group("token", &[], "Tokens for a router that asks for a login")
+            .subcommand(verb("create", "Log in", login)),
+        verb(
+            "check",
+            "Check that the server works",
+            [switch("pre", "Only check that the cluster can take Meitner")],
+        ),
+        verb(
+            "version",
+            "Show the versions",
+            [switch("client-only", "Do not ask the server"), output_format()],
+        ),
+        verb(
+            "completion",
+            "Print a shell's completion script",
+            [Arg::new("shell").required(true).value_parser(value_parser!(Shell))],
+        ),
+        verb("support", "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)])
+            .hide(true),
     ]
 }
 
@@ -70,7 +84,8 @@ async fn version(session: &Session<'_>) -> Result<()> {
             Err(error) => warn!("{error:#}"),
         }
     }
-    output::structured(if session.flags.text("output") == "json" { "json" } else { "yaml" }, &versions).map(drop)
+    output::structured(if session.flags.text("output") == "json" { "json" } else { "yaml" }, &versions)
+        .map(drop)
 }
 
 async fn check(session: &Session<'_>) -> Result<()> {
@@ -78,14 +93,22 @@ async fn check(session: &Session<'_>) -> Result<()> {
     let version: Value = api.get("/version").await?;
     say!("ok  the resource API answers ({})", version["gitVersion"].as_str().unwrap_or_default());
     if session.flags.is_on("pre") {
-        let minor: u32 = version["minor"].as_str().unwrap_or_default().trim_end_matches('+').parse().unwrap_or(0);
+        let minor: u32 =
+            version["minor"].as_str().unwrap_or_default().trim_end_matches('+').parse().unwrap_or(0);
         ensure!(minor >= 32, "Meitner needs Kubernetes 1.32 or later");
         return Ok(());
     }
     let served = found(api.get::<Value>(&format!("/apis/{API_VERSION}")).await)?.unwrap_or_default();
-    let is_served = |plural: &str| served["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == plural));
-    let missing: Vec<&str> = KINDS.iter().map(|kind| kind.plural).filter(|plural| !is_served(plural)).collect();
-    ensure!(missing.is_empty(), "the cluster has no CRDs for {}; install Meitner's chart", missing.join(", "));
+    let is_served = |plural: &str| {
+        served["resources"].as_array().is_some_and(|all| all.iter().any(|it| it["name"] == plural))
+    };
+    let missing: Vec<&str> =
+        KINDS.iter().map(|kind| kind.plural).filter(|plural| !is_served(plural)).collect();
+    ensure!(
+        missing.is_empty(),
+        "the cluster has no CRDs for {}; install Meitner's chart",
+        missing.join(", ")
+    );
     say!("ok  all {API_VERSION} kinds are served");
     let server = server_version(session).await?;
     say!("ok  Meitner {} answers", server.version);
@@ -93,8 +116,13 @@ async fn check(session: &Session<'_>) -> Result<()> {
         warn!("this CLI is version {}", env!("CARGO_PKG_VERSION"));
     }
     let tenants = super::tenant::list(session).await?;
-    let failed: Vec<&str> = tenants.iter().filter(|it| it.phase == "Failed").map(|it| it.name.as_str()).collect();
-    ensure!(failed.is_empty(), "these tenants have failed: {}; see `meitner tenant status NAME`", failed.join(", "));
+    let failed: Vec<&str> =
+        tenants.iter().filter(|it| it.phase == "Failed").map(|it| it.name.as_str()).collect();
+    ensure!(
+        failed.is_empty(),
+        "these tenants have failed: {}; see `meitner tenant status NAME`",
+        failed.join(", ")
+    );
     say!("ok  none of {} tenants has failed", tenants.len());
     Ok(())
 }
@@ -103,16 +131,21 @@ async fn log_in(session: &Session<'_>) -> Result<()> {
     let flags = session.flags;
     let router = match flags.get::<String>("router-url") {
         Some(url) => url,
-        None => server_version(session).await?.router_url.context("say where the router is, with --router-url")?,
+        None => {
+            server_version(session).await?.router_url.context("say where the router is, with --router-url")?
+        }
     };
     let url = format!("{}{}", router.trim_end_matches('/'), flags.text("authuri"));
     let credentials = json!({"username": flags.text("username"), "password": flags.text("password")});
-    let request = reqwest::Client::builder().build()?.post(&url).json(&credentials).timeout(Duration::from_secs(30));
+    let request =
+        reqwest::Client::builder().build()?.post(&url).json(&credentials).timeout(Duration::from_secs(30));
     let response = request.send().await.with_context(|| format!("cannot reach the router at {url}"))?;
     match response.status().as_u16() {
         200 | 201 => {}
         401 => bail!("the router does not know this user name and password"),
-        404 | 405 => bail!("the router has no login at {url}; it gets one when JWT_SIGNING_KEY is set for the server"),
+        404 | 405 => {
+            bail!("the router has no login at {url}; it gets one when JWT_SIGNING_KEY is set for the server")
+        }
         status => bail!("the router answered the login with status {status}"),
     }
     say!("{}", response.json::<Value>().await?["accesstoken"].as_str().context("the router sent no token")?);
@@ -124,14 +157,21 @@ type Sample = BTreeMap<(String, String), FunctionActivity>;
 async fn sample(session: &Session<'_>) -> Result<Sample> {
     let all = session.flags.is_on("all-namespaces");
     let tenants = match all {
-        true => super::tenant::list(session).await?.into_iter().map(|tenant: TenantView| tenant.name).collect(),
+        true => {
+            super::tenant::list(session).await?.into_iter().map(|tenant: TenantView| tenant.name).collect()
+        }
         false => vec![session.namespace().await?],
     };
     let mut sample = Sample::new();
     for tenant in tenants {
         let activity = session.control().await?.get::<Activity>(&Route::tenant(&tenant, "/activity")).await;
         let activity = if all { found(activity)?.unwrap_or_default() } else { activity? };
-        sample.extend(activity.functions.into_iter().map(|function| ((tenant.clone(), function.name.clone()), function)));
+        sample.extend(
+            activity
+                .functions
+                .into_iter()
+                .map(|function| ((tenant.clone(), function.name.clone()), function)),
+        );
     }
     Ok(sample)
 }
@@ -164,7 +204,17 @@ async fn top(session: &Session<'_>) -> Result<()> {
         if is_terminal {
             output::write(b"\x1b[H\x1b[2J");
         }
-        let headings = ["TENANT", "FUNCTION", "CALLS/S", "ERRORS/S", "MEAN_MS", "IN_FLIGHT", "QUEUED", "INSTANCES", "COLD_STARTS"];
+        let headings = [
+            "TENANT",
+            "FUNCTION",
+            "CALLS/S",
+            "ERRORS/S",
+            "MEAN_MS",
+            "IN_FLIGHT",
+            "QUEUED",
+            "INSTANCES",
+            "COLD_STARTS",
+        ];
         output::table(&headings, rows.into_iter().map(|(_, cells)| cells));
         before = now;
     }

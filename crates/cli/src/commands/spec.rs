@@ -30,8 +30,10 @@ const MOST_WATCHED_FILES: usize = 200_000;
 
 pub fn command() -> Command {
     let folder = || text("specdir", "The spec folder").default_value(DEFAULT_FOLDER);
-    let reading = || [folder(), text("specignore", "The file in it that lists files to skip [default: .specignore]")];
-    let conflicts = || switch("allowconflicts", "Take over objects of the same name that the folder does not own");
+    let reading =
+        || [folder(), text("specignore", "The file in it that lists files to skip [default: .specignore]")];
+    let conflicts =
+        || switch("allowconflicts", "Take over objects of the same name that the folder does not own");
     let id = || text("deployid", "The uid that marks the folder's objects").visible_alias("id");
     let apply = [
         conflicts(),
@@ -47,8 +49,11 @@ pub fn command() -> Command {
         verb("init", "Start a spec folder", [folder(), id(), text("name", "The application's name")]),
         verb("validate", "Check the folder", reading()).arg(conflicts()),
         verb("apply", "Make the server match the folder", reading()).args(apply),
-        verb("list", "List the objects that the folder owns", reading())
-            .args([id(), switch("all-namespaces", "In every namespace").short('A'), output_format()]),
+        verb("list", "List the objects that the folder owns", reading()).args([
+            id(),
+            switch("all-namespaces", "In every namespace").short('A'),
+            output_format(),
+        ]),
         verb("destroy", "Delete the objects that the folder describes and owns", reading())
             .arg(switch("force", "Also those that it no longer describes")),
     ])
@@ -72,7 +77,10 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "list" => list(session).await?,
         _ => {
             let specs = read(flags, &session.namespace().await?)?;
-            report(&meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?, false);
+            report(
+                &meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?,
+                false,
+            );
         }
     }
     Ok(())
@@ -101,7 +109,9 @@ pub fn write(flags: Flags, documents: &[Value]) -> Result<()> {
 pub fn find_package(flags: Flags, name: &str) -> Result<Package> {
     let specs = Specs::read(&folder(flags), None)?;
     let found = specs.find(Package::KIND.kind, name);
-    let found = found.with_context(|| format!("package '{name}' is not in the specs; add it with `meitner pkg create --spec`"))?;
+    let found = found.with_context(|| {
+        format!("package '{name}' is not in the specs; add it with `meitner pkg create --spec`")
+    })?;
     Ok(Package::from_json(found.value.clone())?)
 }
 
@@ -127,14 +137,22 @@ impl Uploader for Session<'_> {
 async fn apply(session: &Session<'_>) -> Result<()> {
     let flags = session.flags;
     let mut specs = read(flags, &session.namespace().await?)?;
-    if flags.text("validation") == "false" { warn_of(&specs.warnings) } else { validate(&specs)? }
+    if flags.text("validation") == "false" {
+        warn_of(&specs.warnings)
+    } else {
+        validate(&specs)?
+    }
     if flags.is_on("commitlabel") {
         for object in &mut specs.objects {
             object.value["metadata"]["labels"]["commit"] = git_state(&object.origin.file)?.into();
         }
     }
     let dry_run = flags.is_on("dry-run");
-    let options = ApplyOptions { delete: flags.is_on("delete"), allow_conflicts: flags.is_on("allowconflicts"), dry_run };
+    let options = ApplyOptions {
+        delete: flags.is_on("delete"),
+        allow_conflicts: flags.is_on("allowconflicts"),
+        dry_run,
+    };
     let outcome = meitner_specs::apply(&session.api().await?.client, &specs, &options, session).await?;
     report(&outcome, dry_run);
     if dry_run {
@@ -156,7 +174,12 @@ async fn apply(session: &Session<'_>) -> Result<()> {
 }
 
 async fn wait_for<K: Object>(session: &Session<'_>, specs: &Specs, namespace: &str) -> Result<()> {
-    for key in specs.objects.iter().map(|object| object.key()).filter(|key| key.kind == K::KIND.kind && key.namespace == namespace) {
+    for key in specs
+        .objects
+        .iter()
+        .map(|object| object.key())
+        .filter(|key| key.kind == K::KIND.kind && key.namespace == namespace)
+    {
         readiness::until_ready(session, K::KIND, K::NOUN, namespace, &key.name).await?;
     }
     Ok(())
@@ -170,7 +193,8 @@ fn report(outcome: &Outcome, dry_run: bool) {
     for kind in meitner_specs::SPEC_KINDS {
         for action in [Action::Create, Action::Update, Action::Delete] {
             let is_this = |change: &&Change| change.key.kind == kind.kind && change.action == action;
-            let names: Vec<&str> = outcome.changes.iter().filter(is_this).map(|change| change.key.name.as_str()).collect();
+            let names: Vec<&str> =
+                outcome.changes.iter().filter(is_this).map(|change| change.key.name.as_str()).collect();
             let noun = if names.len() == 1 { kind.singular() } else { kind.plural.to_owned() };
             if !names.is_empty() {
                 let would = if dry_run { "would be " } else { "" };
@@ -191,7 +215,12 @@ async fn list(session: &Session<'_>) -> Result<()> {
         }
     };
     if flags.is_on("all-namespaces") {
-        namespaces = super::tenant::list(session).await?.into_iter().map(|tenant| tenant.name).chain(namespaces).collect();
+        namespaces = super::tenant::list(session)
+            .await?
+            .into_iter()
+            .map(|tenant| tenant.name)
+            .chain(namespaces)
+            .collect();
     }
     let owned = meitner_specs::list(&session.api().await?.client, &uid, namespaces).await?;
     if !output::structured(&flags.text("output"), &owned.values().collect::<Vec<_>>())? {
@@ -242,11 +271,13 @@ fn fingerprint(root: &Path) -> u64 {
 fn git_state(file: &Path) -> Result<String> {
     let git = |arguments: &[&str]| {
         let mut git = std::process::Command::new("git");
-        let output = git.args(arguments).current_dir(file.parent().unwrap_or(Path::new("."))).output().ok()?;
+        let output =
+            git.args(arguments).current_dir(file.parent().unwrap_or(Path::new("."))).output().ok()?;
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
     };
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    let status = git(&["status", "--porcelain", "--", &name]).context("--commitlabel needs git, and specs in a repository")?;
+    let status = git(&["status", "--porcelain", "--", &name])
+        .context("--commitlabel needs git, and specs in a repository")?;
     let head = git(&["rev-parse", "--short=7", "HEAD"]).unwrap_or_default();
     Ok(match status.as_bytes() {
         [] => head.trim().to_owned(),

@@ -29,15 +29,22 @@ const PATIENCE_WITH_FAILURE: Duration = Duration::from_secs(20);
 
 pub fn command() -> Command {
     let named = |name, about| verb(name, about, [Arg::new("NAME").help("The namespace; -n works too")]);
-    let placement = ["function-namespace", "builder-namespace"].map(|flag| text(flag, "Not supported").hide(true));
-    let limits = Limit::ALL.map(|limit| text(limit.name(), "A number, `unlimited`, or `default` for the server's").value_name("N"));
+    let placement =
+        ["function-namespace", "builder-namespace"].map(|flag| text(flag, "Not supported").hide(true));
+    let limits = Limit::ALL.map(|limit| {
+        text(limit.name(), "A number, `unlimited`, or `default` for the server's").value_name("N")
+    });
     group("tenant", &[], "Namespaces whose functions run").subcommands([
-        named("enable", "Make a namespace a tenant, creating it if need be").args(placement).arg(no_wait_flag()),
+        named("enable", "Make a namespace a tenant, creating it if need be")
+            .args(placement)
+            .arg(no_wait_flag()),
         named("disable", "Stop all that runs for it; its objects stay")
             .args([switch("force", "Not needed: nothing is deleted").hide(true), no_wait_flag()]),
         named("status", "Show its state, and its use beside its limits").arg(output_format()),
         verb("list", "List the tenants", [output_format()]),
-        named("set", "Change its limits").args(limits).arg(text("hosts", "The hosts that it owns, with commas; `default` for none")),
+        named("set", "Change its limits")
+            .args(limits)
+            .arg(text("hosts", "The hosts that it owns, with commas; `default` for none")),
         named("kubeconfig", "Print credentials for this namespace alone (one machine)")
             .arg(switch("revoke", "Revoke all that were printed before instead")),
     ])
@@ -49,12 +56,18 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         return print_list(&flags.text("output"), &list(session).await?);
     }
     let name = flags.get::<String>("NAME").or(flags.get("namespace")).context("name the tenant")?;
-    ensure!(flags.get::<String>("namespace").is_none_or(|other| other == name), "NAME and -n differ; give one of them");
+    ensure!(
+        flags.get::<String>("namespace").is_none_or(|other| other == name),
+        "NAME and -n differ; give one of them"
+    );
     check_label(&name).map_err(anyhow::Error::msg)?;
     match verb {
         "enable" => enable(session, &name).await,
         "disable" => disable(session, &name).await,
-        "status" => print_status(&flags.text("output"), &session.control().await?.get(&Route::tenant(&name, "")).await?),
+        "status" => print_status(
+            &flags.text("output"),
+            &session.control().await?.get(&Route::tenant(&name, "")).await?,
+        ),
         "set" => set(session, &name).await,
         _ => kubeconfig(session, &name).await,
     }
@@ -80,19 +93,30 @@ async fn view(session: &Session<'_>, name: &str) -> Result<Option<TenantView>> {
 
 async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
     let (flags, api) = (session.flags, session.api().await?);
-    if let Some(flag) = flags.first_given(&["function-namespace", "builder-namespace"]).filter(|flag| flags.text(flag) != name) {
+    if let Some(flag) = flags
+        .first_given(&["function-namespace", "builder-namespace"])
+        .filter(|flag| flags.text(flag) != name)
+    {
         bail!("--{flag} is not supported: a tenant's instances run in its own namespace");
     }
-    ensure!(!name.starts_with("kube-") && name != flags.text("meitner-namespace"), "namespace {name} is reserved; choose another name");
+    ensure!(
+        !name.starts_with("kube-") && name != flags.text("meitner-namespace"),
+        "namespace {name} is reserved; choose another name"
+    );
     let labelled = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {MANAGED_LABEL: "true"}}});
     let namespace = match found(api.patch(&namespace_path(name), &labelled).await)? {
         Some(namespace) => namespace,
         None => match api.send(Method::POST, "/api/v1/namespaces", Some(&labelled)).await {
-            Err(error) if refusal_code(&error) == Some(409) => api.patch(&namespace_path(name), &labelled).await?,
+            Err(error) if refusal_code(&error) == Some(409) => {
+                api.patch(&namespace_path(name), &labelled).await?
+            }
             created => created?,
         },
     };
-    ensure!(namespace["metadata"]["deletionTimestamp"].is_null(), "namespace {name} is being deleted; try again when it is gone");
+    ensure!(
+        namespace["metadata"]["deletionTimestamp"].is_null(),
+        "namespace {name} is being deleted; try again when it is gone"
+    );
     if flags.is_on("no-wait") {
         say!("namespace '{name}' labelled");
         return Ok(());
@@ -107,7 +131,9 @@ async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
         }
         if phase == "Failed" && pace.elapsed() > PATIENCE_WITH_FAILURE || !pace.pause().await {
             let subscribers = tenant.iter().flat_map(|tenant| &tenant.subscribers);
-            let errors: String = subscribers.filter_map(|it| Some(format!("\n  {}: {}", it.name, it.error.as_ref()?))).collect();
+            let errors: String = subscribers
+                .filter_map(|it| Some(format!("\n  {}: {}", it.name, it.error.as_ref()?)))
+                .collect();
             bail!("tenant '{name}' is {phase}; the server keeps trying{}", printable(&errors));
         }
     }
@@ -119,7 +145,8 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
     let exists = found(api.patch(&namespace_path(name), &unlabelled).await)?.is_some();
     let declarations = found(api.list::<FissionTenant>(&FissionTenant::KIND, "").await)?.unwrap_or_default();
     for declaration in declarations.iter().filter(|declaration| declaration.spec.namespace == name) {
-        let path = api::object(&FissionTenant::KIND, "", declaration.metadata.name.as_deref().unwrap_or_default());
+        let path =
+            api::object(&FissionTenant::KIND, "", declaration.metadata.name.as_deref().unwrap_or_default());
         found(api.delete(&path).await)?;
     }
     if !exists {
@@ -139,7 +166,11 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
             !tenant.sources.iter().any(|source| source == meitner_protocol::SOURCE_FLAG),
             "namespace {name} stays a tenant because the server's --tenant flag lists it; start the server without that"
         );
-        ensure!(pace.pause().await, "tenant '{name}' is still {}; see `meitner tenant status {name}`", tenant.phase);
+        ensure!(
+            pace.pause().await,
+            "tenant '{name}' is still {}; see `meitner tenant status {name}`",
+            tenant.phase
+        );
     }
     say!("tenant '{name}' is disabled");
     Ok(())
@@ -148,7 +179,12 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
 async fn set(session: &Session<'_>, name: &str) -> Result<()> {
     let mut annotations = Map::new();
     let mut expected = Vec::new();
-    let given = |flag| session.flags.get::<String>(flag).map(|value| Some(value).filter(|it| !it.eq_ignore_ascii_case("default")));
+    let given = |flag| {
+        session
+            .flags
+            .get::<String>(flag)
+            .map(|value| Some(value).filter(|it| !it.eq_ignore_ascii_case("default")))
+    };
     for limit in Limit::ALL {
         let Some(value) = given(limit.name()) else { continue };
         if let Some(value) = &value {
@@ -161,9 +197,15 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
         annotations.insert(HOSTS_ANNOTATION.to_owned(), hosts.into());
     }
     ensure!(!annotations.is_empty(), "give a limit to change, such as --max-instances 20");
-    session.api().await?.patch(&namespace_path(name), &json!({"metadata": {"annotations": annotations}})).await?;
+    session
+        .api()
+        .await?
+        .patch(&namespace_path(name), &json!({"metadata": {"annotations": annotations}}))
+        .await?;
     let in_force = |tenant: TenantView| {
-        expected.iter().all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
+        expected
+            .iter()
+            .all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
     };
     let mut pace = Pace::new(LONGEST_WAIT);
     while !view(session, name).await?.is_none_or(in_force) {
@@ -188,7 +230,12 @@ fn print_list(format: &str, tenants: &[TenantView]) -> Result<()> {
     if !output::structured(format, &tenants)? {
         let row = |tenant: &TenantView| {
             let error = tenant.subscribers.iter().find_map(|subscriber| subscriber.error.clone());
-            vec![tenant.name.clone(), tenant.phase.clone(), tenant.sources.join(","), error.unwrap_or_default()]
+            vec![
+                tenant.name.clone(),
+                tenant.phase.clone(),
+                tenant.sources.join(","),
+                error.unwrap_or_default(),
+            ]
         };
         output::table(&["NAME", "PHASE", "SOURCE", "ERROR"], tenants.iter().map(row));
     }
@@ -201,15 +248,26 @@ fn print_status(format: &str, tenant: &TenantView) -> Result<()> {
     }
     say!("Tenant {} is {} ({})", tenant.name, tenant.phase, tenant.sources.join(", "));
     say!("Hosts: {}\n", printable(&tenant.hosts.join(", ")));
-    let subscribers = tenant.subscribers.iter().map(|it| vec![it.name.clone(), it.state.clone(), it.error.clone().unwrap_or_default()]);
+    let subscribers = tenant
+        .subscribers
+        .iter()
+        .map(|it| vec![it.name.clone(), it.state.clone(), it.error.clone().unwrap_or_default()]);
     output::table(&["SUBSCRIBER", "STATE", "ERROR"], subscribers);
     say!("");
     let max = |max: Option<u64>| max.map_or("unlimited".to_owned(), |max| max.to_string());
-    output::table(&["LIMIT", "USED", "MAX"], tenant.limits.iter().map(|it| vec![it.name.clone(), it.used.to_string(), max(it.max)]));
+    output::table(
+        &["LIMIT", "USED", "MAX"],
+        tenant.limits.iter().map(|it| vec![it.name.clone(), it.used.to_string(), max(it.max)]),
+    );
     tenant.problems.iter().for_each(|problem| say!("! {}", printable(problem)));
     say!("");
-    let took = |seconds: Option<f64>| seconds.map(|seconds| format!("{:.1} ms", seconds * 1000.0)).unwrap_or_default();
-    let events = tenant.events.iter().map(|it| vec![format!("{:.0}", it.time), it.text.clone(), took(it.took_seconds)]);
+    let took = |seconds: Option<f64>| {
+        seconds.map(|seconds| format!("{:.1} ms", seconds * 1000.0)).unwrap_or_default()
+    };
+    let events = tenant
+        .events
+        .iter()
+        .map(|it| vec![format!("{:.0}", it.time), it.text.clone(), took(it.took_seconds)]);
     output::table(&["TIME", "EVENT", "TOOK"], events);
     Ok(())
 }

@@ -53,7 +53,11 @@ fn trigger_verbs(settings: Vec<Arg>, required: &[&'static str]) -> [Command; 6] 
 }
 
 pub fn commands() -> [Command; 3] {
-    let timer = vec![cron_flag(), text("method", "The HTTP method [default: POST]"), text("subpath", "The path [default: /]")];
+    let timer = vec![
+        cron_flag(),
+        text("method", "The HTTP method [default: POST]"),
+        text("subpath", "The path [default: /]"),
+    ];
     let schedule = [cron_flag().required(true), number("round", "How many times to show").default_value("1")];
     let watch = vec![
         text("type", "pod, service, replicationcontroller or job").default_value("pod"),
@@ -77,7 +81,9 @@ pub fn commands() -> [Command; 3] {
     [
         group("timetrigger", &["tt", "timer"], "Calls on a schedule")
             .subcommands(trigger_verbs(timer, &["cron"]))
-            .subcommand(verb("showschedule", "Show when a schedule fires next", schedule).visible_alias("show")),
+            .subcommand(
+                verb("showschedule", "Show when a schedule fires next", schedule).visible_alias("show"),
+            ),
         group("watch", &["w"], "Calls when Kubernetes objects change").subcommands(trigger_verbs(watch, &[])),
         group("mqtrigger", &["mqt"], "Message-queue triggers: stored, but not acted on")
             .subcommands(trigger_verbs(queue, &["topic"])),
@@ -123,7 +129,8 @@ pub async fn run_watch(verb: &str, session: &Session<'_>) -> Result<()> {
         trigger.spec.namespace = trigger.metadata.namespace.clone().unwrap_or_default();
         if let Some(selector) = flags.get::<String>("selector") {
             let pairs = selector.split(',').filter(|pair| !pair.is_empty());
-            trigger.spec.label_selector = pairs.map(|pair| split_pair("selector", pair, '=')).collect::<Result<_>>()?;
+            trigger.spec.label_selector =
+                pairs.map(|pair| split_pair("selector", pair, '=')).collect::<Result<_>>()?;
         }
         Ok(())
     };

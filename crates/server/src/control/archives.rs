@@ -26,7 +26,12 @@ fn id(allowed: &Allowed) -> Result<ArchiveId, ArchiveError> {
 }
 
 fn view(stored: Stored) -> StoredArchive {
-    StoredArchive { id: stored.id.to_string(), url: stored.id.url(), sha256: stored.sha256, size: stored.size }
+    StoredArchive {
+        id: stored.id.to_string(),
+        url: stored.id.url(),
+        sha256: stored.sha256,
+        size: stored.size,
+    }
 }
 
 pub async fn list(allowed: Allowed) -> Answer<Vec<StoredArchive>> {
@@ -53,6 +58,7 @@ pub async fn delete(allowed: Allowed) -> Result<(), Failure> {
 
 pub async fn build_log(allowed: Allowed) -> Result<Response, Failure> {
     let tenant = allowed.tenant()?;
-    let lines = meitner_builder::live_log(&tenant, &allowed.name).ok_or_else(|| Failure::not_found("no build is running"))?;
+    let lines = meitner_builder::live_log(&tenant, &allowed.name)
+        .ok_or_else(|| Failure::not_found("no build is running"))?;
     Ok((OPAQUE, allowed.lines(tenant, lines)).into_response())
 }

@@ -11,14 +11,15 @@ use axum::{
 };
 use futures::StreamExt;
 use meitner_executor::Workloads;
-use meitner_protocol::{ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header};
+use meitner_protocol::{
+    ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header,
+};
 use meitner_resources::{Function, Package};
 use meitner_router::TenantRouter;
 use meitner_runtime::LogQuery;
 use serde::Deserialize;
 
 use super::{Answer, Failure, access::Allowed};
-use crate::api;
 
 const MOST_LOG_LINES: usize = 10_000;
 /// A header must hold it, also on its way through an API server.
@@ -38,28 +39,33 @@ pub async fn prepare(allowed: Allowed, Query(wanted): Query<Generation>) -> Answ
     let tenant = allowed.tenant()?;
     let workloads = allowed.platform.executor.workloads(&tenant);
     if let Some(version) = package_version(&allowed).await? {
-        wait_until(async || has_package(&workloads, &allowed.name, wanted.generation, version).await).await;
+        wait_until(|| has_package(&workloads, &allowed.name, wanted.generation, version)).await;
     }
     let problem = workloads.prepare(&allowed.name, wanted.generation).await.err();
-    Ok(Json(Prepared { problem: problem.map(|problem| ProblemView { reason: problem.reason, message: problem.message }) }))
+    Ok(Json(Prepared {
+        problem: problem.map(|problem| ProblemView { reason: problem.reason, message: problem.message }),
+    }))
 }
 
 /// The Function and its Package come by different watches, so one's generation says nothing of the other.
 async fn package_version(allowed: &Allowed) -> Result<Option<u64>, Failure> {
-    let get = async |kind, name: &str| api::get_object(&allowed.platform.client, kind, &allowed.namespace, name).await;
-    let function = get(&Function::KIND, &allowed.name).await?.unwrap_or_default();
+    let function = allowed.get(&Function::KIND, &allowed.name).await?.unwrap_or_default();
     let name = function["spec"]["package"]["packageref"]["name"].as_str().unwrap_or_default();
-    Ok(get(&Package::KIND, name).await?.and_then(|package| package["metadata"]["resourceVersion"].as_str()?.parse().ok()))
+    Ok(allowed
+        .get(&Package::KIND, name)
+        .await?
+        .and_then(|package| package["metadata"]["resourceVersion"].as_str()?.parse().ok()))
 }
 
 async fn has_package(workloads: &Workloads, function: &str, generation: i64, version: u64) -> bool {
     workloads.function(function).await.is_some_and(|seen| {
         let seen_version = seen.package_resource_version.and_then(|it| it.parse::<u64>().ok());
-        seen.observed_generation >= generation && seen_version.map_or(seen.problem.is_some(), |seen| seen >= version)
+        seen.observed_generation >= generation
+            && seen_version.map_or(seen.problem.is_some(), |seen| seen >= version)
     })
 }
 
-async fn wait_until(holds: impl AsyncFn() -> bool) {
+async fn wait_until<F: Future<Output = bool>>(holds: impl Fn() -> F) {
     let started = tokio::time::Instant::now();
     while !holds().await && started.elapsed() < LONGEST_LAG {
         tokio::time::sleep(Duration::from_millis(1) + started.elapsed() / 8).await;
@@ -69,7 +75,9 @@ async fn wait_until(holds: impl AsyncFn() -> bool) {
 pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failure> {
     let router = TenantRouter::of(&allowed.tenant()?);
     let call = outer.headers().get(CALL_HEADER).and_then(|call| decode_header::<Call>(call.as_bytes()));
-    let call = call.ok_or_else(|| Failure::bad_request(format!("the header {CALL_HEADER} is missing or cannot be read")))?;
+    let call = call.ok_or_else(|| {
+        Failure::bad_request(format!("the header {CALL_HEADER} is missing or cannot be read"))
+    })?;
     let mut request = Request::builder().method(call.method.as_str());
     for (name, value) in call.headers.iter().filter(|(name, _)| !is_framing(name)) {
         request = request.header(name, value);
@@ -77,27 +85,36 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
     if let Some(length) = outer.headers().get(header::CONTENT_LENGTH) {
         request = request.header(header::CONTENT_LENGTH, length);
     }
-    let request = request.body(outer.into_body()).map_err(|error| Failure::bad_request(format!("the call is not valid: {error}")))?;
+    let request = request
+        .body(outer.into_body())
+        .map_err(|error| Failure::bad_request(format!("the call is not valid: {error}")))?;
     if !router.has_function(&allowed.name) {
-        let (client, name) = (&allowed.platform.client, &allowed.name);
-        let stored = api::get_object(client, &Function::KIND, &allowed.namespace, name).await?;
+        let name = &allowed.name;
+        let stored = allowed.get(&Function::KIND, name).await?;
         stored.ok_or_else(|| Failure::not_found(format!("function {name:?} not found")))?;
-        wait_until(async || router.has_function(name)).await;
+        wait_until(|| std::future::ready(router.has_function(name))).await;
     }
     let (head, body) = router.invoke(&allowed.name, &call.path, request).await.into_parts();
-    let cause = head.extensions.get::<meitner_router::Failure>().map(|failure| {
-        failure.cause[..failure.cause.floor_char_boundary(LONGEST_CAUSE)].to_owned()
-    });
-    let answer = meitner_protocol::Answer { status: head.status.as_u16(), headers: as_text(&head.headers), cause };
+    let cause = head
+        .extensions
+        .get::<meitner_router::Failure>()
+        .map(|failure| failure.cause[..failure.cause.floor_char_boundary(LONGEST_CAUSE)].to_owned());
+    let answer =
+        meitner_protocol::Answer { status: head.status.as_u16(), headers: as_text(&head.headers), cause };
     Ok((OPAQUE, [(ANSWER_HEADER, encode_header(&answer))], Body::new(body)).into_response())
 }
 
 fn is_framing(name: &str) -> bool {
-    ["content-length", "transfer-encoding", "upgrade"].iter().any(|framing| name.eq_ignore_ascii_case(framing))
+    ["content-length", "transfer-encoding", "upgrade"]
+        .iter()
+        .any(|framing| name.eq_ignore_ascii_case(framing))
 }
 
 fn as_text(headers: &HeaderMap) -> Vec<(String, String)> {
-    headers.iter().map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())).collect()
+    headers
+        .iter()
+        .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned()))
+        .collect()
 }
 
 #[derive(Deserialize)]
@@ -110,11 +127,19 @@ pub struct Lines {
 
 pub async fn logs(allowed: Allowed, Query(lines): Query<Lines>) -> Result<Response, Failure> {
     let tenant = allowed.tenant()?;
-    meitner_resources::is_subdomain(&allowed.name).then_some(()).ok_or_else(|| Failure::bad_request("that is no function's name"))?;
-    let query = LogQuery { function: allowed.name.clone(), tail: lines.tail.min(MOST_LOG_LINES), follow: lines.follow };
+    meitner_resources::is_subdomain(&allowed.name)
+        .then_some(())
+        .ok_or_else(|| Failure::bad_request("that is no function's name"))?;
+    let query = LogQuery {
+        function: allowed.name.clone(),
+        tail: lines.tail.min(MOST_LOG_LINES),
+        follow: lines.follow,
+    };
     let lines = allowed.platform.executor.workloads(&tenant).logs(query).await;
-    let lines = lines.map_err(|problem| Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem))?.map(|line| {
-        serde_json::to_string(&LogEntry { time: line.time, instance: line.instance, text: line.text }).unwrap_or_default()
-    });
+    let lines =
+        lines.map_err(|problem| Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem))?.map(|line| {
+            serde_json::to_string(&LogEntry { time: line.time, instance: line.instance, text: line.text })
+                .unwrap_or_default()
+        });
     Ok((OPAQUE, allowed.lines(tenant, lines)).into_response())
 }

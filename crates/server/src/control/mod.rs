@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{OriginalUri, Path, Request, State},
+    extract::{Path, Request, State},
     http::{HeaderMap, StatusCode},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
@@ -35,7 +35,10 @@ pub fn routes(platform: Arc<Platform>) -> Router {
     let control = known_to_the_leader
         .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())))
         .route("/explain", get(tenants::explain))
-        .route("/tenants/{tenant}/credentials", post(tenants::issue_credentials).delete(tenants::revoke_credentials))
+        .route(
+            "/tenants/{tenant}/credentials",
+            post(tenants::issue_credentials).delete(tenants::revoke_credentials),
+        )
         .route("/tenants/{tenant}/functions/{name}/prepare", post(functions::prepare))
         .route("/tenants/{tenant}/functions/{name}/invoke", post(functions::invoke))
         .route("/tenants/{tenant}/archives", get(archives::list).post(archives::upload))
@@ -48,16 +51,21 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .with_state(platform)
 }
 
-async fn ask_the_leader(State(platform): Shared, OriginalUri(uri): OriginalUri, request: Request, next: Next) -> Response {
+async fn ask_the_leader(State(platform): Shared, request: Request, next: Next) -> Response {
     if let Some(leader) = &platform.leader
-        && let Some(answer) = leader.forward(&uri, request.headers()).await
+        && let Some(answer) = leader.forward(request.uri(), request.headers()).await
     {
         return answer;
     }
     next.run(request).await
 }
 
-async fn answer_peer(State(platform): Shared, Path(tenant): Path<String>, headers: HeaderMap, body: bytes::Bytes) -> Answer<PeerResponse> {
+async fn answer_peer(
+    State(platform): Shared,
+    Path(tenant): Path<String>,
+    headers: HeaderMap,
+    body: bytes::Bytes,
+) -> Answer<PeerResponse> {
     if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(&headers)) {
         return Err(Failure::unauthorized());
     }

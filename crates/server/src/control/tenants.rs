@@ -8,7 +8,8 @@ use axum::{
 use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
 use meitner_limits::TenantLimits;
 use meitner_protocol::{
-    Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity, SubscriberView, TenantView,
+    Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity,
+    SubscriberView, TenantView,
 };
 use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
@@ -38,7 +39,11 @@ fn view(platform: &Platform, record: Record) -> TenantView {
     };
     let event = |it: meitner_tenancy::LifecycleEvent| EventView {
         time: it.at,
-        text: if it.message.is_empty() { it.phase.to_string() } else { format!("{}: {}", it.phase, it.message) },
+        text: if it.message.is_empty() {
+            it.phase.to_string()
+        } else {
+            format!("{}: {}", it.phase, it.message)
+        },
         took_seconds: (it.duration_micros > 0).then_some(it.duration_micros as f64 / 1e6),
     };
     let mut view = TenantView {
@@ -54,7 +59,11 @@ fn view(platform: &Platform, record: Record) -> TenantView {
     };
     if let Some(tenant) = platform.tenancy.tenant(&view.name) {
         let status = TenantLimits::of(&tenant, &platform.default_limits).status();
-        view.limits = status.limits.iter().map(|it| LimitView { name: it.limit.name().to_owned(), used: it.used, max: it.max }).collect();
+        view.limits = status
+            .limits
+            .iter()
+            .map(|it| LimitView { name: it.limit.name().to_owned(), used: it.used, max: it.max })
+            .collect();
         view.hosts.extend(status.hosts);
         view.problems = status.problems;
     }
@@ -63,7 +72,8 @@ fn view(platform: &Platform, record: Record) -> TenantView {
 
 pub async fn activity(allowed: Allowed) -> Answer<Activity> {
     let tenant = allowed.tenant()?;
-    let (workloads, traffic) = (allowed.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
+    let (workloads, traffic) =
+        (allowed.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
     let pool = |pool: meitner_executor::PoolSnapshot| PoolActivity {
         environment: pool.environment,
         warm: instances(pool.warm),
@@ -71,13 +81,24 @@ pub async fn activity(allowed: Allowed) -> Answer<Activity> {
         problem: pool.problem.map(|problem| problem.message),
     };
     Ok(Json(Activity {
-        functions: workloads.functions().await.into_iter().map(|function| function_activity(function, &traffic)).collect(),
+        functions: workloads
+            .functions()
+            .await
+            .into_iter()
+            .map(|function| function_activity(function, &traffic))
+            .collect(),
         pools: workloads.pools().await.into_iter().map(pool).collect(),
     }))
 }
 
 fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionActivity {
-    let calls = || traffic.series.iter().filter(|series| series.function == function.name).flat_map(|series| &series.calls);
+    let calls = || {
+        traffic
+            .series
+            .iter()
+            .filter(|series| series.function == function.name)
+            .flat_map(|series| &series.calls)
+    };
     FunctionActivity {
         calls: calls().map(|calls| calls.count).sum(),
         errors: calls().filter(|calls| calls.code >= 400).map(|calls| calls.count).sum(),
@@ -106,16 +127,27 @@ pub struct Question {
     url: String,
 }
 
-pub async fn explain(State(platform): Shared, caller: Caller, Query(question): Query<Question>) -> Answer<Explanation> {
-    let method = Method::from_bytes(question.method.as_bytes()).map_err(|_| Failure::bad_request("that is no HTTP method"))?;
+pub async fn explain(
+    State(platform): Shared,
+    caller: Caller,
+    Query(question): Query<Question>,
+) -> Answer<Explanation> {
+    let method = Method::from_bytes(question.method.as_bytes())
+        .map_err(|_| Failure::bad_request("that is no HTTP method"))?;
     let url = match question.url {
         path if path.starts_with('/') => format!("http://localhost{path}"),
         url if url.contains("://") => url,
         bare => format!("http://{bare}"),
     };
-    let url: Uri = url.parse().map_err(|error| Failure::bad_request(format!("cannot read the URL: {error}")))?;
+    let url: Uri =
+        url.parse().map_err(|error| Failure::bad_request(format!("cannot read the URL: {error}")))?;
     let viewer = match &caller {
-        Caller::Tenant(own) => Some(platform.tenancy.tenant(own).ok_or_else(|| Failure::not_found(meitner_protocol::not_a_tenant(own)))?),
+        Caller::Tenant(own) => Some(
+            platform
+                .tenancy
+                .tenant(own)
+                .ok_or_else(|| Failure::not_found(meitner_protocol::not_a_tenant(own)))?,
+        ),
         _ => None,
     };
     let host = url.authority().map_or("", |authority| authority.as_str());
@@ -128,7 +160,11 @@ pub async fn explain(State(platform): Shared, caller: Caller, Query(question): Q
     for miss in &explanation.near_misses {
         let host = if miss.host.is_empty() { "any host" } else { &miss.host };
         let verdict = if miss.admitted { String::new() } else { format!(": {}", miss.message) };
-        lines.push(format!("Route {} fits the path too, for {} at {host}{verdict}", miss.name, miss.methods.join(",")));
+        lines.push(format!(
+            "Route {} fits the path too, for {} at {host}{verdict}",
+            miss.name,
+            miss.methods.join(",")
+        ));
     }
     Ok(Json(Explanation { matched: explanation.route.is_some(), lines }))
 }

@@ -11,15 +11,18 @@ use crate::serve::Platform;
 
 const TENANTS: Family = gauge("meitner_tenants", "Tenants by phase.");
 const TASKS: Family = gauge("meitner_tasks", "Tasks that belong to tenants or to their manager.");
-const RUNTIME_TASKS: Family = gauge("meitner_runtime_tasks", "All tasks of the process, connections included.");
+const RUNTIME_TASKS: Family =
+    gauge("meitner_runtime_tasks", "All tasks of the process, connections included.");
 const WATCHES: Family = gauge("meitner_watches", "Watches on the resource API.");
 const LEADER: Family = gauge("meitner_leader", "Whether this replica provisions.");
-const SUBSCRIBER_RETRIES: Family = counter("meitner_subscriber_retries_total", "Failed attempts at onboarding.");
+const SUBSCRIBER_RETRIES: Family =
+    counter("meitner_subscriber_retries_total", "Failed attempts at onboarding.");
 const WATCH_RETRIES: Family = counter("meitner_watch_retries_total", "Failed lists and watches.");
 const IN_FLIGHT: Family = gauge("meitner_requests_in_flight", "Calls that are queued or running.");
 const QUEUED: Family = gauge("meitner_queue_depth", "Calls that wait for an instance.");
 const INSTANCES: Family = gauge("meitner_instances", "Instances, warm ones included.");
-const FAILURES: Family = counter("fission_invocation_failures_total", "Calls that the platform had to answer.");
+const FAILURES: Family =
+    counter("fission_invocation_failures_total", "Calls that the platform had to answer.");
 const CALLS: Family = counter("fission_function_calls_total", "Calls of functions.");
 const ERRORS: Family = counter("fission_function_errors_total", "Calls with a status of 400 or more.");
 const LATENCY: Family = histogram("fission_function_overhead_seconds", "Time to the response's headers.");
@@ -69,20 +72,41 @@ async fn add_tenant(out: &mut Exposition, platform: &Platform, tenant: &Tenant, 
         out.add(COLD_STARTS, &labels, function.cold_starts as f64);
         out.add(COLD_START_ERRORS, &labels, function.cold_start_errors as f64);
         let bounds = &meitner_executor::Histogram::BOUNDS;
-        out.observe(RUNNING, &labels, &Distribution { bounds, buckets: &running.buckets, count: running.count, sum: running.sum });
+        out.observe(
+            RUNNING,
+            &labels,
+            &Distribution { bounds, buckets: &running.buckets, count: running.count, sum: running.sum },
+        );
     }
     let traffic = TenantRouter::of(tenant).metrics();
     for failure in &traffic.failures {
-        out.add(FAILURES, &[namespace, ("component", &failure.component), ("reason", &failure.reason)], failure.count as f64);
+        out.add(
+            FAILURES,
+            &[namespace, ("component", &failure.component), ("reason", &failure.reason)],
+            failure.count as f64,
+        );
     }
-    for (series, calls) in traffic.series.iter().flat_map(|series| series.calls.iter().map(move |calls| (series, calls))) {
+    for (series, calls) in
+        traffic.series.iter().flat_map(|series| series.calls.iter().map(move |calls| (series, calls)))
+    {
         let code = calls.code.to_string();
-        let labels = [namespace, ("function_name", &series.function), ("path", &series.path), ("method", &calls.method), ("code", &code)];
+        let labels = [
+            namespace,
+            ("function_name", &series.function),
+            ("path", &series.path),
+            ("method", &calls.method),
+            ("code", &code),
+        ];
         out.add(CALLS, &labels, calls.count as f64);
         if calls.code >= 400 {
             out.add(ERRORS, &labels, calls.count as f64);
         }
-        let latency = Distribution { bounds: &LATENCY_BOUNDS, buckets: &calls.buckets, count: calls.count, sum: calls.seconds };
+        let latency = Distribution {
+            bounds: &LATENCY_BOUNDS,
+            buckets: &calls.buckets,
+            count: calls.count,
+            sum: calls.seconds,
+        };
         out.observe(LATENCY, &labels, &latency);
     }
 }

@@ -46,7 +46,8 @@ struct Sample {
 impl Exposition {
     fn sample(&mut self, family: Family, labels: Labels) -> &mut Sample {
         let escaped = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-        let labels: Vec<String> = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
+        let labels: Vec<String> =
+            labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))).collect();
         self.0.entry(family).or_default().entry(labels.join(",")).or_default()
     }
 
@@ -59,7 +60,9 @@ impl Exposition {
         sample.value += distribution.sum;
         sample.count += distribution.count;
         sample.buckets.resize(distribution.bounds.len(), (0.0, 0));
-        for (bucket, (bound, count)) in sample.buckets.iter_mut().zip(distribution.bounds.iter().zip(distribution.buckets)) {
+        for (bucket, (bound, count)) in
+            sample.buckets.iter_mut().zip(distribution.bounds.iter().zip(distribution.buckets))
+        {
             *bucket = (*bound, bucket.1 + count);
         }
     }
@@ -80,7 +83,11 @@ impl Exposition {
                     let _ = writeln!(text, "{name}_bucket{{{labels}{comma}le=\"{bound}\"}} {below}");
                 }
                 let _ = writeln!(text, "{name}_bucket{{{labels}{comma}le=\"+Inf\"}} {}", sample.count);
-                let _ = writeln!(text, "{name}_sum{braced} {}\n{name}_count{braced} {}", sample.value, sample.count);
+                let _ = writeln!(
+                    text,
+                    "{name}_sum{braced} {}\n{name}_count{braced} {}",
+                    sample.value, sample.count
+                );
             }
         }
         text

@@ -26,7 +26,9 @@ const LONGEST_STREAM: Duration = Duration::from_secs(4 * 3600);
 pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -> Result<Seams> {
     let client = meitner_tenancy::client(config(places).await?)?;
     let namespace = &places.namespace;
-    let storage_secret = storage_secret(&client, namespace).await.with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
+    let storage_secret = storage_secret(&client, namespace)
+        .await
+        .with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
     let identity = peers::identity(SocketAddr::new(options.advertise, api_address.port()));
     let lease = LeaseSettings { namespace: namespace.clone(), name: "meitner".to_owned(), identity };
     let election = match options.roles.contains(&Role::Controller) {
@@ -52,7 +54,9 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
         api_routes: axum::Router::new(),
         kubeconfig: None,
         own_namespace: Some(namespace.clone()),
-        own_hosts: ["router", "meitner", "storagesvc"].map(|service| format!("{service}.{namespace}.svc")).into(),
+        own_hosts: ["router", "meitner", "storagesvc"]
+            .map(|service| format!("{service}.{namespace}.svc"))
+            .into(),
         data_dir: places.data_dir.clone(),
         storage_secret,
         host: Arc::new(InCluster {
@@ -81,8 +85,10 @@ async fn storage_secret(client: &kube::Client, namespace: &str) -> Result<Vec<u8
         Some(made) => Some(made),
         None => api::get(client, &format!("{secrets}/{STORAGE_SECRET}")).await?,
     };
-    let encoded = secret.as_ref().and_then(|secret| secret["data"]["secret"].as_str()).filter(|it| !it.is_empty());
-    Ok(BASE64_STANDARD.decode(encoded.context("it has no key `secret`; delete it, and a new one is made")?)?)
+    let encoded =
+        secret.as_ref().and_then(|secret| secret["data"]["secret"].as_str()).filter(|it| !it.is_empty());
+    Ok(BASE64_STANDARD
+        .decode(encoded.context("it has no key `secret`; delete it, and a new one is made")?)?)
 }
 
 struct InCluster {
@@ -92,8 +98,11 @@ struct InCluster {
 }
 
 fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, Failure>> {
-    let cure = format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
-    Box::pin(async move { Err(Failure::new(StatusCode::NOT_IMPLEMENTED, format!("on a cluster, RBAC gives access: {cure}"))) })
+    let cure =
+        format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
+    Box::pin(async move {
+        Err(Failure::new(StatusCode::NOT_IMPLEMENTED, format!("on a cluster, RBAC gives access: {cure}")))
+    })
 }
 
 impl Host for InCluster {

@@ -33,14 +33,16 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
     };
     // Under root, functions run as another user, who must be able to read the servers' files.
     rustix::process::umask(rustix::fs::Mode::WGRP | rustix::fs::Mode::WOTH);
-    let servers = Servers::install(folder.subdir("servers")?).context("cannot write the environment servers")?;
+    let servers =
+        Servers::install(folder.subdir("servers")?).context("cannot write the environment servers")?;
     let processes = Processes::start(settings, servers).await?;
     match processes.isolation() {
         isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
         isolation => tracing::warn!("{isolation}"),
     }
     let storage_secret = storage_secret(&folder)?;
-    let for_fission = from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
+    let for_fission =
+        from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
     Ok(Seams {
         client: api.client(),
         runtime: Arc::new(processes.clone()),
@@ -67,19 +69,28 @@ fn storage_secret(folder: &DataDir) -> Result<String> {
 }
 
 /// Before an upload, Fission's CLI looks up a Secret and a Service that only a chart would have made.
-async fn answer_fission_cli(State((api, secret)): State<(Embedded, Arc<str>)>, request: Request, next: Next) -> Response {
+async fn answer_fission_cli(
+    State((api, secret)): State<(Embedded, Arc<str>)>,
+    request: Request,
+    next: Next,
+) -> Response {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     let document = if path.strip_prefix("/api/v1/secrets/") == Some(STORAGE_SECRET) {
         let data = json!({"secret": BASE64_STANDARD.encode(&*secret)});
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": STORAGE_SECRET}, "data": data})
     } else if path == "/api/v1/services" && query.contains("fission-storage") {
-        let service = json!({"metadata": {"name": "storagesvc", "namespace": meitner_protocol::DEFAULT_NAMESPACE}});
+        let service =
+            json!({"metadata": {"name": "storagesvc", "namespace": meitner_protocol::DEFAULT_NAMESPACE}});
         json!({"apiVersion": "v1", "kind": "ServiceList", "metadata": {}, "items": [service]})
     } else {
         return next.run(request).await;
     };
     let is_admin = matches!(api.authenticate(request.headers()), Some(Identity::Admin));
-    if is_admin && request.method() == "GET" { Json(document).into_response() } else { next.run(request).await }
+    if is_admin && request.method() == "GET" {
+        Json(document).into_response()
+    } else {
+        next.run(request).await
+    }
 }
 
 struct Machine(Embedded);

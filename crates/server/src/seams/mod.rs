@@ -75,7 +75,11 @@ pub enum Claim {
 
 impl Claim {
     pub fn new(options: &Options, places: &Places) -> Result<Self> {
-        Ok(if options.kubernetes { Self::Cluster } else { Self::Machine(meitner_embedded::DataDir::open(&places.data_dir)?) })
+        Ok(if options.kubernetes {
+            Self::Cluster
+        } else {
+            Self::Machine(meitner_embedded::DataDir::open(&places.data_dir)?)
+        })
     }
 
     pub async fn open(self, options: &Options, places: &Places, api: SocketAddr) -> Result<Seams> {

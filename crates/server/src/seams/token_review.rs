@@ -32,7 +32,12 @@ pub struct Reviewer {
 
 impl Reviewer {
     pub fn new(client: kube::Client, own_namespace: &str) -> Self {
-        Self { client, own_namespace: own_namespace.to_owned(), known: Mutex::default(), reviews: Semaphore::new(REVIEWS_AT_ONCE) }
+        Self {
+            client,
+            own_namespace: own_namespace.to_owned(),
+            known: Mutex::default(),
+            reviews: Semaphore::new(REVIEWS_AT_ONCE),
+        }
     }
 
     pub async fn identify(&self, headers: &HeaderMap) -> Result<Option<Caller>> {
@@ -44,14 +49,22 @@ impl Reviewer {
             (None, None) => return Ok(None),
         };
         let digest = ring::digest::digest(&ring::digest::SHA256, token.as_bytes()).as_ref().to_vec();
-        if let Some((caller, _)) = self.known.lock().get(&digest).filter(|(_, at)| at.elapsed() < REMEMBERED_FOR) {
+        if let Some((caller, _)) =
+            self.known.lock().get(&digest).filter(|(_, at)| at.elapsed() < REMEMBERED_FOR)
+        {
             return Ok(Some(caller.clone()));
         }
         let _turn = self.reviews.acquire().await;
         let review = json!({"spec": {"token": token, "audiences": audiences}});
-        let review = api::create(&self.client, "/apis/authentication.k8s.io/v1/tokenreviews", &review).await?.unwrap_or_default();
-        let user = review["status"]["user"]["username"].as_str().filter(|_| review["status"]["authenticated"] == true);
-        let caller = user.and_then(|user| self.caller(user)).filter(|caller| !audiences.is_empty() || *caller == Caller::Monitor);
+        let review = api::create(&self.client, "/apis/authentication.k8s.io/v1/tokenreviews", &review)
+            .await?
+            .unwrap_or_default();
+        let user = review["status"]["user"]["username"]
+            .as_str()
+            .filter(|_| review["status"]["authenticated"] == true);
+        let caller = user
+            .and_then(|user| self.caller(user))
+            .filter(|caller| !audiences.is_empty() || *caller == Caller::Monitor);
         let mut known = self.known.lock();
         known.retain(|_, (_, at)| at.elapsed() < REMEMBERED_FOR);
         if let Some(caller) = caller.clone().filter(|_| known.len() < MOST_REMEMBERED) {
