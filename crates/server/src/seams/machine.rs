@@ -34,7 +34,7 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
     // Under root, functions run as another user, who must be able to read the servers' files.
     rustix::process::umask(rustix::fs::Mode::WGRP | rustix::fs::Mode::WOTH);
     let servers =
-        Servers::install(folder.subdir("servers")?).context("cannot write the environment servers")?;
+        Servers::install(folder.path().join("servers")).context("cannot write the environment servers")?;
     let processes = Processes::start(settings, servers).await?;
     match processes.isolation() {
         isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
