@@ -32,9 +32,10 @@ pub fn server_tls(authority: &Authority) -> Result<Arc<rustls::ServerConfig>> {
     let identity = authority.issue_server(SERVER_NAME)?;
     let certificate = CertificateDer::from_pem_slice(identity.certificate.as_bytes())?;
     let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
-    Ok(Arc::new(
-        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key)?,
-    ))
+    let provider = rustls::crypto::CryptoProvider::get_default().context("no TLS provider is installed")?;
+    let config = rustls::ServerConfig::builder_with_provider(provider.clone());
+    let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
+    Ok(Arc::new(config.with_single_cert(vec![certificate], key)?))
 }
 
 pub struct Leader {

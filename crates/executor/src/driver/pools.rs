@@ -52,6 +52,8 @@ pub struct Pool {
     /// The functions that wait for starting instances, in turn, and for how many.
     claimants: Vec<(Name, usize)>,
     pub failure: Option<Failure>,
+    /// Whether an instance of this template has ever come up.
+    proven: bool,
     /// How many warm instances ended young in a row, and the latest cause.
     crashes: (u32, String),
     refill_at: Instant,
@@ -139,6 +141,7 @@ impl Driver {
                         starting: Vec::new(),
                         claimants: Vec::new(),
                         failure: None,
+                        proven: false,
                         crashes: (0, String::new()),
                         refill_at: now,
                         growth: 0,
@@ -315,6 +318,7 @@ impl Driver {
         let (pool, name) = (Arc::clone(environment), Arc::clone(&held.name));
         let watch = self.job(watch, move |driver, cause| driver.warm_ended(pool, &name, cause));
         if let Some(pool) = self.pools.get_mut(environment) {
+            pool.proven = true;
             pool.warm.push(Warm { held, endpoint, _watch: watch });
         }
     }
