@@ -53,7 +53,7 @@ pub struct Pool {
     claimants: Vec<(Name, usize)>,
     pub failure: Option<Failure>,
     /// Whether an instance of this template has ever come up.
-    proven: bool,
+    pub proven: bool,
     /// How many warm instances ended young in a row, and the latest cause.
     crashes: (u32, String),
     refill_at: Instant,

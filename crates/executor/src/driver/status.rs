@@ -92,8 +92,10 @@ impl Driver {
         warnings.extend(pool.idle_timeout(namespace).err());
         let progress =
             pool.progress.lock().clone().filter(|_| pool.warm.is_empty() && !pool.starting.is_empty());
+        let is_coming = !pool.starting.is_empty() || pool.target > 0 && self.survey.holds_back;
+        let untried = (is_coming && !pool.proven).then_some("its first instance is starting");
         let conditions = vec![
-            conditions::ready(pool.problem().as_ref(), progress.as_deref()),
+            conditions::ready(pool.problem().as_ref(), progress.as_deref().or(untried)),
             conditions::fields_honored(&warnings),
         ];
         if remember(&mut pool.reported, &conditions) {
