@@ -173,7 +173,8 @@ async fn follow(
     stop: CancellationToken,
 ) -> io::Result<Ending> {
     let folder = job.folder.clone();
-    let (mut child, mut socket, output) = blocking(move || launch(program, &folder)).await??;
+    let title = [job.plan.namespace.clone(), job.plan.name.clone()];
+    let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder)).await??;
     let (reports, mut writer) = socket.split();
     let plan = encode(&job.plan)?;
 
@@ -229,7 +230,12 @@ async fn take_reports(
     }
 }
 
-fn launch(program: PathBuf, folder: &Scratch) -> io::Result<(Child, UnixStream, pipe::Receiver)> {
+/// The `title` only tells a reader of `ps` whose process this is.
+fn launch(
+    program: PathBuf,
+    title: [String; 2],
+    folder: &Scratch,
+) -> io::Result<(Child, UnixStream, pipe::Receiver)> {
     folders::create_private(&folder.path)?;
     let (ours, theirs) = StdUnixStream::pair()?;
     ours.set_nonblocking(true)?;
@@ -238,6 +244,7 @@ fn launch(program: PathBuf, folder: &Scratch) -> io::Result<(Child, UnixStream, 
     let child = Command::new(&program)
         .arg0("meitner")
         .arg(sandbox::COMMAND)
+        .args(title)
         .env_clear()
         .current_dir("/")
         .stdin(OwnedFd::from(theirs))

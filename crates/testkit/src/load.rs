@@ -1,0 +1,102 @@
+//! Steady calls in the background.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use crate::{Router, check, eventually, in_background};
+
+const PAUSE: Duration = Duration::from_millis(10);
+const FAILURES_KEPT: usize = 10;
+
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub answered: usize,
+    pub failed: usize,
+    /// How often each body came with a success.
+    pub bodies: BTreeMap<String, usize>,
+    pub first_failures: Vec<String>,
+}
+
+/// One caller, who makes one call after another until dropped.
+pub struct Load {
+    tally: Arc<Mutex<Tally>>,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Load {
+    /// Returns after the first call.
+    pub async fn start(router_url: &str, host: &str, path: &str) -> Self {
+        let (tally, stop) = (Arc::new(Mutex::new(Tally::default())), Arc::new(AtomicBool::new(false)));
+        let (router, host, path) = (Router::new(router_url), host.to_owned(), path.to_owned());
+        let (counted, stopped) = (tally.clone(), stop.clone());
+        let thread = in_background(async move {
+            while !stopped.load(Ordering::Relaxed) {
+                let answer = router.get(&host, &path).await;
+                counted.lock().unwrap().count(answer);
+                tokio::time::sleep(PAUSE).await;
+            }
+        });
+        let load = Self { tally, stop, thread: Some(thread) };
+        load.more_calls(1).await;
+        load
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally.lock().unwrap().clone()
+    }
+
+    pub async fn more_calls(&self, count: usize) {
+        let calls = |tally: &Tally| tally.answered + tally.failed;
+        let goal = calls(&self.tally()) + count;
+        eventually("more calls", async || check(self.tally(), |tally| calls(tally) >= goal)).await;
+    }
+
+    pub async fn sees(&self, body: &str) {
+        let what = format!("the answer {body:?}");
+        eventually(&what, async || check(self.tally(), |tally| tally.bodies.contains_key(body))).await;
+    }
+
+    /// Lets the call in flight end.
+    pub async fn stop(mut self) -> Tally {
+        self.stop.store(true, Ordering::Relaxed);
+        let thread = self.thread.take().unwrap();
+        tokio::task::spawn_blocking(|| thread.join().unwrap()).await.unwrap();
+        self.tally()
+    }
+
+    /// Stops after a few more calls, and asserts that none ever failed.
+    pub async fn stop_without_failure(self) -> Tally {
+        self.more_calls(5).await;
+        let tally = self.stop().await;
+        assert_eq!(tally.failed, 0, "{tally:#?}");
+        tally
+    }
+}
+
+impl Tally {
+    fn count(&mut self, answer: crate::Answer) {
+        if answer.is_ok() {
+            self.answered += 1;
+            *self.bodies.entry(answer.body).or_default() += 1;
+            return;
+        }
+        self.failed += 1;
+        if self.first_failures.len() < FAILURES_KEPT {
+            self.first_failures.push(format!("{} {}", answer.status, answer.body));
+        }
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::Relaxed);
+    }
+}
