@@ -34,6 +34,8 @@ pub struct Servers(Arc<Installed>);
 struct Installed {
     dir: PathBuf,
     files: PathBuf,
+    /// Asked for at the start: once an upgrade has replaced the file, the system names a deleted one.
+    program: PathBuf,
     kinds: HashMap<Kind, Resolved>,
 }
 
@@ -61,7 +63,7 @@ impl Servers {
         let dir = dir.as_ref().canonicalize()?;
         let files = files::write(&dir)?;
         let kinds = Kind::ALL.into_iter().map(|kind| (kind, Resolved::default())).collect();
-        Ok(Servers(Arc::new(Installed { dir, files, kinds })))
+        Ok(Servers(Arc::new(Installed { dir, files, program: std::env::current_exe()?, kinds })))
     }
 
     /// How to start the server. The first call for a kind blocks while it asks the interpreter.
@@ -73,7 +75,7 @@ impl Servers {
             let mut launch = match kind {
                 Kind::Python | Kind::PythonFastapi => self.python_server(kind)?,
                 Kind::Node => self.interpreted_server(kind, &[], "server.mjs")?,
-                Kind::Go | Kind::Binary => builtin_server(kind)?,
+                Kind::Go | Kind::Binary => builtin_server(kind, &self.0.program),
             };
             launch.pass_on(
                 TRUST_VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?))),
@@ -156,15 +158,11 @@ impl Servers {
     }
 }
 
-fn builtin_server(kind: Kind) -> Result<Launch, Error> {
-    let program = std::env::current_exe().map_err(|error| Error::Toolchain {
-        problem: format!("cannot find this program's own file ({error})"),
-        wanted: "meitner",
-    })?;
-    let mut launch = Launch::new(program.clone(), []);
+fn builtin_server(kind: Kind, program: &Path) -> Launch {
+    let mut launch = Launch::new(program.to_owned(), []);
     launch.args = vec![SERVER_COMMAND.into(), kind.name().into()];
-    launch.read_only_paths.push(program);
-    Ok(launch)
+    launch.read_only_paths.push(program.to_owned());
+    launch
 }
 
 impl Launch {
