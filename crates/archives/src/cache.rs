@@ -31,6 +31,17 @@ struct TenantCache {
 
 impl CodeStore for Archives {
     fn for_tenant(&self, tenant: &Tenant) -> Arc<dyn TenantCode> {
+        self.cache(tenant)
+    }
+}
+
+impl Archives {
+    /// Fetches past the cache: a rebuild must see what a URL without a checksum holds now.
+    pub async fn fetch_afresh(&self, tenant: &Tenant, archive: &Archive) -> Result<Code, ArchiveError> {
+        self.cache(tenant).fill(archive).await.map(|file| code(&file))
+    }
+
+    fn cache(&self, tenant: &Tenant) -> Arc<TenantCache> {
         tenant.shared(|| TenantCache {
             archives: self.clone(),
             tenant: tenant.clone(),
@@ -40,17 +51,15 @@ impl CodeStore for Archives {
     }
 }
 
+fn code(file: &Arc<Spooled>) -> Code {
+    Code { sha256: file.sha256.clone(), size: file.size, path: file.path.to_path_buf(), pin: file.clone() }
+}
+
 impl TenantCode for TenantCache {
     fn fetch<'a>(&'a self, archive: &'a Archive) -> BoxFuture<'a, Result<Code, Problem>> {
         Box::pin(async {
             let slot = self.slot(identity(archive));
-            let file = slot.get_or_try_init(|| self.fill(archive)).await?;
-            Ok(Code {
-                sha256: file.sha256.clone(),
-                size: file.size,
-                path: file.path.to_path_buf(),
-                pin: file.clone(),
-            })
+            Ok(code(slot.get_or_try_init(|| self.fill(archive)).await?))
         })
     }
 }
