@@ -162,3 +162,17 @@ fn report_queues(scope: &Scope, triggers: &Snapshot<MessageQueueTrigger>) {
         scope.report(&**trigger, Fault::new("NotActedOn", message).conditions(BINDING_READY));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_task_of_an_idle_tenant_is_small() {
+        fn size<F>(_: impl Fn(Objects, &'static Caller) -> F) -> usize {
+            size_of::<F>()
+        }
+        let bytes = size(Objects::follow);
+        assert!(bytes < 4096, "{bytes}");
+    }
+}
