@@ -20,6 +20,11 @@ impl Built {
     pub fn path(&self, target: &str) -> Result<&PathBuf> {
         self.0.get(target).with_context(|| format!("cargo built nothing named {target}"))
     }
+
+    /// The folder of `meitner` and `meitner-agent`.
+    pub fn binaries(&self) -> Result<PathBuf> {
+        Ok(self.path("meitner")?.with_file_name(""))
+    }
 }
 
 pub fn build(profile: Profile, targets: &[&str]) -> Result<Built> {

@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use crate::{
-    cargo::{self, Built, Profile},
+    cargo::{self, Profile},
     layers::{self, Layer, copy, extract_debian},
     shell::{Run, command},
 };
@@ -20,6 +20,9 @@ pub struct Options {
     /// Use the binaries of the test build, which are slower but much quicker to make
     #[arg(long)]
     debug: bool,
+    /// Take `meitner` and `meitner-agent` from this folder, and build nothing
+    #[arg(long, value_name = "FOLDER", conflicts_with = "debug", value_parser = |path: &str| std::path::absolute(path))]
+    binaries: Option<PathBuf>,
     /// Leave out the images of other environments
     #[arg(long, value_delimiter = ',', default_values = ENVIRONMENTS, value_parser = ENVIRONMENTS)]
     environments: Vec<String>,
@@ -29,8 +32,17 @@ const ENVIRONMENTS: [&str; 5] = ["python", "python-fastapi", "node", "go", "bina
 const SHELL_TOOLS: &str = "dash,bash,coreutils,findutils,grep,sed";
 
 impl Options {
-    pub fn for_tests() -> Self {
-        Self { debug: true, environments: ["python", "node", "binary"].map(str::to_owned).into() }
+    pub fn for_tests(binaries: PathBuf) -> Self {
+        let environments = ["python", "node", "binary"].map(str::to_owned).into();
+        Self { debug: false, binaries: Some(binaries), environments }
+    }
+
+    fn binaries(&self) -> Result<PathBuf> {
+        match (&self.binaries, self.debug) {
+            (Some(folder), _) => Ok(folder.clone()),
+            (None, true) => cargo::build_for_tests()?.binaries(),
+            (None, false) => cargo::build(Profile::Release, &["--package", "meitner", "--bins"])?.binaries(),
+        }
     }
 }
 
@@ -78,10 +90,7 @@ pub fn build(options: &Options) -> Result<PathBuf> {
     if !crate::shell::is_installed("mmdebstrap") {
         crate::cluster::install_programs()?;
     }
-    let built = match options.debug {
-        true => cargo::build_for_tests()?,
-        false => cargo::build(Profile::Release, &["--package", "meitner", "--bins"])?,
-    };
+    let binaries = options.binaries()?;
     fs::create_dir_all(layers::folder())?;
     let mut images = vec![
         image("meitner", &["base", "meitner"], &["/meitner"]),
@@ -95,7 +104,7 @@ pub fn build(options: &Options) -> Result<PathBuf> {
     for image in &images {
         for name in &image.layers {
             if !made.contains_key(name) {
-                made.insert(*name, layer(name, &built)?);
+                made.insert(*name, layer(name, &binaries)?);
             }
         }
         let layers: Vec<&Layer> = image.layers.iter().map(|name| &made[name]).collect();
@@ -139,7 +148,7 @@ fn configuration(image: &Image, layers: &[&Layer]) -> Value {
     })
 }
 
-fn layer(name: &str, built: &Built) -> Result<Layer> {
+fn layer(name: &str, binaries: &Path) -> Result<Layer> {
     let debian = |packages: &str| {
         let packages = format!("{SHELL_TOOLS},{packages}");
         layers::make(name, Some(&packages), |root| extract_debian(root, &packages))
@@ -166,8 +175,8 @@ fn layer(name: &str, built: &Built) -> Result<Layer> {
         "go" => layers::make(name, Some(&command("go").arg("version").read()?), |root| {
             copy(root, command("go").args(["env", "GOROOT"]).read()?, "usr/local/go")
         }),
-        "meitner" => file(built.path("meitner")?, "meitner"),
-        "agent" => file(built.path("meitner-agent")?, "meitner-agent"),
+        "meitner" => file(&binaries.join("meitner"), "meitner"),
+        "agent" => file(&binaries.join("meitner-agent"), "meitner-agent"),
         "servers" => file(Path::new("environments"), "app"),
         "python-libraries" => python_libraries(name, "environments/python/libraries.txt"),
         "fastapi-libraries" => python_libraries(name, "environments/python-fastapi/libraries.txt"),

@@ -62,8 +62,9 @@ enum ClusterChore {
 
 fn main() -> Result<()> {
     let exec_dir = std::env::current_dir()?;
+    let chore = Chore::parse();
     std::env::set_current_dir(shell::root())?;
-    match Chore::parse() {
+    match chore {
         Chore::Test { cluster } => {
             test::on_one_machine()?;
             if cluster { test::on_a_cluster() } else { Ok(()) }

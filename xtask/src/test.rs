@@ -16,7 +16,7 @@ pub fn on_one_machine() -> Result<()> {
 
 pub fn on_a_cluster() -> Result<()> {
     let built = cargo::build_for_tests()?;
-    let archive = images::build(&images::Options::for_tests())?;
+    let archive = images::build(&images::Options::for_tests(built.binaries()?))?;
     cluster::down()?;
     cluster::up()?;
     let outcome = cluster::import(&archive).and_then(|()| run_cluster_suites(&built));

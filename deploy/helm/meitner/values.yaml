@@ -21,8 +21,8 @@ removalStrategy: dispatch-remove
 tenants: [default]
 # Limits of tenants that set none, such as {max-instances: 50}.
 defaultLimits: {}
-# Empty: all roles.
-roles: []
+# router: answer calls. controller: compete for the Lease, whose holder provisions, builds and fires triggers.
+roles: [router, controller]
 
 # Each tenant is also served at <tenant>.<domain>.
 domain: localhost
@@ -31,6 +31,8 @@ sharedRoutes: true
 useEncodedPath: false
 # The Gateway, as NAME or NAMESPACE/NAME, of HTTPRoutes whose trigger names none.
 gatewayParent: ""
+# Annotation keys that triggers may put on an Ingress or HTTPRoute, besides the harmless ones built in.
+allowedRouteAnnotations: []
 
 router:
   type: ClusterIP

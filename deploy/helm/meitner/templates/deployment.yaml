@@ -68,9 +68,7 @@ spec:
             # Without the flag, `default` would be a tenant.
             - --tenant=
             {{- end }}
-            {{- with .Values.roles }}
-            - {{ printf "--roles=%s" (join "," .) | quote }}
-            {{- end }}
+            - --roles={{ join "," .Values.roles }}
             {{- if not .Values.sharedRoutes }}
             - --no-shared-routes
             {{- end }}
@@ -85,6 +83,9 @@ spec:
             {{- end }}
             {{- with .Values.gatewayParent }}
             - {{ printf "--gateway-parent=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.allowedRouteAnnotations }}
+            - {{ printf "--allow-route-annotation=%s" . | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
