@@ -12,7 +12,7 @@ use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::{self, found, refusal_code, segment},
+    api::{self, Api, found, refusal_code, segment},
     control::{self, Route},
     flags::{group, output_format, switch, text, verb},
     objects::no_wait_flag,
@@ -91,16 +91,10 @@ async fn view(session: &Session<'_>, name: &str) -> Result<Option<TenantView>> {
     found(session.control().await?.get(&Route::tenant(name, "")).await)
 }
 
-async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
-    let (flags, api) = (session.flags, session.api().await?);
-    if let Some(flag) = flags
-        .first_given(&["function-namespace", "builder-namespace"])
-        .filter(|flag| flags.text(flag) != name)
-    {
-        bail!("--{flag} is not supported: a tenant's instances run in its own namespace");
-    }
+/// Makes the namespace a tenant, creating it if need be, and returns it.
+pub async fn label(api: &Api, name: &str, install_namespace: &str) -> Result<Value> {
     ensure!(
-        !name.starts_with("kube-") && name != flags.text("meitner-namespace"),
+        !name.starts_with("kube-") && name != install_namespace,
         "namespace {name} is reserved; choose another name"
     );
     let labelled = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {MANAGED_LABEL: "true"}}});
@@ -117,6 +111,18 @@ async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
         namespace["metadata"]["deletionTimestamp"].is_null(),
         "namespace {name} is being deleted; try again when it is gone"
     );
+    Ok(namespace)
+}
+
+async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
+    let (flags, api) = (session.flags, session.api().await?);
+    if let Some(flag) = flags
+        .first_given(&["function-namespace", "builder-namespace"])
+        .filter(|flag| flags.text(flag) != name)
+    {
+        bail!("--{flag} is not supported: a tenant's instances run in its own namespace");
+    }
+    let namespace = label(api, name, &flags.text("meitner-namespace")).await?;
     if flags.is_on("no-wait") {
         say!("namespace '{name}' labelled");
         return Ok(());
@@ -139,8 +145,8 @@ async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
     }
 }
 
-async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
-    let api = session.api().await?;
+/// Removes all that makes the namespace a tenant, and says whether it exists.
+pub async fn unlabel(api: &Api, name: &str) -> Result<bool> {
     let unlabelled = json!({"metadata": {"labels": {MANAGED_LABEL: null, ENABLED_LABEL: null}}});
     let exists = found(api.patch(&namespace_path(name), &unlabelled).await)?.is_some();
     let declarations = found(api.list::<FissionTenant>(&FissionTenant::KIND, "").await)?.unwrap_or_default();
@@ -149,7 +155,11 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
             api::object(&FissionTenant::KIND, "", declaration.metadata.name.as_deref().unwrap_or_default());
         found(api.delete(&path).await)?;
     }
-    if !exists {
+    Ok(exists)
+}
+
+async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
+    if !unlabel(session.api().await?, name).await? {
         warn!("there is no namespace {name}");
     }
     if session.flags.is_on("no-wait") {
