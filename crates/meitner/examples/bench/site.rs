@@ -1,0 +1,132 @@
+//! The platform under test: a server that is started here, or an install on the test cluster.
+
+use std::{
+    fs::{self, File},
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    process::Command,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    Options,
+    api::{Api, NAMESPACES},
+    procfs::{self, Process},
+    results::{Place, Subject},
+    wait,
+    wire::Address,
+};
+
+pub struct Site {
+    pub api: Api,
+    pub router: Address,
+    pub subject: Subject,
+    pub image: String,
+    control_plane: ControlPlane,
+}
+
+enum ControlPlane {
+    Server { process: Process, _folder: TempDir },
+    Namespace(String),
+}
+
+impl Site {
+    pub fn open(options: &Options, subject: Subject) -> Result<Self> {
+        let (api, router, control_plane) = match &options.kubeconfig {
+            None => start_server(options.binary.as_deref().context("name the server with --binary")?)?,
+            Some(kubeconfig) => {
+                let api = Api::connect(kubeconfig)?;
+                let namespace = options.namespace.clone().unwrap_or(subject.platform.name().to_lowercase());
+                let router = match &options.router_url {
+                    Some(url) => parse_url(url)?,
+                    None => {
+                        let service = api.get(&format!("{NAMESPACES}/{namespace}/services/router"))?;
+                        parse_url(service["spec"]["clusterIP"].as_str().unwrap_or_default())?
+                    }
+                };
+                (api, router, ControlPlane::Namespace(namespace))
+            }
+        };
+        Ok(Self { api, router: Address::Tcp(router), subject, image: options.image.clone(), control_plane })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.subject.place == Place::Cluster
+    }
+
+    pub fn pods(&self, namespace: &str) -> Result<Vec<Value>> {
+        self.api.list(&format!("{NAMESPACES}/{namespace}/pods"))
+    }
+
+    /// The processes of the control plane, which holds the router and no function.
+    pub fn processes(&self) -> Result<Vec<u32>> {
+        match &self.control_plane {
+            ControlPlane::Server { process, .. } => Ok(vec![process.id()]),
+            ControlPlane::Namespace(namespace) => {
+                let pids =
+                    self.pods(namespace)?.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat();
+                ensure!(!pids.is_empty(), "no pod of namespace {namespace} runs on this machine");
+                Ok(pids)
+            }
+        }
+    }
+
+    /// Waits until the control plane, and on one machine every instance, has nothing to do.
+    pub fn rest(&self) -> Result<()> {
+        let deadline = Instant::now() + Duration::from_secs(20);
+        let roots = self.processes()?;
+        let mut calm_looks = 0;
+        while calm_looks < 4 {
+            ensure!(Instant::now() < deadline, "the platform does not come to rest");
+            sleep(Duration::from_millis(if self.is_cluster() { 50 } else { 10 }));
+            let mut pids = roots.clone();
+            if let ControlPlane::Server { process, .. } = &self.control_plane {
+                pids = procfs::family(process.id())?;
+            }
+            calm_looks = if pids.into_iter().any(procfs::is_busy) { 0 } else { calm_looks + 1 };
+        }
+        Ok(())
+    }
+}
+
+/// Takes only addresses on loopback or on the test cluster's network, so that a typo loads nobody else.
+pub fn parse_url(url: &str) -> Result<SocketAddr> {
+    let host = url.trim_start_matches("http://").trim_end_matches('/');
+    let address = host.parse().or_else(|_| host.parse().map(|ip: IpAddr| SocketAddr::new(ip, 80)));
+    let address = address.with_context(|| format!("write {url} as http://IP:PORT"))?;
+    let on_test_cluster = matches!(address.ip(), IpAddr::V4(ip) if matches!(ip.octets(), [10, 96 | 244, ..]));
+    ensure!(
+        address.ip().is_loopback() || on_test_cluster,
+        "{address} is neither on loopback nor on the test cluster's network"
+    );
+    Ok(address)
+}
+
+fn start_server(binary: &Path) -> Result<(Api, SocketAddr, ControlPlane)> {
+    let folder = tempfile::Builder::new().prefix("meitner-bench").tempdir()?;
+    let (data, log) = (folder.path().join("data"), folder.path().join("log"));
+    let output = File::create(&log)?;
+    let mut command = Command::new(binary);
+    command.arg("serve").arg("--data-dir").arg(&data);
+    for listener in ["--listen", "--api-listen", "--admin-listen"] {
+        command.args([listener, "127.0.0.1:0"]);
+    }
+    command.env_clear().env("HOME", folder.path());
+    command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "PYENV_ROOT"));
+    let mut process = Process::start(command.stdout(output.try_clone()?).stderr(output))?;
+    let mut said = String::new();
+    wait::until("the server is ready", || {
+        let ended = process.has_ended();
+        said = fs::read_to_string(&log)?;
+        ensure!(!ended, "the server ended:\n{said}");
+        Ok(said.contains(" is ready."))
+    })?;
+    let url = said.lines().find_map(|line| line.trim().strip_prefix("functions "));
+    let router = parse_url(url.context("the server did not say where it listens")?.trim())?;
+    Ok((Api::connect(&data.join("kubeconfig"))?, router, ControlPlane::Server { process, _folder: folder }))
+}

@@ -1,0 +1,201 @@
+//! A namespace with a Python environment and functions, made of resources that both platforms take.
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use crate::{
+    api::NAMESPACES,
+    site::Site,
+    wait,
+    wire::{Call, Client},
+};
+
+pub const LABEL: &str = "fission.io/enabled";
+/// A quota holds either platform to this, as a small node does not survive many more.
+const MAX_PODS: usize = 24;
+
+pub struct Tenant<'a> {
+    pub site: &'a Site,
+    pub name: String,
+    pool: usize,
+}
+
+pub struct Function {
+    pub call: Call,
+    /// A method that the route does not take: 405 shows that the route is there, and starts nothing.
+    probe: Call,
+}
+
+pub fn code_answering(text: &str) -> String {
+    format!("def main():\n    return {text:?}\n")
+}
+
+impl<'a> Tenant<'a> {
+    /// Runs `work` in a new namespace, not yet a tenant, and leaves no pod behind.
+    pub fn with<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let tenant = Self::create(site, format!("bench-{:08x}", fastrand::u32(..)), pool)?;
+        let outcome = tenant.limit_pods().and_then(|()| work(&tenant));
+        let removed = tenant.remove();
+        outcome.and_then(|value| removed.map(|()| value))
+    }
+
+    pub fn create(site: &'a Site, name: String, pool: usize) -> Result<Self> {
+        site.api.create(
+            NAMESPACES,
+            &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
+        )?;
+        let tenant = Self { site, name, pool };
+        let spec = json!({
+            "version": 3,
+            "runtime": {"image": site.image},
+            "poolsize": pool,
+            "terminationGracePeriod": 1,
+        });
+        tenant.add_resource("Environment", "python", spec)?;
+        Ok(tenant)
+    }
+
+    fn limit_pods(&self) -> Result<()> {
+        if self.site.is_cluster() {
+            self.add_core("ResourceQuota", "pods", "spec", json!({"hard": {"pods": MAX_PODS.to_string()}}))?;
+            let (quota, accounts) = (self.core("resourcequotas/pods"), self.core("serviceaccounts"));
+            wait::until("the namespace takes pods", || {
+                Ok(self.site.api.get(&quota)?["status"]["used"].is_object()
+                    && !self.site.api.list(&accounts)?.is_empty())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self) -> Result<()> {
+        // While it is still a tenant, as Fission removes its finalizers only then.
+        for kind in ["HTTPTrigger", "Function", "Environment"] {
+            self.site.api.delete(&self.collection(kind))?;
+        }
+        let functions = self.collection("Function");
+        wait::until("the functions are gone", || Ok(self.site.api.list(&functions)?.is_empty()))?;
+        if self.site.is_cluster() {
+            self.site.api.delete(&self.core("pods"))?;
+        }
+        self.site.api.delete(&self.path())?;
+        wait::until("the pods are gone", || Ok(self.site.pods(&self.name)?.is_empty()))
+    }
+
+    pub fn path(&self) -> String {
+        format!("{NAMESPACES}/{}", self.name)
+    }
+
+    pub fn core(&self, rest: &str) -> String {
+        format!("{}/{rest}", self.path())
+    }
+
+    fn collection(&self, kind: &str) -> String {
+        format!("/apis/fission.io/v1/namespaces/{}/{}s", self.name, kind.to_lowercase())
+    }
+
+    pub fn add_core(&self, kind: &str, name: &str, field: &str, content: Value) -> Result<Value> {
+        let object = json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, field: content});
+        self.site.api.create(&self.core(&format!("{}s", kind.to_lowercase())), &object)
+    }
+
+    fn add_resource(&self, kind: &str, name: &str, spec: Value) -> Result<Value> {
+        let metadata = json!({"name": name, "namespace": self.name});
+        let object = json!({"apiVersion": "fission.io/v1", "kind": kind, "metadata": metadata, "spec": spec});
+        self.site.api.create(&self.collection(kind), &object)
+    }
+
+    pub fn reference(&self, name: &str) -> Value {
+        json!({"name": name, "namespace": self.name})
+    }
+
+    /// A function that answers with its own path, so that an answer from any other is wrong.
+    pub fn add_hello(&self, name: &str, fields: Value) -> Result<Function> {
+        let answer = format!("/{}/{name}", self.name);
+        self.add_function(name, &code_answering(&answer), &answer, fields)
+    }
+
+    /// A package, a function whose spec also has `fields`, and its route.
+    pub fn add_function(&self, name: &str, code: &str, answer: &str, fields: Value) -> Result<Function> {
+        let environment = self.reference("python");
+        let archive = json!({"type": "literal", "literal": BASE64_STANDARD.encode(code)});
+        self.add_resource("Package", name, json!({"environment": environment, "deployment": archive}))?;
+        let mut spec = json!({
+            "environment": environment,
+            "package": {"packageref": self.reference(name)},
+            "InvokeStrategy": strategy("poolmgr"),
+            "functionTimeout": 60,
+            "idletimeout": 120,
+            "concurrency": 500,
+            "requestsPerPod": 1,
+        });
+        for (field, value) in fields.as_object().into_iter().flatten() {
+            spec[field] = value.clone();
+        }
+        self.add_resource("Function", name, spec)?;
+        let path = format!("/{}/{name}", self.name);
+        let route =
+            json!({"relativeurl": path, "methods": ["GET"], "functionref": {"type": "name", "name": name}});
+        self.add_resource("HTTPTrigger", name, route)?;
+        let router = &self.site.router;
+        Ok(Function {
+            call: Call::get(router, &path, answer),
+            probe: Call::new(router, "DELETE", &path, "", ""),
+        })
+    }
+
+    pub fn set_label(&self, on: bool) -> Result<()> {
+        let labels = json!({LABEL: on.then_some("true")});
+        self.site.api.patch(&self.path(), &json!({"metadata": {"labels": labels}})).map(drop)
+    }
+
+    /// Makes it a tenant, and waits for the routes and a full pool.
+    pub fn enable<'f>(&self, functions: impl IntoIterator<Item = &'f Function>) -> Result<()> {
+        self.set_label(true)?;
+        let mut client = Client::default();
+        for function in functions {
+            wait::until("the route is there", || function.is_routed(&mut client))?;
+        }
+        self.settle(0)
+    }
+
+    /// Waits until the pool is full again beside `loaded` instances, and the platform rests.
+    pub fn settle(&self, loaded: usize) -> Result<()> {
+        if self.site.is_cluster() {
+            wait::until("the pool is full", || {
+                let pods = self.site.pods(&self.name)?;
+                Ok(pods.len() >= self.pool + loaded && pods.iter().all(is_ready))
+            })?;
+        }
+        self.site.rest()
+    }
+}
+
+impl Function {
+    pub fn is_routed(&self, client: &mut Client) -> Result<bool> {
+        match client.status(&self.probe)? {
+            404 => Ok(false),
+            405 => Ok(true),
+            status => anyhow::bail!("a route's probe got {status}: {}", client.last_body()),
+        }
+    }
+
+    /// The first call, where it is not what is measured.
+    pub fn warm_up(&self) -> Result<()> {
+        let mut client = Client::default();
+        client.check(&self.call).with_context(|| format!("the first call failed: {}", client.last_body()))
+    }
+}
+
+pub fn strategy(executor: &str) -> Value {
+    json!({
+        "StrategyType": "execution",
+        "ExecutionStrategy": {"ExecutorType": executor, "MinScale": 0, "MaxScale": 1, "SpecializationTimeout": 120},
+    })
+}
+
+pub fn is_ready(pod: &Value) -> bool {
+    let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+    pod["metadata"]["deletionTimestamp"].is_null()
+        && conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
