@@ -2,6 +2,7 @@
 
 pub mod archive;
 mod canary;
+mod console;
 mod environment;
 mod function;
 mod function_runs;
@@ -29,7 +30,7 @@ pub fn all() -> Vec<Command> {
         route::command(),
     ];
     all.extend(triggers::commands());
-    all.extend([canary::command(), archive::command(), spec::command()]);
+    all.extend([canary::command(), archive::command(), spec::command(), console::command()]);
     all.extend(server::commands());
     all
 }
@@ -47,6 +48,7 @@ pub async fn run(path: &[&str], session: &Session<'_>) -> Result<()> {
         ["canary", verb] => canary::run(verb, session).await,
         ["archive", verb] => archive::run(verb, session).await,
         ["spec", verb] => spec::run(verb, session).await,
+        ["console"] => console::run(session).await,
         [name, ..] => server::run(name, session).await,
         [] => bail!("name a command; `meitner --help` lists them"),
     }

@@ -1,0 +1,33 @@
+// The chain from tenant to instance, as `meitner fn describe` prints it.
+
+import { h } from "../dom.js";
+import { command, muted, notice } from "./basics.js";
+
+/** @import {Link} from "../types.js" */
+
+const MARKS = {
+  fine: { sign: "✓", tone: "good", label: "Fine" },
+  notice: { sign: "!", tone: "warn", label: "Note" },
+  broken: { sign: "✕", tone: "bad", label: "Broken" },
+  waits: { sign: "·", tone: "idle", label: "Waits" },
+};
+
+/** @param {Link[]} links */
+export function diagnosis(links) {
+  const cause = links.find(({ health }) => health === "broken");
+  const items = links.map((link) => {
+    const { kind, name, health, detail, cure } = link;
+    const { sign, tone, label } = MARKS[health === "broken" && link !== cause ? "waits" : health];
+    const showsCure = cure && (link === cause || health === "notice");
+    return h("li", { "data-key": kind },
+      h("span", { class: `badge mark ${tone}`, role: "img", "aria-label": label }, sign),
+      muted(kind),
+      h("div", {},
+        h("b", {}, name),
+        link === cause ? notice("bad", h("pre", {}, detail.trim())) : muted(detail.split("\n")[0]),
+        showsCure && h("p", { class: "small" }, muted("Cure: "), /^(meitner|kubectl) /.test(cure) ? command(cure) : cure),
+      ),
+    );
+  });
+  return h("ol", { class: "chain" }, items);
+}
