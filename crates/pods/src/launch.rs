@@ -2,12 +2,13 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use meitner_agent::sidecar::CONTROL_PORT;
 use meitner_runtime::{Problem, Progress};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
     sync::{oneshot, watch},
@@ -16,6 +17,7 @@ use tokio::{
 
 use crate::{
     api::{EVENT, POD, tolerate},
+    authority::short_digest,
     link::Connection,
     observed::{Pod, UNSCHEDULABLE, deleted},
     site::{Site, View, Watched, gone, persist},
@@ -24,6 +26,35 @@ use crate::{
 const START: Duration = Duration::from_secs(300);
 /// Room often frees up within this time, as pods that were just deleted go.
 const SCHEDULING: Duration = Duration::from_secs(4);
+/// Longer than the pause between two tries to fill a pool.
+const PENDING: Duration = Duration::from_secs(120);
+
+/// Pods that no node had room for, with a digest of their manifest. They stay for the next try,
+/// because a cluster autoscaler adds nodes only for pods that it sees waiting.
+#[derive(Default)]
+pub(crate) struct Pending(Mutex<Vec<(String, Weak<Mutex<Option<NewPod>>>)>>);
+
+impl Pending {
+    fn put(&self, digest: String, pod: NewPod) {
+        let scope = pod.site.scope.clone();
+        let slot = Arc::new(Mutex::new(Some(pod)));
+        let mut pending = self.0.lock();
+        pending.retain(|(_, slot)| slot.strong_count() > 0);
+        pending.push((digest, Arc::downgrade(&slot)));
+        scope.spawn(async move {
+            sleep(PENDING).await;
+            drop(slot);
+        });
+    }
+
+    fn take(&self, digest: &str) -> Option<NewPod> {
+        let mut pending = self.0.lock();
+        let mut pods = pending
+            .extract_if(.., |(it, _)| it == digest)
+            .filter_map(|(_, slot)| slot.upgrade()?.lock().take());
+        pods.find(|pod| pod.pods.view().borrow().objects.get(&pod.name).is_some_and(|it| !it.is_over()))
+    }
+}
 
 /// A pod that is deleted when this is dropped, unless it was kept.
 pub(crate) struct NewPod {
@@ -48,7 +79,13 @@ impl NewPod {
         manifest: Value,
         progress: &Progress,
     ) -> Result<(Self, IpAddr, Connection), Problem> {
-        let pod = Self::create(site, manifest).await?;
+        let metadata = &manifest["metadata"];
+        let digest =
+            short_digest(&format!("{}{}{}", metadata["labels"], metadata["annotations"], manifest["spec"]));
+        let pod = match site.pending.take(&digest) {
+            Some(pod) => pod,
+            None => Self::create(site, manifest).await?,
+        };
         let connect = async {
             let mut view = pod.pods.view();
             let ip_in = |view: &View<Pod>| view.objects.get(&pod.name)?.ip();
@@ -56,12 +93,20 @@ impl NewPod {
             let ip = ip.ok_or_else(gone)?;
             Ok((ip, site.dialer.dial_starting(agent_address(ip)).await?))
         };
-        let (ip, connection) = tokio::select! {
+        let outcome = tokio::select! {
             connected = connect => connected,
             problem = pod.trouble() => Err(problem),
             problem = pod.narrate(progress) => Err(problem),
-        }?;
-        Ok((pod, ip, connection))
+        };
+        match outcome {
+            Ok((ip, connection)) => Ok((pod, ip, connection)),
+            Err(problem) => {
+                if problem.reason == UNSCHEDULABLE {
+                    site.pending.put(digest, pod);
+                }
+                Err(problem)
+            }
+        }
     }
 
     async fn create(site: &Arc<Site>, manifest: Value) -> Result<Self, Problem> {

@@ -18,6 +18,7 @@ use crate::{
     Cluster, Settings,
     api::{AUTOSCALER, Api, ApiError, DEPLOYMENT, POD, REPLICA_SET, SERVICE, tolerate},
     authority::agent_name,
+    launch::Pending,
     link::Dialer,
     logs::LogBook,
     manifests::{Context, WORKLOAD},
@@ -34,6 +35,7 @@ pub(crate) struct Site {
     pub logs: LogBook,
     /// The pods that a task of this process is starting or building in.
     pub occupied: Mutex<BTreeSet<String>>,
+    pub pending: Pending,
     settings: Arc<Settings>,
     pods: Mutex<Weak<Watched<Pod>>>,
     deployments: Mutex<Weak<Watched<Deployment>>>,
@@ -65,6 +67,7 @@ impl Site {
             dialer: Dialer { config: Arc::clone(&cluster.agent_tls), agent_name: agent_name(scope.uid()) },
             logs: LogBook::default(),
             occupied: Mutex::default(),
+            pending: Pending::default(),
             settings: Arc::clone(&cluster.settings),
             pods: Mutex::default(),
             deployments: Mutex::default(),
