@@ -11,8 +11,10 @@ use serde_json::Value;
 
 use crate::shell::{Run, command, root};
 
+pub const SCRIPT: &str = "xtask/testcluster";
+
 fn script(verb: &str) -> Command {
-    let mut script = command(root().join("xtask/testcluster"));
+    let mut script = command(root().join(SCRIPT));
     script.arg(verb);
     script
 }

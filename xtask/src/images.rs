@@ -29,7 +29,8 @@ pub struct Options {
 }
 
 const ENVIRONMENTS: [&str; 5] = ["python", "python-fastapi", "node", "go", "binary"];
-const SHELL_TOOLS: &str = "dash,bash,coreutils,findutils,grep,sed";
+/// In every Debian layer. Wheels and Node addons count on the C++ library.
+const BASICS: &str = "ca-certificates,libgcc-s1,libstdc++6,dash,bash,coreutils,findutils,grep,sed";
 
 impl Options {
     pub fn for_tests(binaries: PathBuf) -> Self {
@@ -150,14 +151,14 @@ fn configuration(image: &Image, layers: &[&Layer]) -> Value {
 
 fn layer(name: &str, binaries: &Path) -> Result<Layer> {
     let debian = |packages: &str| {
-        let packages = format!("{SHELL_TOOLS},{packages}");
+        let packages = format!("{BASICS},{packages}");
         layers::make(name, Some(&packages), |root| extract_debian(root, &packages))
     };
     let file = |from: &Path, to: &str| layers::make(name, None, |root| copy(root, from, to));
     match name {
         "base" => debian("libc6"),
         "python" => {
-            let packages = format!("{SHELL_TOOLS},python3,python3-pip");
+            let packages = format!("{BASICS},python3,python3-pip");
             layers::make(name, Some(&packages), |root| {
                 extract_debian(root, &packages)?;
                 compile_python(&root.join("usr/lib"))

@@ -46,7 +46,7 @@ pub fn extract_debian(root: &Path, packages: &str) -> Result<()> {
     let suite = suite.filter(|_| release.lines().any(|line| line == "ID=debian")).unwrap_or("stable");
     let mut extract = command("mmdebstrap");
     extract.args(["--quiet", "--variant=extract", "--aptopt=Acquire::Retries \"5\""]);
-    extract.arg(format!("--include=ca-certificates,libgcc-s1,{packages}")).arg(suite).arg(root).run()?;
+    extract.arg(format!("--include={packages}")).arg(suite).arg(root).run()?;
     for unused in ["usr/share/doc", "usr/share/man", "usr/share/locale", "var/cache", "var/lib/apt", "dev"] {
         let _ = fs::remove_dir_all(root.join(unused));
     }

@@ -1,0 +1,76 @@
+//! A tenant comes, goes and comes back.
+
+use futures::join;
+use meitner_testkit::{Platform, Tenant, check, eventually};
+
+use crate::support::{POD_NAME, PYTHON, footprint, restricted_tenant, until_offboarded};
+
+const EXECUTORS: [(&str, &str); 3] =
+    [("/pool", "poolmgr-"), ("/deploy", "newdeploy-"), ("/image", "Directory listing")];
+const RIGHTS: [&str; 4] = [
+    "rolebindings/meitner-tenant",
+    "secrets/meitner-agent",
+    "serviceaccounts/meitner-cli",
+    "networkpolicies/meitner",
+];
+
+pub async fn all_executors_go_and_come_back(platform: &Platform) {
+    let shop = restricted_tenant(platform, "lifecycle").await;
+    shop.environment("python", 1).await;
+    join!(
+        shop.function("pool", "python", POD_NAME, ""),
+        shop.function("deploy", "python", POD_NAME, "--executortype newdeploy --minscale 1"),
+        create_container_function(&shop),
+    );
+    until_served(&shop).await;
+
+    shop.label(false).await;
+    until_offboarded(&shop).await;
+    until_may_create_pods(&shop, "no").await;
+    for (path, _) in EXECUTORS {
+        assert!(!shop.call(path).await.is_ok(), "{path} still answers");
+    }
+
+    shop.label(true).await;
+    until_served(&shop).await;
+
+    shop.cli("route delete --name image").await.ok();
+    let has_no_ingress = |made: &Vec<String>| !made.iter().any(|it| it.starts_with("ingresses/"));
+    eventually("the Ingress to go", async || check(footprint(&shop).await, has_no_ingress)).await;
+}
+
+async fn create_container_function(tenant: &Tenant<'_>) {
+    let line = format!(
+        "fn run-container -n {} --name image --image {PYTHON} --port 8000 --command python3 --args",
+        tenant.name
+    );
+    let words: Vec<_> = line.split(' ').chain(["-m http.server 8000 -d /app"]).collect();
+    tenant.platform.cli_as(&tenant.platform.kubeconfig, &words).await.ok();
+    tenant.cli("route create --name image --function image --url /image --createingress").await.ok();
+}
+
+async fn until_served(tenant: &Tenant<'_>) {
+    for (path, words) in EXECUTORS {
+        let answer = tenant.until_status(path, 200).await;
+        assert!(answer.body.contains(words), "{path}: {answer:?}");
+    }
+    until_may_create_pods(tenant, "yes").await;
+    eventually("the tenant's rights and objects", async || {
+        check(footprint(tenant).await, |made| {
+            let count = |start| made.iter().filter(|it| it.starts_with(start)).count();
+            RIGHTS.iter().all(|right| made.iter().any(|it| it == right))
+                && ["deployments/", "services/", "horizontalpodautoscalers/", "ingresses/"].map(count)
+                    == [2, 2, 2, 1]
+        })
+    })
+    .await;
+}
+
+async fn until_may_create_pods(tenant: &Tenant<'_>, verdict: &str) {
+    let question =
+        ["auth", "can-i", "create", "pods", "--as=system:serviceaccount:meitner:meitner", "-n", &tenant.name];
+    eventually("Meitner's rights to follow", async || {
+        check(tenant.platform.run("kubectl", &question).await, |output| output.stdout.trim() == verdict)
+    })
+    .await;
+}
