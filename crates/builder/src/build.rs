@@ -83,6 +83,7 @@ async fn run(
     log: Progress,
 ) -> Result<Archive, Problem> {
     let source = site.archives.fetch_afresh(&site.scope, &package.spec.source).await?;
+    let _source_stays = source.pin.clone();
     let folder = tempfile::tempdir_in(site.archives.scratch()).map_err(ArchiveError::Io)?;
     let output = folder.path().join("result");
     let commands = [&package.spec.build_command, &environment.spec.builder.command];

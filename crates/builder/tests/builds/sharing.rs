@@ -1,0 +1,69 @@
+//! Limits, and turns among tenants.
+
+use meitner_builder::Settings;
+use meitner_limits::{Limit, Limits, TenantLimits};
+use meitner_tenancy::Leadership;
+use serde_json::json;
+
+use crate::world::{World, until};
+
+#[tokio::test]
+async fn a_long_queue_delays_another_tenant_by_one_turn() {
+    let world = World::new();
+    let (shop, blog) = (world.tenant("shop").await, world.tenant("blog").await);
+    let _server =
+        world.serve_with(Settings { concurrent_builds: 1, ..Settings::default() }, Leadership::always());
+    shop.source_package("first", "hold").await;
+    world.saw("start shop hold").await;
+    for (space, name) in [(&shop, "a"), (&shop, "b"), (&shop, "c"), (&blog, "post")] {
+        space.source_package(name, name).await;
+        space.reaches(name, "pending", "BuildPending").await;
+    }
+    world.workshop.release("hold");
+    shop.built("c").await;
+    assert_eq!(world.workshop.started(), ["hold", "a", "post", "b", "c"]);
+}
+
+#[tokio::test]
+async fn max_builds_applies_as_it_changes_and_use_is_reported() {
+    let world = World::new();
+    let shop = world.tenant("shop").await;
+    let limit =
+        async |most: &str| shop.edit_namespace(json!({"annotations": {"meitner/max-builds": most}})).await;
+    limit("0").await;
+    let server = world.serve();
+    shop.source_package("a", "hold a").await;
+    shop.reaches("a", "failed", "BuildsNotAllowed").await;
+    limit("1").await;
+    shop.reaches("a", "running", "BuildRunning").await;
+    shop.source_package("b", "hold b").await;
+    shop.reaches("b", "pending", "BuildPending").await;
+    let limits = TenantLimits::of(&server.tenant("shop").unwrap(), &Limits::default());
+    assert_eq!(limits.used(Limit::Builds), 1);
+    limit("2").await;
+    shop.reaches("b", "running", "BuildRunning").await;
+    assert_eq!(limits.used(Limit::Builds), 2);
+    for name in ["a", "b"] {
+        world.workshop.release(&format!("hold {name}"));
+        shop.built(name).await;
+    }
+    assert_eq!(limits.used(Limit::Builds), 0);
+
+    server.shutdown().await;
+    let server = world.serve();
+    let bytes =
+        || Some(TenantLimits::of(&server.tenant("shop")?, &Limits::default()).used(Limit::ArchiveBytes));
+    until("the archives are measured", async || bytes() == Some(2 * "built hold a".len() as u64)).await;
+}
+
+#[tokio::test]
+async fn a_result_past_the_quota_fails_the_build() {
+    let world = World::new();
+    let shop = world.tenant("shop").await;
+    shop.edit_namespace(json!({"annotations": {"meitner/max-archive-bytes": "3"}})).await;
+    let _server = world.serve();
+    shop.source_package("app", "one").await;
+    let package = shop.reaches("app", "failed", "ArchiveTooLarge").await;
+    assert!(package.status.build_log.contains("meitner/max-archive-bytes"));
+    assert_eq!(world.archives.scratch().read_dir().unwrap().count(), 0);
+}
