@@ -12,6 +12,8 @@
 mod api;
 mod calls;
 mod command;
+mod control;
+mod latch;
 mod libraries;
 mod load;
 mod metrics;
@@ -24,6 +26,7 @@ mod wait;
 pub use api::{Api, path};
 pub use calls::{Answer, Router};
 pub use command::Output;
+pub use latch::Latch;
 pub use load::{Load, Tally};
 pub use metrics::Metrics;
 pub use platform::Platform;
