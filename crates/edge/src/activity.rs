@@ -8,6 +8,9 @@ use std::time::Duration;
 use futures::task::AtomicWaker;
 use tokio::time::Instant;
 
+/// A request body that comes more slowly than this, 16 kB a second, falls behind.
+const STEADY_BYTES_PER_MILLISECOND: u64 = 16;
+
 /// What the caller owes the connection. Ordered by how little is lost by closing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Wait {
@@ -37,6 +40,8 @@ pub(crate) struct Activity {
     idle: Mark,
     pub headers: Mark,
     pub request_body: Mark,
+    /// By how many milliseconds the request body has fallen behind a steady one.
+    arrears: AtomicU64,
     pub write: Mark,
     /// Whether the head being read has a Content-Length line.
     pub declares_length: AtomicBool,
@@ -56,6 +61,7 @@ impl Activity {
             idle: Mark(AtomicU64::new(1)),
             headers: Mark::default(),
             request_body: Mark::default(),
+            arrears: AtomicU64::new(0),
             write: Mark::default(),
             declares_length: AtomicBool::new(false),
             upgraded: AtomicBool::new(false),
@@ -89,6 +95,24 @@ impl Activity {
             self.restart_idle();
             self.write.clear();
         }
+    }
+
+    /// Ends the wait for more of a request body. The bytes make up for only as much of it as they are worth.
+    pub fn received(&self, bytes: usize) {
+        let waited =
+            self.request_body.get().map_or(0, |since| self.stamp(Instant::now()).saturating_sub(since));
+        let earned = bytes as u64 / STEADY_BYTES_PER_MILLISECOND;
+        self.arrears.store(self.arrears.load(Relaxed).saturating_add(waited).saturating_sub(earned), Relaxed);
+        self.request_body.clear();
+    }
+
+    pub fn end_request_body(&self) {
+        self.request_body.clear();
+        self.arrears.store(0, Relaxed);
+    }
+
+    pub fn arrears(&self) -> Duration {
+        Duration::from_millis(self.arrears.load(Relaxed))
     }
 
     pub fn between_requests(&self) -> bool {

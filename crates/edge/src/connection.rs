@@ -107,6 +107,8 @@ impl Connections {
         let now = Instant::now();
         let candidates = self.open.iter().filter_map(|(id, open)| {
             let (wait, waited) = open.activity.waiting(now)?;
+            // Else a byte now and then would hold a place for ever.
+            let waited = waited + open.activity.arrears();
             (waited >= EVICTABLE_AFTER).then_some((*id, (wait, Reverse(waited))))
         });
         let victim = candidates.min_by_key(|(_, rank)| *rank);

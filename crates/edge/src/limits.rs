@@ -5,8 +5,8 @@ use std::time::Duration;
 pub struct Limits {
     /// Request line and headers together; more is answered with 431. Default 64 KiB.
     pub max_header_bytes: usize,
-    /// Open connections, upgraded ones included. When full, the longest-idle one makes room.
-    /// Default 10,000.
+    /// Open connections, upgraded ones included. When full, the longest-idle one makes room, or else one
+    /// whose caller stalls or trickles a body. Default 10,000.
     pub max_connections: usize,
     /// For the TLS handshake, and from the first byte of a request to the end of its headers. Default 10 s.
     pub header_timeout: Duration,

@@ -225,6 +225,20 @@ async fn when_full_an_idle_connection_makes_room_and_a_busy_one_stays() {
 }
 
 #[tokio::test]
+async fn when_full_a_caller_that_trickles_its_body_makes_room() {
+    let server = Server::start(Limits { max_connections: 1, ..PATIENT });
+    let mut trickler = server.send("POST / HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n").await;
+    server.handler.entered.notified().await;
+    let until_closed = async {
+        while trickler.0.write_all(b"x").await.is_ok() {
+            tokio::time::sleep(SHORT).await;
+        }
+    };
+    let newcomer = async { server.send(&get("/")).await.until("0 bytes.").await };
+    timeout(PATIENCE, futures::future::join(until_closed, newcomer)).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_drain_answers_requests_in_flight_and_the_next_on_a_kept_connection() {
     let server = Server::start(PATIENT);
     let busy = server.send(&get("/held")).await;
