@@ -27,11 +27,16 @@ pub(crate) struct Knowledge {
     pub namespaces_error: Option<ApiError>,
     /// FissionTenants are being watched, or are not installed, or are not ours to read.
     pub claims_known: bool,
+    /// Then there may be tenants that we cannot see.
+    claims_forbidden: bool,
 }
 
 impl Knowledge {
     fn is_current(&self) -> bool {
-        self.namespaces_listed && self.namespaces_error.is_none() && self.claims_known
+        self.namespaces_listed
+            && self.namespaces_error.is_none()
+            && self.claims_known
+            && !self.claims_forbidden
     }
 }
 
@@ -117,12 +122,15 @@ impl Directory {
     fn on_claims(&mut self, step: Step) {
         match step {
             Step::Changes(changes) => {
-                self.knowledge.claims_known = true;
+                (self.knowledge.claims_known, self.knowledge.claims_forbidden) = (true, false);
                 let touched: BTreeSet<_> =
                     changes.into_iter().flat_map(|change| self.claims.apply(change)).collect();
                 touched.iter().for_each(|name| self.reconcile(name));
             }
-            Step::Failed(error) => self.knowledge.claims_known = error.is(403) || error.is(404),
+            Step::Failed(error) => {
+                self.knowledge.claims_forbidden = error.is(403);
+                self.knowledge.claims_known = error.is(403) || error.is(404);
+            }
         }
     }
 

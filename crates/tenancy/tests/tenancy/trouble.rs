@@ -175,6 +175,20 @@ async fn the_leader_sweeps_in_stage_order_once_it_knows_the_tenants() {
     eventually(async || world.lab.notes.lock().footprints.is_empty()).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn nothing_is_swept_while_fission_tenants_are_forbidden() {
+    for (code, sweeps) in [(403, 0), (404, 1)] {
+        let world = World::in_memory();
+        world.lab.notes.lock().footprints.insert("pools unseen".into());
+        world.faults.inject("fissiontenants", Fault::Status(code));
+        let tenancy = world.builder(settings(WatchScope::Cluster)).start();
+        pass(60).await;
+        assert_eq!((tenancy.is_ready(), world.lab.calls("clean_up pools")), (true, sweeps), "{code}");
+        world.faults.heal();
+        eventually(async || world.lab.notes.lock().footprints.is_empty()).await;
+    }
+}
+
 #[tokio::test]
 async fn the_client_sends_its_token_and_does_not_retry() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
