@@ -59,6 +59,11 @@ fn main() -> ExitCode {
         if rustix::process::geteuid().is_root() {
             tests.push(("all_of_these_as_an_ordinary_user", all_of_these_as_an_ordinary_user));
         }
+    } else if rustix::process::geteuid().is_root() {
+        println!(
+            "FAILED: `unshare` cannot make namespaces, so the sandbox cannot be tested. In a container, add --privileged."
+        );
+        return ExitCode::FAILURE;
     } else {
         println!("The sandbox is NOT tested: `unshare` cannot make namespaces on this system.");
     }
