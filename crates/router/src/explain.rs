@@ -80,7 +80,8 @@ impl Router {
                 "The router answers / itself, with 200.".into()
             }
             Found::Nothing => match self.0.tables.hosts.ownership(&host) {
-                Ownership::Vacant => {
+                // To a tenant this would tell which others exist.
+                Ownership::Vacant if viewer.is_none() => {
                     format!("404: {host} is the address of a namespace that is not a tenant.")
                 }
                 Ownership::Open if !self.0.settings.shared_table => format!(

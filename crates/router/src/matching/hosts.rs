@@ -79,6 +79,11 @@ impl Hosts {
         owner(host).or_else(|| dots.map(|(at, _)| &host[at..]).find_map(owner)).unwrap_or(Ownership::Open)
     }
 
+    /// Whether a member's claim to a name or a `*.` wildcard is the one that counts.
+    pub fn is_granted(&self, member: &Member, pattern: &str) -> bool {
+        self.owners.read(self.hasher.hash_one(pattern.trim_start_matches('*')), |id| *id) == Some(member.id)
+    }
+
     /// Makes or withdraws a member's claim to a name or a `*.` wildcard.
     pub fn set_claim(&self, member: &Arc<Member>, pattern: &str, claimed: bool) {
         let name = pattern.trim_start_matches('*');

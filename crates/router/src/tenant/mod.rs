@@ -135,6 +135,11 @@ impl TenantRouter {
         self.table.lock().as_ref().map(Table::statuses).unwrap_or_default()
     }
 
+    /// The hosts that the tenant was granted, and those that it was refused.
+    pub fn hosts(&self) -> (Vec<String>, Vec<String>) {
+        self.table.lock().as_ref().map(Table::hosts).unwrap_or_default()
+    }
+
     /// The routes whose path fits, served or not.
     pub(crate) fn routes_for(&self, path: &[u8]) -> Vec<RouteStatus> {
         let fitting =

@@ -235,6 +235,10 @@ impl Table {
         }
     }
 
+    pub fn hosts(&self) -> (Vec<String>, Vec<String>) {
+        self.hosts.iter().cloned().partition(|host| self.core.tables.hosts.is_granted(&self.member, host))
+    }
+
     pub fn status(&self, name: &str) -> Option<RouteStatus> {
         self.entries.get(name)?.status(name)
     }

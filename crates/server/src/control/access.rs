@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use axum::{
     body::Body,
-    extract::{FromRequestParts, Path},
+    extract::{FromRequestParts, Path, Request, State},
     http::{HeaderMap, StatusCode, request::Parts},
+    middleware::Next,
+    response::Response,
 };
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
@@ -13,16 +15,52 @@ use meitner_resources::Kind;
 use meitner_tenancy::Tenant;
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
-use super::Failure;
+use super::{Failure, Shared};
 use crate::{api, seams::Caller, serve::Platform};
+
+/// Followed logs and slow calls hold connections, which all tenants and the operator share.
+const REQUESTS_PER_TENANT: usize = 128;
+
+struct Seats(Arc<Semaphore>);
+
+/// Lets in known callers only. A tenant's requests are counted, and end with its credentials.
+pub async fn admit(State(platform): Shared, mut request: Request, next: Next) -> Result<Response, Failure> {
+    let caller = platform.host.identify(request.headers()).await?;
+    let caller = caller.filter(|caller| *caller != Caller::Monitor).ok_or_else(Failure::unauthorized)?;
+    request.extensions_mut().insert(caller.clone());
+    let Caller::Tenant(name) = caller else { return Ok(next.run(request).await) };
+    let seat = platform.tenancy.tenant(&name).map(|tenant| {
+        tenant.shared(|| Seats(Arc::new(Semaphore::new(REQUESTS_PER_TENANT)))).0.clone().try_acquire_owned()
+    });
+    let seat = seat.transpose().map_err(|_| {
+        let why =
+            format!("namespace {name} has {REQUESTS_PER_TENANT} requests open, the most it may; end some");
+        Failure::new(StatusCode::TOO_MANY_REQUESTS, why)
+    })?;
+    let mut revoked = platform.host.revoked(request.headers());
+    let (head, body) = tokio::select! {
+        response = next.run(request) => response.into_parts(),
+        () = &mut revoked => return Err(Failure::unauthorized()),
+    };
+    let rest = Some((body.into_data_stream(), revoked, seat));
+    let chunks = futures::stream::unfold(rest, async |rest| {
+        let (mut chunks, mut revoked, seat) = rest?;
+        tokio::select! {
+            // An error, so that half a download is not taken for all of it.
+            () = &mut revoked => Some((Err(axum::Error::new("the credentials have ended")), None)),
+            chunk = chunks.next() => Some((chunk?, Some((chunks, revoked, seat)))),
+        }
+    });
+    Ok(Response::from_parts(head, Body::from_stream(chunks)))
+}
 
 impl FromRequestParts<Arc<Platform>> for Caller {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, platform: &Arc<Platform>) -> Result<Self, Failure> {
-        let caller = platform.host.identify(&parts.headers).await?;
-        caller.filter(|caller| *caller != Self::Monitor).ok_or_else(Failure::unauthorized)
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Platform>) -> Result<Self, Failure> {
+        parts.extensions.get().cloned().ok_or_else(Failure::unauthorized)
     }
 }
 

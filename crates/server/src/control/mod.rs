@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{Path, Request, State},
-    http::{HeaderMap, StatusCode},
+    extract::{FromRequest, Path, Request, State},
+    http::{StatusCode, header::RETRY_AFTER},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
@@ -33,7 +33,6 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/tenants/{tenant}/packages/{name}/log", get(archives::build_log))
         .route_layer(from_fn_with_state(platform.clone(), ask_the_leader));
     let control = known_to_the_leader
-        .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())))
         .route("/explain", get(tenants::explain))
         .route(
             "/tenants/{tenant}/credentials",
@@ -42,7 +41,9 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/tenants/{tenant}/functions/{name}/prepare", post(functions::prepare))
         .route("/tenants/{tenant}/functions/{name}/invoke", post(functions::invoke))
         .route("/tenants/{tenant}/archives", get(archives::list).post(archives::upload))
-        .route("/tenants/{tenant}/archives/{name}", get(archives::download).delete(archives::delete));
+        .route("/tenants/{tenant}/archives/{name}", get(archives::download).delete(archives::delete))
+        .route_layer(from_fn_with_state(platform.clone(), access::admit))
+        .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())));
     Router::new()
         // A cluster's API server takes the prefix off; on one machine the request comes whole.
         .nest(&meitner_protocol::base_path("{installed_in}"), control.clone())
@@ -63,12 +64,13 @@ async fn ask_the_leader(State(platform): Shared, request: Request, next: Next) -
 async fn answer_peer(
     State(platform): Shared,
     Path(tenant): Path<String>,
-    headers: HeaderMap,
-    body: bytes::Bytes,
+    request: Request,
 ) -> Answer<PeerResponse> {
-    if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(&headers)) {
+    if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(request.headers())) {
         return Err(Failure::unauthorized());
     }
+    // Only now, so that a stranger's body takes no memory.
+    let body = bytes::Bytes::from_request(request, &()).await.map_err(Failure::bad_request)?;
     let request: PeerRequest = serde_json::from_slice(&body).map_err(Failure::bad_request)?;
     Ok(Json(match platform.tenancy.tenant(&tenant) {
         Some(tenant) => platform.executor.handle_peer(&tenant, request).await,
@@ -114,6 +116,7 @@ impl From<meitner_archives::ArchiveError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.status, Json(meitner_protocol::Failure { error: self.message })).into_response()
+        let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
+        (self.status, retry, Json(meitner_protocol::Failure { error: self.message })).into_response()
     }
 }

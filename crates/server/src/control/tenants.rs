@@ -6,7 +6,7 @@ use axum::{
     http::{Method, Uri},
 };
 use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
-use meitner_limits::TenantLimits;
+use meitner_limits::{HOSTS_ANNOTATION, TenantLimits};
 use meitner_protocol::{
     Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity,
     SubscriberView, TenantView,
@@ -18,6 +18,8 @@ use serde::Deserialize;
 use super::{Answer, Failure, Shared, access::Allowed};
 use crate::{seams::Caller, serve::Platform};
 
+const LONGEST_COUNT: std::time::Duration = std::time::Duration::from_secs(3);
+
 pub async fn list(State(platform): Shared, caller: Caller) -> Json<Vec<TenantView>> {
     let records = match &caller {
         Caller::Tenant(own) => platform.tenancy.record(own).into_iter().collect(),
@@ -28,7 +30,19 @@ pub async fn list(State(platform): Shared, caller: Caller) -> Json<Vec<TenantVie
 
 pub async fn status(allowed: Allowed) -> Answer<TenantView> {
     let record = allowed.platform.tenancy.record(&allowed.namespace).ok_or_else(|| allowed.no_tenant())?;
-    Ok(Json(view(&allowed.platform, record)))
+    let mut problem = None;
+    if let Ok(tenant) = allowed.tenant() {
+        // Listing measures the archives, of which a new process knows nothing.
+        problem = match tokio::time::timeout(LONGEST_COUNT, allowed.platform.archives.shelf(&tenant).list())
+            .await
+        {
+            Ok(listed) => listed.err().map(|error| error.to_string()),
+            Err(_) => Some("the archive store does not answer".to_owned()),
+        };
+    }
+    let mut view = view(&allowed.platform, record);
+    view.problems.extend(problem);
+    Ok(Json(view))
 }
 
 fn view(platform: &Platform, record: Record) -> TenantView {
@@ -64,8 +78,13 @@ fn view(platform: &Platform, record: Record) -> TenantView {
             .iter()
             .map(|it| LimitView { name: it.limit.name().to_owned(), used: it.used, max: it.max })
             .collect();
-        view.hosts.extend(status.hosts);
+        let (mut granted, refused) = TenantRouter::of(&tenant).hosts();
+        granted.retain(|host| !view.hosts.contains(host));
+        view.hosts.extend(granted);
         view.problems = status.problems;
+        view.problems.extend(refused.iter().map(|host| {
+            format!("{HOSTS_ANNOTATION}: {host} is not granted, because it is another namespace's.")
+        }));
     }
     view
 }
