@@ -1,12 +1,23 @@
-// Numbers and times as people read them.
+// Numbers, times and messages as people read them.
 
 const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const TWO_DECIMALS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const LONGEST_GIST = 240;
 
 /** @param {number} value */
-export const rounded = (value) => THREE_DIGITS.format(value);
+export const rounded = (value) => (value < 1 ? TWO_DECIMALS : THREE_DIGITS).format(value);
 
 /** @param {number} value */
 export const count = (value) => value.toLocaleString("en");
+
+/** Such as "1 call". @param {number} value @param {string} noun */
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+/** The line of a message that says most: the first, but the last of a Python traceback. @param {string} message */
+export function gist(message) {
+  const line = message.trim().split("\n").at(message.startsWith("Traceback") ? -1 : 0) ?? "";
+  return line.length > LONGEST_GIST ? `${line.slice(0, LONGEST_GIST)}…` : line;
+}
 
 /** @param {number} seconds */
 export function duration(seconds) {

@@ -1,5 +1,6 @@
 // Keeps a page up to date, and says so when it is not.
 
+import { Refused } from "./api.js";
 import { byId, update } from "./dom.js";
 import { errorNotice } from "./parts/basics.js";
 
@@ -8,7 +9,9 @@ const failures = new Map();
 
 function showOutage() {
   const [first] = failures.values();
-  update(byId("outage"), failures.size > 0 && errorNotice(first, "Not up to date; trying again."));
+  const isForbidden = first instanceof Refused && first.status === 403;
+  const lead = isForbidden ? "To see this, start the console with another kubeconfig:" : "Not up to date; trying again.";
+  update(byId("outage"), failures.size > 0 && errorNotice(first, lead));
 }
 
 /**

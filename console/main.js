@@ -64,7 +64,7 @@ function show(content, trail) {
   document.title = ["Meitner", ...trail.slice(1).map(([name]) => name)].reverse().join(" · ");
   document.querySelector("dialog")?.close();
   byId("page").replaceChildren(content);
-  /** @type {HTMLElement} */ (content.querySelector("[autofocus]") ?? byId("page")).focus({ preventScroll: true });
+  /** @type {HTMLElement} */ (content.querySelector("[data-focus]") ?? byId("page")).focus({ preventScroll: true });
   scrollTo(0, 0);
 }
 

@@ -2,7 +2,7 @@
 
 import { get, nullIfMissing, tenantPath } from "../api.js";
 import { h, update } from "../dom.js";
-import { age, count } from "../format.js";
+import { age, count, counted } from "../format.js";
 import { bucketsOf, record } from "../history.js";
 import { poll } from "../live.js";
 import { badge, card, empty, muted } from "../parts/basics.js";
@@ -49,7 +49,7 @@ export function functionPage({ signal }, tenant, name) {
     const own = activity.functions.find((it) => it.name === name);
     record(tenant, activity);
     update(graphs, charts(bucketsOf(name)));
-    update(totals, own && `In all: calls ${count(own.calls)} · errors ${count(own.errors)} · cold starts ${count(own.coldStarts)}`);
+    update(totals, own && `${counted(own.calls, "call")}, ${counted(own.errors, "error")} and ${counted(own.coldStarts, "cold start")} in all`);
     update(queue, own && muted(`${count(own.queued)} queued`));
     instances.show(own?.instances ?? [], empty("None runs. The next call starts one."));
   });

@@ -6,7 +6,7 @@ import { command, notice } from "../parts/basics.js";
 
 /** @param {string} problem Why the last token was dropped, if it was. @param {() => void} proceed */
 export function signInPage(problem, proceed) {
-  const token = h("input", { type: "password", required: true, autofocus: true, autocomplete: "off" });
+  const token = h("input", { type: "password", required: true, "data-focus": true, autocomplete: "off" });
   /** @param {Event} event */
   const onsubmit = (event) => {
     event.preventDefault();

@@ -23,8 +23,11 @@ export const muted = (text) => h("span", { class: "muted" }, text);
 /** @param {string} text */
 export const command = (text) => h("code", { class: "command" }, text);
 
+/** A message, with what it has in backticks as code. @param {string} text */
+export const prose = (text) => text.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+
 /** Why something is as it is, on a line of its own. @param {string} text @param {Tone} tone */
-export const reason = (text, tone) => h("div", { class: `reason ${tone}` }, text);
+export const reason = (text, tone) => h("div", { class: `reason ${tone}` }, prose(text));
 
 /** @param {string} time */
 export const moment = (time) => h("time", { class: "muted", datetime: time, title: new Date(time).toString() }, clock(time));
@@ -43,11 +46,10 @@ export const empty = (text, next) => h("div", { class: "empty" }, h("p", {}, tex
 /** @param {Tone} tone @param {Child[]} children */
 export const notice = (tone, ...children) => h("div", { class: `notice ${tone}` }, ...children);
 
-/** Shows what the message has in backticks as code. @param {unknown} error @param {string} lead */
+/** @param {unknown} error @param {string} lead */
 export function errorNotice(error, lead) {
   const message = error instanceof Error ? error.message : String(error);
-  const pieces = message.split("`").map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
-  return notice("bad", h("b", {}, lead), " ", pieces);
+  return notice("bad", h("b", {}, lead), " ", prose(message));
 }
 
 /** A search box that `/` leads to. @param {string} label @param {() => void} oninput */

@@ -26,7 +26,7 @@ export function buildLog(tenant, packageName, signal) {
     const build = object && buildState(object);
     update(state, build && badge(build));
     if (!object) return show(empty(`There is no package ${name}.`, `meitner pkg list -n ${tenant}`));
-    if (!build) return show(empty(`Package ${name} needs no build.`));
+    if (!build) return show(empty("The package has no source, so it needs no build."));
     if (build === "Pending") return show(empty("The build waits for its turn."));
     const running = build === "Running" &&
       (await request(tenantPath(tenant, "packages", name, "log"), { signal: reading }).catch(nullIfMissing));

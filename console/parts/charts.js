@@ -1,7 +1,7 @@
 // A function's rate, errors, latency and cold starts.
 
 import { h, svg } from "../dom.js";
-import { age, clock, count, duration, rounded } from "../format.js";
+import { age, clock, count, counted, duration, rounded } from "../format.js";
 import { STEPS, STEP_MS, currentRate, sum } from "../history.js";
 
 /** @import {Bucket} from "../history.js" */
@@ -36,7 +36,7 @@ const CHARTS = [
     hasBars: true,
     value: ({ errors }) => errors,
     format: count,
-    headline: (buckets) => [count(sum(buckets, "errors")), `of ${count(sum(buckets, "calls"))} calls`],
+    headline: (buckets) => [count(sum(buckets, "errors")), `of ${counted(sum(buckets, "calls"), "call")}`],
   },
   {
     title: "Latency",
@@ -72,7 +72,7 @@ function draw({ title, tone, value, format, headline, hasBars }, buckets) {
   const firstStep = Math.floor(Date.now() / STEP_MS) - STEPS + 1;
   const shown = buckets.filter(({ step }) => step >= firstStep);
   const peak = Math.max(0, ...shown.map((bucket) => value(bucket) ?? 0));
-  const top = peak > 0 ? ceiling(peak) : 1;
+  const top = ceiling(hasBars ? Math.max(peak, 3) : peak || 1);
   const points = shown.map((bucket) => {
     const reading = value(bucket);
     return { step: bucket.step, reading, x: bucket.step - firstStep + 0.5, y: HEIGHT * (1 - (reading ?? 0) / top) };

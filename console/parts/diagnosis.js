@@ -1,7 +1,8 @@
 // The chain from tenant to instance, as `meitner fn describe` prints it.
 
 import { h } from "../dom.js";
-import { command, muted, notice } from "./basics.js";
+import { gist } from "../format.js";
+import { command, muted, notice, prose } from "./basics.js";
 
 /** @import {Link} from "../types.js" */
 
@@ -23,9 +24,9 @@ export function diagnosis(links) {
       h("span", { class: `badge mark ${tone}`, role: "img", "aria-label": label }, sign),
       muted(kind),
       h("div", {},
-        h("b", {}, name),
-        link === cause ? notice("bad", h("pre", {}, detail.trim())) : muted(detail.split("\n")[0]),
-        showsCure && h("p", { class: "small" }, muted("Cure: "), /^(meitner|kubectl) /.test(cure) ? command(cure) : cure),
+        h("b", {}, kind === "instance" ? `${name} running` : name),
+        link === cause ? notice("bad", h("pre", {}, detail.trim())) : muted(prose(gist(detail))),
+        showsCure && h("p", { class: "small" }, muted("Cure: "), /^(meitner|kubectl) /.test(cure) ? command(cure) : prose(cure)),
       ),
     );
   });

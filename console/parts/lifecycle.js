@@ -15,12 +15,12 @@ function toneOf({ used, max }) {
   return used < max ? "warn" : "bad";
 }
 
-/** Such as "3 / 20". @param {Limit | undefined} limit */
+/** Such as "3 / 20", or "3" without a limit. @param {Limit | undefined} limit */
 export function usage(limit) {
   if (!limit) return muted("–");
   const format = limit.name.endsWith("bytes") ? bytes : count;
   const used = h("span", { class: toneOf(limit) !== "accent" && `toned ${toneOf(limit)}` }, format(limit.used));
-  return h("span", {}, used, muted(` / ${limit.max === null ? "∞" : format(limit.max)}`));
+  return h("span", {}, used, limit.max !== null && muted(` / ${format(limit.max)}`));
 }
 
 /** @param {Tenant} tenant */
@@ -29,7 +29,8 @@ export function limitList({ limits, problems }) {
     h("li", {},
       h("span", { class: "grow" }, limit.name),
       usage(limit),
-      !!limit.max && h("meter", { class: toneOf(limit), value: limit.used, max: limit.max, "aria-label": limit.name }),
+      limit.max === null && h("span", { class: "muted small" }, "no limit"),
+      !!limit.max && h("progress", { class: toneOf(limit), value: limit.used, max: limit.max, "aria-label": limit.name }),
     ),
   );
   return h("ul", { class: "list padded" }, items, problems.map((problem) => h("li", {}, reason(problem, "warn"))));

@@ -12,10 +12,10 @@ const MOST_LINES = 1000;
 /** @param {string} functionPath @param {AbortSignal} signal */
 export function logTail(functionPath, signal) {
   const hint = h("div", {}, empty("Nothing printed yet. Send a test request to start an instance."));
-  const list = h("div");
+  const list = h("div", { class: "mono" });
   const trouble = h("div");
   // Not announced line by line: a busy log would drown a screen reader.
-  const box = h("div", { class: "output log mono", role: "log", "aria-live": "off", tabindex: 0 }, hint, list, trouble);
+  const box = h("div", { class: "output log", role: "log", "aria-live": "off", tabindex: 0 }, hint, list, trouble);
   const filter = filterBox("Filter lines", () => keepingAtEnd(box, () => shown.forEach(applyFilter)));
   const pause = h("button", { type: "button", class: "quiet", onclick: togglePause }, "Pause");
   /** @type {{raw: string, element: HTMLElement}[]} */
@@ -44,7 +44,7 @@ export function logTail(functionPath, signal) {
       for (const raw of held.splice(0)) {
         /** @type {LogEntry} */
         const { time, instance, text } = JSON.parse(raw);
-        const source = h("span", { class: "muted", title: instance }, instance.slice(-5));
+        const source = h("span", { class: "muted", title: instance }, `[${instance.slice(-5)}]`);
         const line = { raw, element: h("div", { class: "log-line" }, moment(time), " ", source, "  ", text) };
         applyFilter(line);
         shown.push(line);

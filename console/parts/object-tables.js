@@ -1,7 +1,7 @@
 // The tables of a tenant's objects.
 
 import { h } from "../dom.js";
-import { count, duration, rounded } from "../format.js";
+import { count, duration, gist, rounded } from "../format.js";
 import { bucketsOf, currentRate } from "../history.js";
 import { badge, link, moment, muted, reason } from "./basics.js";
 import { Table } from "./table.js";
@@ -9,11 +9,6 @@ import { Table } from "./table.js";
 /** @import {Leaf} from "../dom.js" */
 /** @import {Column} from "./table.js" */
 /** @import {FunctionActivity, Pool, Resource} from "../types.js" */
-
-const LONGEST_REASON = 240;
-
-/** @param {string} text */
-const brief = (text) => (text.length > LONGEST_REASON ? `${text.slice(0, LONGEST_REASON)}…` : text);
 
 /** The first condition that does not hold, or else `fine`. @param {Resource} object @param {string} fine */
 function standing({ status }, fine) {
@@ -23,7 +18,7 @@ function standing({ status }, fine) {
   const unmet = [ready, ...conditions].find((condition) => condition?.status === "False");
   if (!unmet) return badge(fine, "good");
   const tone = unmet === ready && unmet.reason !== "Starting" ? "bad" : "warn";
-  return [badge(unmet.reason, tone), reason(brief(unmet.message ?? ""), "idle")];
+  return [badge(unmet.reason, tone), reason(gist(unmet.message ?? ""), "idle")];
 }
 
 /** @param {string} tenant @param {Resource} trigger */
@@ -98,7 +93,7 @@ export function buildTable(tenant) {
   /** @param {Resource} object */
   const state = (object) => {
     const why = object.status?.conditions?.find(({ type }) => type === "BuildSucceeded")?.message;
-    return [badge(buildState(object) ?? ""), buildState(object) === "Failed" && why && reason(brief(why), "idle")];
+    return [badge(buildState(object) ?? ""), buildState(object) === "Failed" && why && reason(gist(why), "idle")];
   };
   return new Table([
     { title: "Package", cell: ({ name }) => link(name, tenant, "packages", name) },

@@ -2,7 +2,7 @@
 
 import { chunks, invoke } from "../api.js";
 import { h, update } from "../dom.js";
-import { duration } from "../format.js";
+import { counted, duration } from "../format.js";
 import { badge, card, errorNotice, muted } from "./basics.js";
 
 /** @import {Answer} from "../types.js" */
@@ -23,7 +23,7 @@ function parseHeaders(text) {
 function answerView({ status, headers, cause }, seconds, body) {
   const summary = h("summary", {},
     badge(String(status), status < 400 ? "good" : "bad"),
-    muted(` in ${duration(seconds)}, with ${headers.length} headers`),
+    muted(` in ${duration(seconds)}, with ${counted(headers.length, "header")}`),
   );
   const lines = headers.map(([name, value]) => `${name}: ${value}`).join("\n");
   return [
