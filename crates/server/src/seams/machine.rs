@@ -75,7 +75,9 @@ async fn answer_fission_cli(
     next: Next,
 ) -> Response {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
-    let document = if path.strip_prefix("/api/v1/secrets/") == Some(STORAGE_SECRET) {
+    // The path has a namespace if FISSION_NAMESPACE is set.
+    let is_secret = path.rsplit_once("/secrets/").is_some_and(|(_, name)| name == STORAGE_SECRET);
+    let document = if is_secret {
         let data = json!({"secret": BASE64_STANDARD.encode(&*secret)});
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": STORAGE_SECRET}, "data": data})
     } else if path == "/api/v1/services" && query.contains("fission-storage") {
@@ -86,10 +88,12 @@ async fn answer_fission_cli(
         return next.run(request).await;
     };
     let is_admin = matches!(api.authenticate(request.headers()), Some(Identity::Admin));
-    if is_admin && request.method() == "GET" {
+    let may_look = is_admin && request.method() == "GET";
+    let stored = next.run(request).await;
+    if may_look && !(is_secret && stored.status().is_success()) {
         Json(document).into_response()
     } else {
-        next.run(request).await
+        stored
     }
 }
 
@@ -103,7 +107,7 @@ impl From<meitner_embedded::ApiError> for Failure {
 
 impl Host for Machine {
     fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
-        tenancy
+        tenancy.subscriber(super::no_exposure::NoExposure)
     }
 
     fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>> {

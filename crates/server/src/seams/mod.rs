@@ -2,6 +2,7 @@
 
 mod cluster;
 mod machine;
+mod no_exposure;
 mod token_review;
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
