@@ -9,7 +9,9 @@ use std::{
 };
 
 use futures::{StreamExt, TryStreamExt};
-use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3Builder, prefix::PrefixStore};
+use object_store::{
+    ClientOptions, ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3Builder, prefix::PrefixStore,
+};
 
 use crate::{
     ArchiveError,
@@ -39,12 +41,23 @@ fn if_present<T>(result: std::io::Result<T>) -> std::io::Result<Option<T>> {
 }
 
 impl Backend {
-    pub fn s3(url: &str) -> Result<Self, ArchiveError> {
+    pub fn s3(
+        url: &str,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, ArchiveError> {
         let place = url.strip_prefix("s3://").filter(|place| !place.is_empty());
         let place =
             place.ok_or_else(|| ArchiveError::Backend(format!("{url:?} is not s3://BUCKET/PREFIX")))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-        let store = AmazonS3Builder::from_env().with_bucket_name(bucket).build().map_err(failed)?;
+        // The default deadline of 30 s covers a whole body, which a slow reader of a large archive outlasts.
+        let patient = ClientOptions::new().with_timeout_disabled().with_read_timeout(spool::LONGEST_SILENCE);
+        let mut builder = AmazonS3Builder::new().with_client_options(patient);
+        for (name, value) in variables.into_iter().filter(|(name, _)| name.starts_with("AWS_")) {
+            if let Ok(key) = name.to_ascii_lowercase().parse() {
+                builder = builder.with_config(key, value);
+            }
+        }
+        let store = builder.with_bucket_name(bucket).build().map_err(failed)?;
         Ok(Self::S3(Arc::new(PrefixStore::new(store, prefix))))
     }
 
@@ -56,13 +69,23 @@ impl Backend {
                 blocking(move || Ok(move_durably(spooled, &target, &root)?)).await
             }
             Self::S3(store) => {
-                let mut upload = WriteMultipart::new(store.put_multipart(&key.into()).await.map_err(failed)?);
                 let mut chunks = spool::read(&spooled.path).await?;
-                while let Some(chunk) = chunks.try_next().await? {
-                    upload.wait_for_capacity(2).await.map_err(failed)?;
-                    upload.put(chunk);
+                let mut upload = WriteMultipart::new(store.put_multipart(&key.into()).await.map_err(failed)?);
+                let sending = async {
+                    while let Some(chunk) = chunks.try_next().await? {
+                        upload.wait_for_capacity(2).await.map_err(failed)?;
+                        upload.put(chunk);
+                    }
+                    Ok(())
+                };
+                match sending.await {
+                    Ok(()) => upload.finish().await.map(drop).map_err(failed),
+                    Err(error) => {
+                        // The parts would stay in the bucket, unseen and paid for.
+                        let _ = upload.abort().await;
+                        Err(error)
+                    }
                 }
-                upload.finish().await.map(drop).map_err(failed)
             }
         }
     }

@@ -72,6 +72,8 @@ impl Guard {
                 .read_timeout(LONGEST_SILENCE);
             let client =
                 if addresses.iter().all(|it| it.ip().is_loopback()) { client.no_proxy() } else { client };
+            // Reading the system's certificates is slow, and fails in an image that has none.
+            let client = if url.scheme() == "http" { client.tls_certs_only([]) } else { client };
             let response = client
                 .build()
                 .map_err(failed)?

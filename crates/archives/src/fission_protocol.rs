@@ -9,7 +9,7 @@ use axum::{
     http::{Method, StatusCode, header::CONTENT_TYPE, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use ring::hmac;
 use tokio::sync::Semaphore;
 
@@ -88,9 +88,12 @@ impl Storage {
             tokio::task::yield_now().await;
             Ok(chunk)
         });
-        let mut fields = multer::Multipart::new(chunks, boundary);
+        // It also takes the form for cut off if the first chunk and the end come without a pause between.
+        let last_pause = futures::stream::once(tokio::task::yield_now()).map(|()| Ok(bytes::Bytes::new()));
+        let mut fields = multer::Multipart::new(chunks.chain(last_pause), boundary);
+        let unreadable = |error| ArchiveError::Source(format!("the form cannot be read: {error}"));
         let file = loop {
-            let field = fields.next_field().await.ok().flatten().ok_or_else(no_file)?;
+            let field = fields.next_field().await.map_err(unreadable)?.ok_or_else(no_file)?;
             if field.name() == Some("uploadfile") {
                 break Spooled::write(scratch, field.map_err(std::io::Error::other), LARGEST_UPLOAD).await?;
             }

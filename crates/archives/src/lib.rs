@@ -13,6 +13,7 @@ mod signing;
 mod spool;
 
 use std::{
+    ffi::OsString,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -55,9 +56,22 @@ struct Store {
 
 impl Archives {
     pub fn open(settings: Settings) -> Result<Self, ArchiveError> {
+        let text =
+            |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+        Self::open_with_variables(settings, std::env::vars_os().filter_map(text))
+    }
+
+    /// Takes the `AWS_*` variables from `variables`, in place of the process's.
+    pub fn open_with_variables(
+        settings: Settings,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, ArchiveError> {
+        // Without a provider every HTTP client panics as it is made. An error means that there is one.
+        #[allow(deprecated)]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let Settings { folder, scratch, s3, default_limits, guard, client } = settings;
         let backend = match s3 {
-            Some(url) => Backend::s3(&url)?,
+            Some(url) => Backend::s3(&url, variables)?,
             None => Backend::Disk(folder),
         };
         empty(&scratch)?;
@@ -77,9 +91,16 @@ impl Archives {
     }
 }
 
+/// The folder itself stays, since it may be a mount point.
 fn empty(folder: &Path) -> std::io::Result<()> {
-    if folder.exists() {
-        std::fs::remove_dir_all(folder)?;
+    std::fs::create_dir_all(folder)?;
+    for child in folder.read_dir()? {
+        let child = child?;
+        if child.file_type()?.is_dir() {
+            std::fs::remove_dir_all(child.path())?;
+        } else {
+            std::fs::remove_file(child.path())?;
+        }
     }
-    std::fs::create_dir_all(folder)
+    Ok(())
 }

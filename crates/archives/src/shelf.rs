@@ -46,12 +46,12 @@ pub struct Shelf {
 pub(crate) struct Uploads(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Uploads {
-    fn join(&self, prefix: &str) -> Result<Arc<tokio::sync::Mutex<()>>, ArchiveError> {
+    fn join(&self, prefix: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut shelves = self.0.lock();
         shelves.retain(|_, lock| lock.strong_count() > 0);
         let lock = shelves.get(prefix).and_then(Weak::upgrade).unwrap_or_default();
         shelves.insert(prefix.to_owned(), Arc::downgrade(&lock));
-        if Arc::strong_count(&lock) > UPLOADS_PER_SHELF { Err(ArchiveError::Busy) } else { Ok(lock) }
+        lock
     }
 }
 
@@ -111,7 +111,10 @@ impl Shelf {
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         expected_size: Option<u64>,
     ) -> Result<Stored, ArchiveError> {
-        let _under_way = self.archives.0.uploads.join(&self.prefix)?;
+        let under_way = self.archives.0.uploads.join(&self.prefix);
+        if Arc::strong_count(&under_way) > UPLOADS_PER_SHELF {
+            return Err(ArchiveError::Busy);
+        }
         let most = self.quota.unwrap_or(u64::MAX).min(largest_archive());
         let too_large = || {
             if self.quota == Some(most) {
@@ -130,6 +133,8 @@ impl Shelf {
         if let Some(expected) = expected_size.filter(|&size| size != spooled.size) {
             return Err(ArchiveError::Transfer(format!("{} of {expected} bytes came", spooled.size)));
         }
+        // `keep` joins too, and one upload must not count as two.
+        drop(under_way);
         self.keep(spooled.sha256.clone(), spooled).await
     }
 
@@ -146,7 +151,7 @@ impl Shelf {
     pub(crate) async fn keep(&self, digest: String, spooled: Spooled) -> Result<Stored, ArchiveError> {
         let id = ArchiveId { namespace: self.namespace.clone(), digest };
         let stored = Stored { id, sha256: spooled.sha256.clone(), size: spooled.size };
-        let lock = self.archives.0.uploads.join(&self.prefix)?;
+        let lock = self.archives.0.uploads.join(&self.prefix);
         let _alone = lock.lock().await;
         let others: u64 = self.list().await?.iter().filter(|it| it.id != stored.id).map(|it| it.size).sum();
         if let Some(quota) = self.quota.filter(|&quota| others + stored.size > quota) {

@@ -1,6 +1,7 @@
 //! An image's layers as one zip. Nothing is unpacked here: paths and links are judged when the zip is.
 
 use std::{
+    cell::Cell,
     collections::HashSet,
     fs::File,
     io::{BufRead, BufReader, BufWriter, Read, Write},
@@ -14,6 +15,23 @@ use crate::{ArchiveError, spool::Spooled};
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
+/// For one entry's header, long name and extensions, which the tar reader holds in memory.
+const LARGEST_HEADER: u64 = 1 << 20;
+const LONGEST_PATH: usize = 4096;
+/// All paths together, which stay in memory until the end.
+const MOST_NAME_BYTES: usize = 64 << 20;
+
+/// A reader whose allowance can be changed while another holds it.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(count as u64);
+        self.1.set(left.ok_or_else(|| std::io::Error::other("an entry's name or header is too long"))?);
+        Ok(count)
+    }
+}
 
 /// What the layers above the current one have decided.
 #[derive(Default)]
@@ -40,6 +58,7 @@ pub fn to_zip(layers: &[Spooled], sub_path: &str, file: &File) -> Result<(), Arc
         left: Limits::default(),
         above: Above::default(),
         files: 0,
+        name_bytes: 0,
     };
     for layer in layers.iter().rev() {
         flattening.add(&mut zip, layer).map_err(|error| unreadable(&error))?;
@@ -55,6 +74,7 @@ struct Flattening {
     left: Limits,
     above: Above,
     files: u64,
+    name_bytes: usize,
 }
 
 impl Flattening {
@@ -63,14 +83,23 @@ impl Flattening {
         let is_gzip = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let bytes: Box<dyn Read> =
             if is_gzip { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
-        // The bound also covers long names and skipped entries, which the tar reader would otherwise take on trust.
-        let mut tar = tar::Archive::new(bytes.take(self.left.unpacked_bytes));
+        let ration = Cell::new(LARGEST_HEADER);
+        // The bound on unpacked bytes also covers the entries that are skipped.
+        let mut tar = tar::Archive::new(Rationed(bytes.take(self.left.unpacked_bytes), &ration));
         let mut closed_here = Vec::new();
         for entry in tar.entries()? {
             let mut entry = entry?;
+            ration.set(u64::MAX);
             self.left.entries =
                 self.left.entries.checked_sub(1).ok_or_else(|| std::io::Error::other("too many entries"))?;
             let path = clean(&entry.path_bytes());
+            self.name_bytes += path.len();
+            if self.name_bytes > MOST_NAME_BYTES || path.len() > LONGEST_PATH {
+                return Err(std::io::Error::other("their paths are too long"));
+            }
+            if entry.header().entry_type().is_gnu_sparse() {
+                return Err(std::io::Error::other(format!("{path} is a sparse file; store it whole")));
+            }
             let (folder, name) = path.rsplit_once('/').unwrap_or(("", &path));
             let kind = entry.header().entry_type();
             if name == OPAQUE {
@@ -82,8 +111,10 @@ impl Flattening {
                 closed_here.extend((!kind.is_dir()).then(|| path.clone()));
                 self.above.taken.insert(path);
             }
+            std::io::copy(&mut entry, &mut std::io::sink())?;
+            ration.set(LARGEST_HEADER);
         }
-        self.left.unpacked_bytes = tar.into_inner().limit();
+        self.left.unpacked_bytes = tar.into_inner().0.limit();
         if self.left.unpacked_bytes == 0 {
             return Err(std::io::Error::other(format!(
                 "they unpack to over {} bytes",

@@ -1,0 +1,134 @@
+//! Shelves on disk, and pruning.
+
+use std::time::Duration;
+
+use axum::{extract::Request, http::StatusCode, middleware::Next, response::IntoResponse};
+use futures::stream::iter;
+use meitner_archives::{ArchiveError, Archives};
+use meitner_resources::Archive;
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use serde_json::json;
+
+use crate::world::{World, put, read, settings, sha256, until};
+
+#[tokio::test]
+async fn an_archive_is_named_by_its_content_and_belongs_to_one_life_of_one_namespace() {
+    let world = World::new();
+    let (shop, blog) = (world.namespace("shop", json!({})).await, world.namespace("blog", json!({})).await);
+    let id = put(&shop, "code").await.unwrap().id;
+    assert_eq!(id.to_string(), format!("shop.{}", sha256(b"code")));
+    assert_eq!(put(&shop, "code").await.unwrap().id, id);
+    assert_eq!(world.archives.totals().await.unwrap(), (1, 4));
+
+    assert!(matches!(read(&blog, &id).await, Err(ArchiveError::NotFound(_))));
+    assert!(matches!(blog.delete(&id).await, Err(ArchiveError::NotFound(_))));
+    assert_eq!(world.refusal(&Archive::from_url(id.url(), "")).await.reason, "ArchiveNotFound");
+    assert_eq!(read(&shop, &id).await.unwrap(), b"code");
+
+    world.delete_namespace("shop").await;
+    let again = world.namespace("shop", json!({})).await;
+    assert!(read(&again, &id).await.is_err() && again.list().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn the_quota_holds_under_concurrent_uploads_and_deleting_frees_it() {
+    let world = World::new();
+    let shelf = world.namespace("shop", json!({"meitner/max-archive-bytes": "10"})).await;
+    let uploads = futures::future::join_all((10..26).map(|number| put(&shelf, format!("ab{number}")))).await;
+    let over = uploads.iter().filter(|it| matches!(it, Err(ArchiveError::OverQuota(10)))).count();
+    let stored = shelf.list().await.unwrap();
+    assert_eq!((stored.len(), over), (2, 14));
+    put(&shelf, read(&shelf, &stored[0].id).await.unwrap()).await.unwrap();
+    shelf.delete(&stored[0].id).await.unwrap();
+    put(&shelf, "123456").await.unwrap();
+    assert!(matches!(
+        shelf.put(futures::stream::pending(), Some(11)).await,
+        Err(ArchiveError::OverQuota(10))
+    ));
+}
+
+#[tokio::test]
+async fn a_cut_off_upload_leaves_nothing() {
+    let world = World::new();
+    let shelf = world.namespace("shop", json!({})).await;
+    let broken = shelf.put(iter([Ok("half".into()), Err(std::io::Error::other("reset"))]), None).await;
+    let short = shelf.put(iter([Ok("half".into())]), Some(8)).await;
+    assert!(matches!((broken, short), (Err(ArchiveError::Transfer(_)), Err(ArchiveError::Transfer(_)))));
+    assert_eq!((world.archives.totals().await.unwrap().0, world.scratch_files()), (0, 0));
+}
+
+#[tokio::test]
+async fn a_full_disk_fails_the_upload_and_damages_nothing() {
+    struct Mounted<'a>(&'a std::path::Path);
+    impl Drop for Mounted<'_> {
+        fn drop(&mut self) {
+            let _ = unmount(self.0, UnmountFlags::DETACH);
+        }
+    }
+    for full in ["scratch", "archives"] {
+        let world = World::new();
+        let point = world.folder.path().join(full);
+        std::fs::create_dir_all(&point).unwrap();
+        if let Err(error) = mount("tmpfs", &point, "tmpfs", MountFlags::empty(), Some(c"size=256k")) {
+            return eprintln!("not tested, since no small file system can be mounted: {error}");
+        }
+        let _mounted = Mounted(&point);
+        let archives = Archives::open(world.settings()).unwrap();
+        let shelf = archives.shelf_of_namespace("default").await.unwrap();
+        let before = put(&shelf, "before").await.unwrap();
+        let refusal = put(&shelf, vec![7; 1 << 20]).await.unwrap_err();
+        assert_eq!(refusal.status(), StatusCode::INSUFFICIENT_STORAGE, "{full}: {refusal}");
+        assert_eq!(read(&shelf, &before.id).await.unwrap(), b"before");
+        assert_eq!((archives.totals().await.unwrap(), world.scratch_files()), ((1, 6), 0));
+        // The space of a file comes back only when its last handle is closed.
+        until("there is room again", async || put(&shelf, vec![7; 100_000]).await.ok()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_archive_is_not_served_as_code() {
+    let world = World::new();
+    let tenant = world.tenant().await;
+    let stored = put(&world.archives.shelf(&tenant), "code").await.unwrap();
+    let file = world.folder.path().join(format!("archives/v1/default/{}/{}", tenant.uid(), stored.sha256));
+    std::fs::write(&file, "c0de").unwrap();
+    let archive = Archive::from_url(stored.id.url(), "");
+    assert_eq!(world.refusal(&archive).await.reason, "ChecksumMismatch");
+    put(&world.archives.shelf(&tenant), "code").await.unwrap();
+    assert_eq!(std::fs::read(&world.fetch(&archive).await.unwrap().path).unwrap(), b"code");
+}
+
+#[tokio::test]
+async fn pruning_keeps_what_is_young_or_named_or_in_doubt() {
+    let world = World::new();
+    let (shop, gone) = (world.namespace("shop", json!({})).await, world.namespace("gone", json!({})).await);
+    put(&gone, "of a deleted namespace").await.unwrap();
+    world.delete_namespace("gone").await;
+    put(&shop, "orphan").await.unwrap();
+    let (source, built) = (put(&shop, "source").await.unwrap().id, put(&shop, "built").await.unwrap().id);
+    world.package("shop", "a", "source", &source).await;
+    world.package("shop", "b", "deployment", &built).await;
+    assert_eq!(world.archives.prune(Duration::from_secs(3600)).await.unwrap(), 0);
+
+    // Packages come on a second page, after an empty one.
+    let paged = |second_page_fails: bool| {
+        let pages = move |mut request: Request, next: Next| async move {
+            match request.uri().query() {
+                Some(query) if query.ends_with("continue=") => {
+                    axum::Json(json!({"items": [], "metadata": {"continue": "more"}})).into_response()
+                }
+                Some(_) if second_page_fails => StatusCode::GONE.into_response(),
+                _ => {
+                    *request.uri_mut() = request.uri().path().parse().unwrap();
+                    next.run(request).await
+                }
+            }
+        };
+        let client = kube::Client::new(world.api.admin_router().layer(axum::middleware::from_fn(pages)), "x");
+        Archives::open(settings(world.folder.path(), client)).unwrap()
+    };
+    assert_eq!(paged(true).prune(Duration::ZERO).await.unwrap(), 1);
+    assert_eq!((shop.list().await.unwrap().len(), world.archives.totals().await.unwrap().0), (3, 3));
+    assert_eq!(paged(false).prune(Duration::ZERO).await.unwrap(), 1);
+    assert!(read(&shop, &source).await.is_ok() && read(&shop, &built).await.is_ok());
+}
