@@ -40,6 +40,8 @@ pub struct SeriesMetrics {
     pub function: String,
     pub path: String,
     pub cold_starts: u64,
+    /// Calls that wait for the response's head.
+    pub in_flight: u64,
     pub calls: Vec<CallCount>,
 }
 
@@ -81,10 +83,16 @@ impl SeriesMetrics {
 pub(crate) struct Series(Mutex<SeriesMetrics>);
 
 impl Series {
+    /// The call is in flight until it is recorded.
+    pub fn begin(&self) {
+        self.0.lock().in_flight += 1;
+    }
+
     pub fn record(&self, method: &Method, status: StatusCode, took: Duration, cold: bool) {
         let method = Some(method.as_str()).filter(|method| HTTP_METHODS.contains(method)).unwrap_or("OTHER");
         let seconds = took.as_secs_f64();
         let mut series = self.0.lock();
+        series.in_flight = series.in_flight.saturating_sub(1);
         series.cold_starts += u64::from(cold);
         let all = &mut series.calls;
         let find = |all: &[CallCount], code| all.iter().position(|it| it.code == code && it.method == method);
@@ -139,8 +147,8 @@ impl Counters {
 
     pub fn snapshot(&self) -> Metrics {
         let all = self.series.lock();
-        let series =
-            all.values().map(|series| series.0.lock().clone()).filter(|series| !series.calls.is_empty());
+        let is_used = |series: &SeriesMetrics| series.in_flight > 0 || !series.calls.is_empty();
+        let series = all.values().map(|series| series.0.lock().clone()).filter(is_used);
         let counts =
             Reason::ALL.iter().zip(&self.failures).map(|(reason, count)| (reason, count.load(Relaxed)));
         let failures = counts.filter(|(_, count)| *count > 0).map(|(reason, count)| FailureCount {

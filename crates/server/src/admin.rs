@@ -1,22 +1,33 @@
 //! The admin listener: probes and metrics.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
     extract::State,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
     routing::get,
 };
+use tokio::{sync::Mutex, time::timeout};
 
 use crate::{control::Failure, metrics, seams::Caller, serve::Platform};
+
+const LONGEST_TURN_WAIT: Duration = Duration::from_secs(5);
+
+/// One scrape at a time for each kind of caller, so that neither strangers nor tenants hold up the monitor.
+#[derive(Default)]
+struct Turns {
+    strangers: Mutex<()>,
+    tenants: Mutex<()>,
+    operators: Mutex<()>,
+}
 
 pub fn routes(platform: Arc<Platform>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(scrape))
+        .route("/metrics", get(scrape).layer(Extension(Arc::new(Turns::default()))))
         .with_state(platform)
 }
 
@@ -31,11 +42,23 @@ async fn readiness(State(platform): State<Arc<Platform>>) -> Response {
 }
 
 /// Without credentials, only figures that name no tenant.
-async fn scrape(State(platform): State<Arc<Platform>>, headers: HeaderMap) -> Result<Response, Failure> {
+async fn scrape(
+    State(platform): State<Arc<Platform>>,
+    Extension(turns): Extension<Arc<Turns>>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
     let caller = platform.host.identify(&headers).await?;
     if caller.is_none() && headers.contains_key(header::AUTHORIZATION) {
         return Err(Failure::unauthorized());
     }
+    let turn = match caller {
+        Some(Caller::Operator | Caller::Monitor) => &turns.operators,
+        Some(Caller::Tenant(_)) => &turns.tenants,
+        None => &turns.strangers,
+    };
+    let _turn = timeout(LONGEST_TURN_WAIT, turn.lock())
+        .await
+        .map_err(|_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "too many scrapes at once; try again"))?;
     let is_shown = |tenant: &str| match &caller {
         Some(Caller::Operator | Caller::Monitor) => true,
         Some(Caller::Tenant(own)) => own == tenant,

@@ -10,6 +10,7 @@ mod options;
 mod peers;
 mod seams;
 mod serve;
+mod traces;
 
 pub use options::{Options, Places};
 pub use serve::{Listening, serve};

@@ -20,9 +20,11 @@ use tower::ServiceExt;
 
 use crate::{
     Options, Places, admin, control, logging,
+    metrics::Figures,
     options::Role,
     peers::Leader,
     seams::{Claim, Host, Seams},
+    traces::Traces,
 };
 
 /// Followed logs never end by themselves, so the API and admin listeners do not wait long.
@@ -50,6 +52,8 @@ pub(crate) struct Platform {
     pub default_limits: meitner_limits::Limits,
     pub version: meitner_protocol::Version,
     pub stopping: CancellationToken,
+    pub figures: Arc<Figures>,
+    pub traces: Option<Arc<Traces>>,
 }
 
 /// Runs until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
@@ -59,6 +63,7 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
+    let traces = Traces::from_environment()?;
     let claim = Claim::new(&options, &places)?;
     let functions = meitner_edge::bind(options.listen, "functions (--listen)")?;
     let api = meitner_edge::bind(options.api_listen, "the API (--api-listen)")?;
@@ -70,7 +75,7 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
         admin: admin.local_addr(),
         kubeconfig: seams.kubeconfig.clone(),
     };
-    let platform = Arc::new(assemble(&options, &seams, &listening)?);
+    let platform = Arc::new(assemble(&options, &seams, &listening, traces)?);
 
     let (mut callers, mut helpers) = (JoinSet::new(), JoinSet::new());
     let drained = CancellationToken::new();
@@ -84,7 +89,7 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
     let run = async {
         platform.tenancy.ready().await;
         on_ready(&listening);
-        pruning.await;
+        tokio::join!(pruning, platform.figures.keep_archives_counted(&platform.archives));
     };
     tokio::select! { () = run => (), () = told_to_stop() => () }
 
@@ -97,12 +102,20 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
         helpers.join_all().await;
         platform.tenancy.shutdown().await;
         platform.host.close().await;
+        if let Some(traces) = &platform.traces {
+            traces.flush().await;
+        }
     };
     tokio::select! { () = stop => (), () = told_to_stop() => () }
     Ok(())
 }
 
-fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<Platform> {
+fn assemble(
+    options: &Options,
+    seams: &Seams,
+    listening: &Listening,
+    traces: Option<Arc<Traces>>,
+) -> Result<Platform> {
     let default_limits = options.limits();
     let archives = Archives::open(meitner_archives::Settings {
         folder: seams.data_dir.join(crate::backup::ARCHIVES),
@@ -137,7 +150,7 @@ fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<P
         shared_table: !options.no_shared_routes,
         use_encoded_path: options.use_encoded_path,
         default_limits: default_limits.clone(),
-        spans: None,
+        spans: traces.clone().map(|traces| traces as _),
     };
     let router = Router::new(routing, Arc::new(executor.clone()));
     let building = meitner_builder::Settings {
@@ -157,7 +170,10 @@ fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<P
         drain_deadline: options.drain_timeout,
         ..Default::default()
     };
+    let figures = Arc::new(Figures::default());
+    let noted = figures.clone();
     let tenancy = Tenancy::builder(seams.client.clone(), settings)
+        .on_phase(move |record| noted.note_phase(&record.events))
         .leadership(seams.leadership.clone())
         .subscriber(router.clone())
         .subscriber(executor.clone())
@@ -183,6 +199,8 @@ fn assemble(options: &Options, seams: &Seams, listening: &Listening) -> Result<P
                 .then(|| format!("http://{}", listening.functions)),
         },
         stopping: CancellationToken::new(),
+        figures,
+        traces,
     })
 }
 

@@ -11,7 +11,7 @@ use crate::{
     announce, api,
     context::Context,
     directory::{Directory, Knowledge},
-    registry::Registry,
+    registry::{Observer, Registry},
     subscriber::Registered,
     tasks::catch,
 };
@@ -26,6 +26,7 @@ pub struct Builder {
     settings: Settings,
     leadership: Leadership,
     subscribers: Vec<Registered>,
+    observer: Observer,
 }
 
 impl Builder {
@@ -44,13 +45,20 @@ impl Builder {
         Self { leadership, ..self }
     }
 
+    /// Shows `observer` the record at every change of phase. It runs under a lock, so it must be quick
+    /// and must not call [`Tenancy`].
+    pub fn on_phase(self, observer: impl Fn(&Record) + Send + Sync + 'static) -> Self {
+        Self { observer: Box::new(observer), ..self }
+    }
+
     /// Starts watching and onboarding, on the current Tokio runtime.
     pub fn start(self) -> Tenancy {
         let context = Context::new(self.client.clone(), self.settings, self.leadership);
         let (announcements, to_announce) = mpsc::channel(QUEUED_EVENTS);
         let (sweeps, to_sweep) = mpsc::channel(QUEUED_SWEEPS);
         let (published, knowledge) = watch::channel(Knowledge::default());
-        let registry = Arc::new(Registry::new(context.clone(), self.subscribers, announcements));
+        let registry =
+            Arc::new(Registry::new(context.clone(), self.subscribers, announcements, self.observer));
         let ready = CancellationToken::new();
 
         let tasks = &context.tasks;
@@ -88,7 +96,8 @@ struct Handle {
 impl Tenancy {
     /// The first step: add subscribers, then [start](Builder::start).
     pub fn builder(client: Client, settings: Settings) -> Builder {
-        Builder { client, settings, leadership: Leadership::always(), subscribers: Vec::new() }
+        let (leadership, observer) = (Leadership::always(), Box::new(|_: &Record| ()));
+        Builder { client, settings, leadership, subscribers: Vec::new(), observer }
     }
 
     /// The tenant of this name, from the start of its onboarding to the start of its removal.

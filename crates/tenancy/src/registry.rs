@@ -38,6 +38,8 @@ impl Wish {
     }
 }
 
+pub(crate) type Observer = Box<dyn Fn(&Record) + Send + Sync>;
+
 pub(crate) struct Registry {
     pub context: Arc<Context>,
     pub subscribers: Vec<Registered>,
@@ -48,6 +50,7 @@ pub(crate) struct Registry {
     pub retries: Counter,
     pub cells: RwLock<HashMap<String, Arc<Cell>>>,
     announcements: mpsc::Sender<Announcement>,
+    observer: Observer,
 }
 
 pub(crate) struct Cell {
@@ -82,6 +85,7 @@ impl Registry {
         context: Arc<Context>,
         subscribers: Vec<Registered>,
         announcements: mpsc::Sender<Announcement>,
+        observer: Observer,
     ) -> Self {
         let (history, startup, retries, cells) = Default::default();
         Self {
@@ -93,6 +97,7 @@ impl Registry {
             retries,
             cells,
             announcements,
+            observer,
         }
     }
 
@@ -227,6 +232,7 @@ impl Registry {
             record.events.remove(0);
         }
         record.events.push(event.clone());
+        (self.observer)(record);
         if self.context.leadership.is_leader() {
             // Events are a courtesy: when the queue is full, the log and the record still tell.
             drop(self.announcements.try_send(Announcement { uid: record.uid.clone(), event: event.clone() }));

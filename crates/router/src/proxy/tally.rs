@@ -24,6 +24,7 @@ pub(super) struct Tally<'a> {
 impl<'a> Tally<'a> {
     pub fn start(call: &Call<'a>, method: Method, parent: Option<TraceContext>) -> Self {
         let sampled = call.callee.gate.spans.as_ref().is_some_and(|sink| sink.sample(parent.as_ref()));
+        call.series.begin();
         Self {
             callee: call.callee,
             series: call.series,

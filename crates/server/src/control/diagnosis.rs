@@ -1,10 +1,13 @@
 //! Why a function does or does not work: the chain from its tenant to its instances.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use axum::Json;
 use meitner_executor::{FunctionSnapshot, PoolSnapshot};
+use meitner_limits::{Limit, TenantLimits};
 use meitner_protocol::{Health, Link};
 use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, Package, Violation};
-use meitner_router::{RouteStatus, TenantRouter};
+use meitner_router::{Metrics, RouteStatus, TenantRouter};
 use meitner_runtime::Problem;
 use meitner_tenancy::{Phase, Record};
 use serde_json::Value;
@@ -12,245 +15,252 @@ use serde_json::Value;
 use super::{Answer, access::Allowed};
 
 const LOG_LINES: usize = 10;
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// At 0, each of these stops every call.
+const CALL_LIMITS: [Limit; 3] = [Limit::Instances, Limit::InFlight, Limit::RequestsPerSecond];
+const ARCHIVE_REASONS: [&str; 6] = [
+    "PackageInvalid",
+    "PackageEmpty",
+    "ChecksumMismatch",
+    "ArchiveNotFound",
+    "ArchiveTooLarge",
+    "FetchFailed",
+];
 
 pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
-    let (platform, tenant) = (&allowed.platform, allowed.tenant()?);
+    let (platform, tenant, name) = (&allowed.platform, allowed.tenant()?, &allowed.name);
     let record = platform.tenancy.record(tenant.name()).ok_or_else(|| allowed.no_tenant())?;
-    let workloads = platform.executor.workloads(&tenant);
+    let (workloads, router) = (platform.executor.workloads(&tenant), TenantRouter::of(&tenant));
     let mut chain = Chain { namespace: tenant.name(), links: Vec::new() };
-    chain.tenant(&record);
-    let mut routes = TenantRouter::of(&tenant).routes();
-    routes.retain(|route| route.functions.contains(&allowed.name));
-    let stored = allowed.get(&Function::KIND, &allowed.name).await?;
+    chain.tenant(&record, &TenantLimits::of(&tenant, &platform.default_limits));
+    let mut routes = router.routes();
+    routes.retain(|route| route.functions.contains(name));
+    let stored = allowed.get(&Function::KIND, name).await?;
     // A route to a missing function is broken too, but is not the cause.
     if stored.is_some() {
-        chain.routes(&allowed.name, &routes);
+        chain.routes(name, &routes);
     }
-    let running = workloads.function(&allowed.name).await.unwrap_or_default();
-    let Some(function) = chain.function(&allowed.name, stored, running.problem.as_ref()) else {
+    let asked = async { (workloads.function(name).await.unwrap_or_default(), workloads.pools().await) };
+    let (running, pools) = tokio::time::timeout(LONGEST_WAIT, asked)
+        .await
+        .map_err(|_| anyhow::anyhow!("the tenant's executor does not answer; tell the operator"))?;
+    let Some(function) = chain.function(name, stored, running.problem.as_ref()) else {
         return Ok(Json(chain.links));
     };
     if function.executor_type() != ExecutorType::Container {
         let (package, environment) = (function.package_name(), function.environment_name());
         let stored_environment = allowed.get(&Environment::KIND, environment).await?;
-        let pool = workloads.pools().await.into_iter().find(|pool| pool.environment == environment);
+        let pool = pools.into_iter().find(|pool| pool.environment == environment);
         chain.package(package, allowed.get(&Package::KIND, package).await?, running.problem.as_ref());
         chain.environment(environment, stored_environment, pool.unwrap_or_default());
     }
-    chain.instances(&allowed.name, &running);
+    chain.instances(name, &running, failed_calls(name, &router.metrics()));
     Ok(Json(chain.links))
 }
+
+/// Such as "3 of 10 calls have failed: 2 with status 500, 1 timed out".
+fn failed_calls(function: &str, traffic: &Metrics) -> Option<String> {
+    let mut by_code = BTreeMap::<u16, u64>::new();
+    for calls in traffic.series.iter().filter(|it| it.function == function).flat_map(|it| &it.calls) {
+        *by_code.entry(calls.code).or_default() += calls.count;
+    }
+    let all: u64 = by_code.values().sum();
+    by_code.retain(|code, _| *code == 429 || *code >= 500);
+    let kinds = by_code.iter().map(|(code, count)| match code {
+        429 => format!("{count} with status 429 (over a limit)"),
+        504 => format!("{count} with status 504 (timeout)"),
+        _ => format!("{count} with status {code}"),
+    });
+    let (failed, kinds) = (by_code.values().sum::<u64>(), kinds.collect::<Vec<_>>().join(", "));
+    (failed > 0).then(|| format!("{failed} of {all} calls so far have failed: {kinds}"))
+}
+
+enum Finding {
+    Fine(String),
+    Notice(String, Option<String>),
+    /// The cause and the cure.
+    Broken(String, String),
+}
+
+use Finding::{Broken, Fine, Notice};
 
 struct Chain<'a> {
     namespace: &'a str,
     links: Vec<Link>,
 }
 
-fn has_reason(problem: &&Problem, reasons: &[&str]) -> bool {
-    reasons.contains(&problem.reason.as_str())
-}
-
 impl Chain<'_> {
-    fn add(&mut self, kind: &str, name: &str, health: Health, detail: impl ToString, cure: Option<String>) {
-        self.links.push(Link {
-            kind: kind.to_owned(),
-            name: name.to_owned(),
-            health,
-            detail: detail.to_string(),
-            cure,
-        });
+    fn add(&mut self, kind: &str, name: &str, finding: Finding) {
+        let (health, detail, cure) = match finding {
+            Fine(detail) => (Health::Fine, detail, None),
+            Notice(detail, cure) => (Health::Notice, detail, cure),
+            Broken(detail, cure) => (Health::Broken, detail, Some(cure)),
+        };
+        self.links.push(Link { kind: kind.to_owned(), name: name.to_owned(), health, detail, cure });
     }
 
-    fn command(&self, command: &str, rest: &str) -> Option<String> {
-        Some(format!("meitner {command} -n {} {rest}", self.namespace))
+    /// A command line about the object `name`.
+    fn command(&self, command: &str, name: &str, rest: &str) -> String {
+        format!("meitner {command} -n {} --name {name} {rest}", self.namespace).trim_end().to_owned()
     }
 
     /// The object, or a broken link if it is missing or unreadable.
     fn read<K>(
         &mut self,
-        [kind, command]: [&str; 2],
+        [kind, command, flags]: [&str; 3],
         name: &str,
         stored: Option<Value>,
         read: fn(Value) -> Result<K, Violation>,
     ) -> Option<K> {
-        match stored.map(read) {
+        let finding = match stored.map(read) {
             Some(Ok(object)) => return Some(object),
             Some(Err(violation)) => {
-                self.add(kind, name, Health::Broken, violation, Some("correct that field".to_owned()))
+                Broken(violation.to_string(), format!("kubectl edit {kind} -n {} {name}", self.namespace))
             }
-            None => self.add(
-                kind,
-                name,
-                Health::Broken,
-                "does not exist",
-                self.command(&format!("{command} create"), &format!("--name {name} ...")),
-            ),
-        }
+            None => Broken("does not exist".to_owned(), self.command(command, name, flags)),
+        };
+        self.add(kind, name, finding);
         None
     }
 
-    fn tenant(&mut self, record: &Record) {
-        match record.phase {
-            Phase::Active => self.add("tenant", &record.name, Health::Fine, record.phase, None),
-            Phase::Failed => {
-                let cure = "it is retried until the cause goes; tell the operator if it stays".to_owned();
-                self.add("tenant", &record.name, Health::Broken, record.failure(), Some(cure));
-            }
-            phase => self.add("tenant", &record.name, Health::Notice, phase, None),
-        }
+    fn tenant(&mut self, record: &Record, limits: &TenantLimits) {
+        let closed = CALL_LIMITS.into_iter().find(|limit| limits.get(*limit) == Some(0));
+        let finding = match (record.phase, closed.map(Limit::annotation)) {
+            (Phase::Failed, _) => Broken(
+                record.failure(),
+                "it is retried until the cause goes; tell the operator if it stays".to_owned(),
+            ),
+            (_, Some(limit)) => Broken(
+                format!("its limit {limit} is 0"),
+                format!("kubectl annotate --overwrite namespace {} {limit}=NUMBER", record.name),
+            ),
+            (Phase::Active, None) => Fine(record.phase.to_string()),
+            (phase, None) => Notice(phase.to_string(), None),
+        };
+        self.add("tenant", &record.name, finding);
     }
 
     fn routes(&mut self, function: &str, routes: &[RouteStatus]) {
         if routes.is_empty() {
-            let cure = self.command("route create", &format!("--function {function} --url /{function}"));
-            self.add("route", "none", Health::Notice, "only triggers and `fn test` reach it", cure);
+            let cure =
+                self.command("route create", function, &format!("--function {function} --url /{function}"));
+            self.add("route", "none", Notice("only triggers and `fn test` reach it".to_owned(), Some(cure)));
         }
         for route in routes {
             let target = format!("{} {}{}", route.methods.join(","), route.host, route.path);
-            let cure = self.command("route update", &format!("--name {} ...", route.name));
-            match (route.live, route.admitted) {
-                (true, true) => self.add("route", &route.name, Health::Fine, target, None),
-                (true, false) => self.add(
-                    "route",
-                    &route.name,
-                    Health::Notice,
-                    format!("{target}: {}", route.message),
-                    cure,
-                ),
-                (false, _) => self.add(
-                    "route",
-                    &route.name,
-                    Health::Broken,
-                    format!("{target}: {}", route.message),
-                    cure,
-                ),
-            }
+            let cure = self.command("route update", &route.name, "...");
+            let finding = match (route.live, route.admitted) {
+                (true, true) => Fine(target),
+                (true, false) => Notice(format!("{target}: {}", route.message), Some(cure)),
+                (false, _) => Broken(format!("{target}: {}", route.message), cure),
+            };
+            self.add("route", &route.name, finding);
         }
     }
 
     fn function(&mut self, name: &str, stored: Option<Value>, problem: Option<&Problem>) -> Option<Function> {
-        let function = self.read(["function", "fn"], name, stored, Function::from_json)?;
-        let violations = function.validate();
-        let update = self.command("fn update", &format!("--name {name} ..."));
-        if !violations.is_empty() {
-            self.add("function", name, Health::Broken, Violation::join(&violations), update);
-        } else if let Some(problem) =
-            problem.filter(|it| has_reason(it, &["SecretNotFound", "ConfigMapNotFound"]))
-        {
-            let kind = if problem.reason == "SecretNotFound" { "secret generic" } else { "configmap" };
-            self.add(
-                "function",
-                name,
-                Health::Broken,
-                problem,
-                Some(format!("kubectl create {kind} -n {} NAME ...", self.namespace)),
-            );
-        } else if let Some(problem) = problem.filter(|it| has_reason(it, &["NeedsCluster"])) {
-            self.add(
-                "function",
-                name,
-                Health::Broken,
-                problem,
-                Some("run Meitner on Kubernetes, or give the function code".to_owned()),
-            );
-        } else {
-            let detail =
-                format!("{}, timeout {} s", function.executor_type().as_str(), function.timeout().as_secs());
-            self.add("function", name, Health::Fine, detail, None);
-        }
+        let words = ["function", "fn create", "--env ENVIRONMENT --code FILE"];
+        let function = self.read(words, name, stored, Function::from_json)?;
+        let (violations, executor) = (function.validate(), function.executor_type());
+        let create =
+            |kind| format!("kubectl create {kind} -n {} NAME --from-literal KEY=VALUE", self.namespace);
+        let finding = match problem.map(|problem| (problem.reason.as_str(), problem.to_string())) {
+            _ if !violations.is_empty() => {
+                Broken(Violation::join(&violations), self.command("fn update", name, "..."))
+            }
+            Some(("SecretNotFound", cause)) => Broken(cause, create("secret generic")),
+            Some(("ConfigMapNotFound", cause)) => Broken(cause, create("configmap")),
+            // For other functions, it is the environment that needs one.
+            Some(("NeedsCluster", cause)) if executor == ExecutorType::Container => {
+                Broken(cause, "run Meitner on Kubernetes, or give the function code".to_owned())
+            }
+            _ => Fine(format!("{}, timeout {} s", executor.as_str(), function.timeout().as_secs())),
+        };
+        self.add("function", name, finding);
         Some(function)
     }
 
     fn package(&mut self, name: &str, stored: Option<Value>, problem: Option<&Problem>) {
-        let Some(package) = self.read(["package", "pkg"], name, stored, Package::from_json) else { return };
-        let update = self.command("pkg update", &format!("--name {name} ..."));
-        let has_code = !package.spec.deployment.is_empty();
-        let (health, still) =
-            if has_code { (Health::Notice, "; the last good build serves") } else { (Health::Broken, "") };
-        let of_archive = [
-            "PackageInvalid",
-            "PackageEmpty",
-            "ChecksumMismatch",
-            "ArchiveNotFound",
-            "ArchiveTooLarge",
-            "FetchFailed",
-        ];
-        match (problem.filter(|it| has_reason(it, &of_archive)), package.build_status()) {
-            (Some(problem), _) => self.add("package", name, Health::Broken, problem, update),
+        let words = ["package", "pkg create", "--env ENVIRONMENT --code FILE"];
+        let Some(package) = self.read(words, name, stored, Package::from_json) else { return };
+        let has_source = !package.spec.source.is_empty();
+        let update =
+            self.command("pkg update", name, if has_source { "--src ARCHIVE" } else { "--deploy ARCHIVE" });
+        let unbuilt = |state: &str, rest: String, cure| match package.spec.deployment.is_empty() {
+            true => Broken(format!("{state}{rest}"), cure),
+            false => Notice(format!("{state}, and the last good build serves{rest}"), Some(cure)),
+        };
+        let of_archive = problem.filter(|problem| ARCHIVE_REASONS.contains(&problem.reason.as_str()));
+        let finding = match (of_archive, package.build_status()) {
+            (Some(problem), _) => Broken(problem.to_string(), update),
             (None, Some(BuildStatus::Failed)) => {
-                let why =
-                    package.status.condition("BuildSucceeded").map_or("", |condition| &condition.message);
-                let log: Vec<&str> = package.status.build_log.lines().filter(|line| *line != why).collect();
-                let log = log[log.len().saturating_sub(LOG_LINES)..].join("\n");
-                self.add("package", name, health, format!("the build failed{still}: {why}\n{log}"), update);
+                let condition = package.status.condition("BuildSucceeded");
+                let (reason, why) = condition.map_or(("", ""), |it| (&it.reason, &it.message));
+                let log: Vec<&str> =
+                    package.status.build_log.lines().filter(|line| !why.contains(line)).collect();
+                let log = log[log.len().saturating_sub(LOG_LINES)..].iter().map(|line| format!("\n| {line}"));
+                let environment = &package.spec.environment.name;
+                let cure = match reason {
+                    "NoBuilder" => self.command("env update", environment, "--builder IMAGE"),
+                    "EnvironmentNotFound" => {
+                        self.command("env create", environment, "--image IMAGE --builder IMAGE")
+                    }
+                    _ => update,
+                };
+                unbuilt("the build failed", format!(": {why}{}", log.collect::<String>()), cure)
             }
             (None, Some(BuildStatus::Pending | BuildStatus::Running)) => {
-                self.add(
-                    "package",
-                    name,
-                    health,
-                    format!("is being built{still}"),
-                    self.command("pkg log", &format!("--name {name} -f")),
-                );
+                unbuilt("it is being built", String::new(), self.command("pkg log", name, "-f"))
             }
-            (None, _) if package.spec.source.is_empty() => {
-                self.add("package", name, Health::Fine, "needs no build", None)
-            }
-            (None, _) => self.add("package", name, Health::Fine, "is built", None),
-        }
+            (None, _) if has_source => Fine("built".to_owned()),
+            (None, _) => Fine("needs no build".to_owned()),
+        };
+        self.add("package", name, finding);
     }
 
     fn environment(&mut self, name: &str, stored: Option<Value>, pool: PoolSnapshot) {
-        let Some(environment) = self.read(["environment", "env"], name, stored, Environment::from_json)
-        else {
-            return;
-        };
-        match (pool.problem, pool.progress) {
-            (Some(problem), _) => self.add(
-                "environment",
-                name,
-                Health::Broken,
-                problem,
-                self.command("env update", &format!("--name {name} ...")),
-            ),
-            (None, Some(progress)) => self.add("environment", name, Health::Notice, progress, None),
-            (None, None) => {
-                let detail =
-                    format!("{}, {} of {} warm", environment.spec.runtime.image, pool.warm.len(), pool.size);
-                self.add("environment", name, Health::Fine, detail, None);
+        let words = ["environment", "env create", "--image IMAGE"];
+        let Some(environment) = self.read(words, name, stored, Environment::from_json) else { return };
+        let finding = match (pool.problem, pool.progress) {
+            (Some(problem), _) => {
+                let flags = if problem.reason.contains("Image") { "--image IMAGE" } else { "..." };
+                Broken(problem.to_string(), self.command("env update", name, flags))
             }
-        }
+            (None, Some(progress)) => Notice(progress, None),
+            (None, None) => {
+                Fine(format!("{}, {} of {} warm", environment.spec.runtime.image, pool.warm.len(), pool.size))
+            }
+        };
+        self.add("environment", name, finding);
     }
 
-    fn instances(&mut self, function: &str, running: &FunctionSnapshot) {
-        let count = running.instances.len().to_string();
-        match (&running.problem, &running.progress) {
-            (Some(problem), _) if problem.reason == Problem::LOAD_FAILED => {
-                let cure =
-                    self.command("fn update", &format!("--name {function} --code FILE (or --entrypoint)"));
-                self.add("instance", &count, Health::Broken, problem, cure);
-            }
-            (Some(problem), _) => self.add(
-                "instance",
-                &count,
-                Health::Broken,
-                problem,
-                self.command("fn logs", &format!("--name {function}")),
+    fn instances(&mut self, function: &str, running: &FunctionSnapshot, failed_calls: Option<String>) {
+        let logs = self.command("fn logs", function, "");
+        let is_blocked = self.links.iter().any(|link| link.health == Health::Broken && link.kind != "route");
+        let in_flight: usize = running.instances.iter().map(|instance| instance.in_flight).sum();
+        let finding = match (&running.problem, &running.progress, failed_calls) {
+            (Some(_), ..) | (_, None, _) if is_blocked && running.instances.is_empty() => Broken(
+                "cannot start before that is mended".to_owned(),
+                "mend the first broken link".to_owned(),
             ),
-            (None, Some(progress)) => self.add("instance", &count, Health::Notice, progress, None),
-            (None, None) if running.instances.is_empty() => {
-                self.add("instance", &count, Health::Fine, "the next call starts one", None)
+            (Some(problem), ..) if problem.reason == Problem::LOAD_FAILED => {
+                let flags = "--code FILE, or --entrypoint NAME";
+                Broken(problem.to_string(), self.command("fn update", function, flags))
             }
-            (None, None) => {
-                let in_flight: usize = running.instances.iter().map(|instance| instance.in_flight).sum();
-                self.add(
-                    "instance",
-                    &count,
-                    Health::Fine,
-                    format!("{in_flight} calls in flight, {} queued", running.waiting),
-                    None,
-                );
+            (Some(problem), ..) => Broken(problem.to_string(), logs),
+            (None, Some(progress), _) => Notice(progress.clone(), None),
+            (None, None, Some(failed_calls)) => Notice(failed_calls, Some(logs)),
+            _ if !running.instances.is_empty() => {
+                Fine(format!("{in_flight} in flight, {} queued", running.waiting))
             }
-        }
+            _ if running.cold_starts == 0 => Fine("the code is untried; the first call loads it".to_owned()),
+            _ => Fine("the next call starts one".to_owned()),
+        };
+        let name = match &running.instances[..] {
+            [] => "none".to_owned(),
+            [only] => only.name.clone(),
+            [first, others @ ..] => format!("{} and {} more", first.name, others.len()),
+        };
+        self.add("instance", &name, finding);
     }
 }

@@ -1,15 +1,22 @@
 //! What `/metrics` shows.
 
+mod process;
+mod tenants;
 mod text;
 
-use meitner_limits::{Limit, TenantLimits};
-use meitner_router::{LATENCY_BOUNDS, TenantRouter};
-use meitner_tenancy::{Phase, Tenant};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use meitner_archives::Archives;
+use meitner_tenancy::{LifecycleEvent, Phase};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use self::text::{Distribution, Exposition, Family, counter, gauge, histogram};
 use crate::serve::Platform;
 
 const TENANTS: Family = gauge("meitner_tenants", "Tenants by phase.");
+const ONBOARDING: Family = histogram("meitner_onboarding_seconds", "Time until a new tenant was Active.");
+const OFFBOARDING: Family = histogram("meitner_offboarding_seconds", "Time until a removed tenant was gone.");
 const TASKS: Family = gauge("meitner_tasks", "Tasks that belong to tenants or to their manager.");
 const RUNTIME_TASKS: Family =
     gauge("meitner_runtime_tasks", "All tasks of the process, connections included.");
@@ -18,95 +25,131 @@ const LEADER: Family = gauge("meitner_leader", "Whether this replica provisions.
 const SUBSCRIBER_RETRIES: Family =
     counter("meitner_subscriber_retries_total", "Failed attempts at onboarding.");
 const WATCH_RETRIES: Family = counter("meitner_watch_retries_total", "Failed lists and watches.");
-const IN_FLIGHT: Family = gauge("meitner_requests_in_flight", "Calls that are queued or running.");
-const QUEUED: Family = gauge("meitner_queue_depth", "Calls that wait for an instance.");
-const INSTANCES: Family = gauge("meitner_instances", "Instances, warm ones included.");
-const FAILURES: Family =
-    counter("fission_invocation_failures_total", "Calls that the platform had to answer.");
-const CALLS: Family = counter("fission_function_calls_total", "Calls of functions.");
-const ERRORS: Family = counter("fission_function_errors_total", "Calls with a status of 400 or more.");
-const LATENCY: Family = histogram("fission_function_overhead_seconds", "Time to the response's headers.");
-const COLD_STARTS: Family = counter("fission_function_cold_starts_total", "Instances loaded for a function.");
-const COLD_START_ERRORS: Family = counter("fission_function_cold_start_errors_total", "Failed cold starts.");
-const RUNNING: Family = histogram("fission_function_running_seconds", "How long calls held an instance.");
+const ARCHIVES: Family = gauge("fission_archives", "Archives in the store.");
+const ARCHIVE_BYTES: Family = gauge("fission_archive_memory_bytes", "Size of the archives in the store.");
+const TRACES_EXPORTED: Family = counter("meitner_traces_exported_total", "Requests sent to the collector.");
+const TRACES_DROPPED: Family =
+    counter("meitner_traces_dropped_total", "Sampled requests that did not reach the collector.");
+
+const LIFECYCLE_BOUNDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0];
+const LISTING_PAUSE: Duration = Duration::from_secs(60);
+
+/// The figures that no tenant's state holds.
+#[derive(Default)]
+pub struct Figures {
+    onboarding: Mutex<Times>,
+    offboarding: Mutex<Times>,
+    /// Their number and bytes.
+    archives: Mutex<Option<(usize, u64)>>,
+    scraped: Notify,
+}
+
+#[derive(Default)]
+struct Times {
+    buckets: [u64; LIFECYCLE_BOUNDS.len()],
+    count: u64,
+    sum: f64,
+}
+
+impl Figures {
+    /// Takes a tenant's latest events, whenever it has a new one.
+    pub fn note_phase(&self, events: &[LifecycleEvent]) {
+        let is_trying = |event: &LifecycleEvent| matches!(event.phase, Phase::Registering | Phase::Failed);
+        let (times, spent) = match events {
+            [first, between @ .., last]
+                if (first.phase, last.phase) == (Phase::Registering, Phase::Active)
+                    && between.iter().all(is_trying) =>
+            {
+                (&self.onboarding, &events[1..])
+            }
+            [.., before, last] if (before.phase, last.phase) == (Phase::Deregistering, Phase::Removed) => {
+                (&self.offboarding, std::slice::from_ref(last))
+            }
+            _ => return,
+        };
+        let seconds: f64 = spent.iter().map(|event| event.duration_micros as f64 / 1e6).sum();
+        let mut times = times.lock();
+        if let Some(bucket) = times.buckets.get_mut(LIFECYCLE_BOUNDS.partition_point(|it| *it < seconds)) {
+            *bucket += 1;
+        }
+        times.count += 1;
+        times.sum += seconds;
+    }
+
+    /// Listing a bucket takes time and money, so no scrape waits for it, and without scrapes it stops.
+    pub async fn keep_archives_counted(&self, archives: &Archives) {
+        loop {
+            let totals = archives.totals().await;
+            *self.archives.lock() =
+                totals.inspect_err(|error| tracing::warn!(%error, "cannot count the archives")).ok();
+            tokio::time::sleep(LISTING_PAUSE).await;
+            self.scraped.notified().await;
+        }
+    }
+
+    fn add_to(&self, out: &mut Exposition) {
+        for (family, times) in [(ONBOARDING, &self.onboarding), (OFFBOARDING, &self.offboarding)] {
+            let Times { ref buckets, count, sum } = *times.lock();
+            out.observe(family, &[], &Distribution { bounds: &LIFECYCLE_BOUNDS, buckets, count, sum });
+        }
+        if let Some((count, bytes)) = *self.archives.lock() {
+            out.add(ARCHIVES, &[], count as f64);
+            out.add(ARCHIVE_BYTES, &[], bytes as f64);
+        }
+        self.scraped.notify_one();
+    }
+}
 
 /// Series that name a tenant appear only for those that `is_shown`.
 pub async fn render(platform: &Platform, is_shown: impl Fn(&str) -> bool) -> String {
     let mut out = Exposition::default();
-    let (records, counts) = (platform.tenancy.records(), platform.tenancy.counts());
+    let phases: Vec<Phase> = platform.tenancy.records().into_iter().map(|record| record.phase).collect();
     for phase in [Phase::Registering, Phase::Active, Phase::Failed, Phase::Deregistering, Phase::Removed] {
-        let count = records.iter().filter(|record| record.phase == phase).count();
+        let count = phases.iter().filter(|it| **it == phase).count();
         out.add(TENANTS, &[("phase", &phase.to_string())], count as f64);
     }
-    let all_tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks() as u64;
-    let totals = [
+    let counts = platform.tenancy.counts();
+    let mut totals = vec![
         (TASKS, counts.tasks),
-        (RUNTIME_TASKS, all_tasks),
+        (RUNTIME_TASKS, tokio::runtime::Handle::current().metrics().num_alive_tasks() as u64),
         (WATCHES, counts.watches),
         (LEADER, platform.tenancy.leadership().is_leader().into()),
         (SUBSCRIBER_RETRIES, counts.subscriber_retries),
         (WATCH_RETRIES, counts.watch_retries),
-        (IN_FLIGHT, 0),
-        (QUEUED, 0),
-        (INSTANCES, 0),
     ];
-    totals.into_iter().for_each(|(family, value)| out.add(family, &[], value as f64));
-    for tenant in platform.tenancy.tenants() {
-        add_tenant(&mut out, platform, &tenant, is_shown(tenant.name())).await;
+    if let Some(traces) = &platform.traces {
+        totals.push((TRACES_EXPORTED, traces.counts.exported.load(Relaxed)));
+        totals.push((TRACES_DROPPED, traces.counts.dropped.load(Relaxed)));
     }
+    totals.into_iter().for_each(|(family, value)| out.add(family, &[], value as f64));
+    platform.figures.add_to(&mut out);
+    process::add_to(&mut out);
+    tenants::add_to(&mut out, platform, is_shown).await;
     out.finish()
 }
 
-async fn add_tenant(out: &mut Exposition, platform: &Platform, tenant: &Tenant, is_shown: bool) {
-    let limits = TenantLimits::of(tenant, &platform.default_limits);
-    out.add(IN_FLIGHT, &[], limits.used(Limit::InFlight) as f64);
-    out.add(INSTANCES, &[], limits.used(Limit::Instances) as f64);
-    let functions = platform.executor.workloads(tenant).functions().await;
-    out.add(QUEUED, &[], functions.iter().map(|function| function.waiting).sum::<usize>() as f64);
-    if !is_shown {
-        return;
-    }
-    let namespace = ("function_namespace", tenant.name());
-    for function in &functions {
-        let (labels, running) = ([namespace, ("function_name", &function.name)], &function.running_seconds);
-        out.add(COLD_STARTS, &labels, function.cold_starts as f64);
-        out.add(COLD_START_ERRORS, &labels, function.cold_start_errors as f64);
-        let bounds = &meitner_executor::Histogram::BOUNDS;
-        out.observe(
-            RUNNING,
-            &labels,
-            &Distribution { bounds, buckets: &running.buckets, count: running.count, sum: running.sum },
+#[cfg(test)]
+mod tests {
+    use Phase::*;
+
+    use super::*;
+
+    #[test]
+    fn onboarding_includes_its_retries_and_no_later_recovery() {
+        let phases = [Registering, Failed, Active, Failed, Active, Deregistering, Removed];
+        let events = phases.map(|phase| LifecycleEvent {
+            tenant: "shop".into(),
+            phase,
+            at: jiff::Timestamp::UNIX_EPOCH,
+            duration_micros: 1_000_000,
+            message: String::new(),
+        });
+        let figures = Figures::default();
+        (1..=events.len()).for_each(|count| figures.note_phase(&events[..count]));
+        let (onboarding, offboarding) = (figures.onboarding.lock(), figures.offboarding.lock());
+        assert_eq!(
+            [(onboarding.count, onboarding.sum), (offboarding.count, offboarding.sum)],
+            [(1, 2.0), (1, 1.0)]
         );
-    }
-    let traffic = TenantRouter::of(tenant).metrics();
-    for failure in &traffic.failures {
-        out.add(
-            FAILURES,
-            &[namespace, ("component", &failure.component), ("reason", &failure.reason)],
-            failure.count as f64,
-        );
-    }
-    for (series, calls) in
-        traffic.series.iter().flat_map(|series| series.calls.iter().map(move |calls| (series, calls)))
-    {
-        let code = calls.code.to_string();
-        let labels = [
-            namespace,
-            ("function_name", &series.function),
-            ("path", &series.path),
-            ("method", &calls.method),
-            ("code", &code),
-        ];
-        out.add(CALLS, &labels, calls.count as f64);
-        if calls.code >= 400 {
-            out.add(ERRORS, &labels, calls.count as f64);
-        }
-        let latency = Distribution {
-            bounds: &LATENCY_BOUNDS,
-            buckets: &calls.buckets,
-            count: calls.count,
-            sum: calls.seconds,
-        };
-        out.observe(LATENCY, &labels, &latency);
     }
 }
