@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use kube::Client;
-use meitner_resources::{Archive, BuildStatus, CanaryConfig, Package};
+use meitner_resources::{Archive, CanaryConfig};
 use serde_json::Value;
 
 use crate::cluster::Cluster;
@@ -16,7 +15,6 @@ use crate::{BoxError, Error, Key, Problem, SPEC_KINDS, SpecObject, Specs};
 
 /// Controllers write to objects all the time, so an update may lose a race more than once.
 const UPDATE_ATTEMPTS: usize = 10;
-const BUILD_POLL: Duration = Duration::from_millis(200);
 
 /// Stores archives of 256 KiB and more.
 pub trait Uploader {
@@ -59,6 +57,9 @@ pub async fn apply(
     let mut urls = uploaded_before(specs, &existing);
     let (mut resolved, missing) = resolve(specs, &packed, &urls);
     let mut changes = plan::plan(&resolved, &existing, options)?;
+    if changes.iter().any(|change| change.action == Action::Delete) {
+        Error::unless_empty(specs.doubtful.clone())?;
+    }
     warnings.extend(missing_secrets_and_configmaps(&cluster, specs).await);
     if options.dry_run {
         return Ok(Outcome { changes, warnings });
@@ -99,33 +100,6 @@ pub async fn list(client: &Client, uid: &str, namespaces: BTreeSet<String>) -> R
     let mut found = Cluster(client).list(&[SPEC_KINDS, &[CanaryConfig::KIND]].concat(), namespaces).await?;
     found.retain(|_, object| plan::owner(object) == Some(uid));
     Ok(found)
-}
-
-/// Waits until no Package of the specs is new, pending or running, and returns them, failed ones too.
-pub async fn wait_for_builds(
-    client: &Client,
-    specs: &Specs,
-    timeout: Duration,
-) -> Result<Vec<Package>, Error> {
-    let started = tokio::time::Instant::now();
-    let mut packages = Vec::new();
-    for key in specs.objects.iter().map(SpecObject::key).filter(|key| key.kind == Package::KIND.kind) {
-        loop {
-            let failure = |message| Error::Api { what: format!("wait for {key}"), code: None, message };
-            let stored =
-                Cluster(client).get(&key).await?.ok_or_else(|| failure("it was deleted".to_owned()))?;
-            let package = Package::from_json(stored).map_err(|violation| failure(violation.to_string()))?;
-            if !matches!(package.build_status(), None | Some(BuildStatus::Pending | BuildStatus::Running)) {
-                packages.push(package);
-                break;
-            }
-            if started.elapsed() >= timeout {
-                return Err(Error::StillBuilding(key));
-            }
-            tokio::time::sleep(BUILD_POLL).await;
-        }
-    }
-    Ok(packages)
 }
 
 async fn make_all(

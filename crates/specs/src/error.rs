@@ -1,8 +1,6 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::Key;
-
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// An error or a warning about a place in a spec file.
@@ -41,8 +39,6 @@ pub enum Error {
     Api { what: String, code: Option<u16>, message: String },
     #[error("{cause}\n{done} of {planned} changes were made; run the command again to make the rest")]
     Interrupted { cause: Box<Error>, done: usize, planned: usize },
-    #[error("{0} is still not built; see `meitner pkg info`")]
-    StillBuilding(Key),
 }
 
 impl From<Problem> for Error {

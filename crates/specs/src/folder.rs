@@ -34,6 +34,8 @@ pub struct Specs {
     pub objects: Vec<SpecObject>,
     /// From reading. [`Specs::validate`] repeats them.
     pub warnings: Vec<Problem>,
+    /// Skipped documents that look like an object with a misspelt kind.
+    pub(crate) doubtful: Vec<Problem>,
     /// From [`Specs::place`].
     pub(crate) default_namespace: String,
 }

@@ -19,7 +19,7 @@ mod yaml;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use apply::{ApplyOptions, Outcome, Uploader, apply, destroy, list, wait_for_builds};
+pub use apply::{ApplyOptions, Outcome, Uploader, apply, destroy, list};
 pub use error::{BoxError, Error, Problem};
 pub use folder::{ARCHIVE_SCHEME, ArchiveSpec, DeploymentConfig, Key, Origin, SPEC_KINDS, SpecObject, Specs};
 pub use validate::Report;

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use meitner_resources::schema::{Shape, nearest};
+use meitner_resources::{API_VERSION, KINDS};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
@@ -62,11 +63,16 @@ impl Specs {
                 );
             }
         };
-        let kind = entries.iter().find_map(|(key, node)| match &node.value {
-            Node::Scalar(Value::String(kind)) if key.value.eq_ignore_ascii_case("kind") => Some(kind.trim()),
-            _ => None,
-        });
-        let kind = kind.unwrap_or_default();
+        let text_of = |wanted: &str| {
+            let found = entries.iter().find_map(|(key, node)| match &node.value {
+                Node::Scalar(Value::String(text)) if key.value.eq_ignore_ascii_case(wanted) => {
+                    Some(text.trim())
+                }
+                _ => None,
+            });
+            found.unwrap_or_default()
+        };
+        let kind = text_of("kind");
         if kind.eq_ignore_ascii_case(DEPLOYMENT_CONFIG.name) {
             let value = converter.convert(root, Shape::Object(&DEPLOYMENT_CONFIG), "");
             let config = DeploymentConfig {
@@ -96,6 +102,10 @@ impl Specs {
         } else {
             let warning = converter.problem("", &skipped(kind));
             converter.warnings.push(warning);
+            if text_of("apiVersion") == API_VERSION && !KINDS.iter().any(|known| known.kind == kind) {
+                let cure = "has an unknown kind, so --delete might delete its object; correct the kind, or list the file in .specignore";
+                self.doubtful.push(converter.problem("", cure));
+            }
         }
         Ok(())
     }

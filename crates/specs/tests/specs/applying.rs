@@ -1,14 +1,11 @@
 use std::cell::Cell;
-use std::time::Duration;
 
 use kube::api::{Api, Patch, PatchParams};
 use meitner_embedded::Embedded;
 use meitner_resources::{BuildStatus, Package};
 use meitner_specs::pack::Packed;
 use meitner_specs::plan::{Existing, plan};
-use meitner_specs::{
-    ApplyOptions, BoxError, Error, Key, Outcome, Uploader, apply, destroy, list, wait_for_builds,
-};
+use meitner_specs::{ApplyOptions, BoxError, Error, Key, Outcome, Uploader, apply, destroy, list};
 use serde_json::{Value, json};
 
 use crate::{APP, Project};
@@ -96,11 +93,7 @@ async fn changed_source_keeps_the_last_build_and_asks_for_a_new_one() {
     project.write("src/main.py", "print(2)");
     assert_eq!(server.apply(&project, PLAIN).await.unwrap(), ["updated code"]);
     assert_eq!(server.package().await.spec.deployment.url, "http://store/built");
-
-    let (client, specs) = (server.api.client(), project.read().unwrap());
-    assert!(matches!(wait_for_builds(&client, &specs, Duration::ZERO).await, Err(Error::StillBuilding(_))));
-    let (built, ()) = tokio::join!(wait_for_builds(&client, &specs, Duration::from_secs(60)), server.build());
-    assert_eq!(built.unwrap()[0].build_status(), Some(BuildStatus::Succeeded));
+    assert_eq!(server.package().await.build_status(), Some(BuildStatus::Pending));
 }
 
 #[tokio::test]
