@@ -97,6 +97,9 @@ impl Code {
             };
             return Ok(Archive::from_url(url, &sum));
         }
+        if session.flags.given(checksum_flag) {
+            warn!("--{checksum_flag} has an effect only on a URL");
+        }
         let packed = pack(Path::new("."), &inputs, &[], lone)?;
         ensure!(packed.unmatched.is_empty(), "no file matches {}", packed.unmatched.join(", "));
         if session.is_offline() {

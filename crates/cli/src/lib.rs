@@ -25,6 +25,7 @@ use crate::{
 /// The command tree, without `serve` and the other commands of the server.
 pub fn command() -> Command {
     let namespace_aliases = [
+        "ns",
         "fnNamespace",
         "fns",
         "envNamespace",
@@ -71,4 +72,12 @@ pub async fn run(whole_command: Command, matches: &ArgMatches) -> Result<()> {
         return Ok(());
     }
     commands::run(&path, &Session::new(flags)).await
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_command_tree_is_consistent() {
+        super::command().debug_assert();
+    }
 }

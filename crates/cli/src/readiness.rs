@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use futures::TryStreamExt;
 use http::Method;
 use meitner_protocol::TenantView;
-use meitner_resources::{Function, Kind, MessageQueueTrigger};
+use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger};
 use serde_json::Value;
 
 use crate::{
@@ -24,9 +24,16 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 /// Reasons for which an object is on its way.
 const UNDER_WAY: &[&str] = &["Starting", "Progressing", "BuildPending", "BuildRunning", "InProgress"];
-/// Reasons that the script's next commands may well cure, which Fission's CLI lets pass too.
-const CURABLE: &[&str] =
-    &["FunctionNotFound", "SecretNotFound", "ConfigMapNotFound", "EnvironmentNotFound", "NotActedOn"];
+/// Reasons that only warn: a script's next commands may well cure them, or Fission's CLI lets them pass.
+const TOLERATED: &[&str] = &[
+    "FunctionNotFound",
+    "SecretNotFound",
+    "ConfigMapNotFound",
+    "EnvironmentNotFound",
+    "RouteConflict",
+    "KindNotServed",
+    "NotActedOn",
+];
 
 /// Polls quickly at first, then twice a second, until a deadline.
 pub struct Pace {
@@ -133,9 +140,21 @@ pub async fn until_ready(
         let is_building = matches!(stored["status"]["buildstatus"].as_str(), Some("pending" | "running"));
         match condition(&stored, "Ready") {
             _ if is_building => {
-                log_shown = log_shown || follow_build(session, namespace, name).await.unwrap_or(false);
+                if !log_shown && follow_build(session, namespace, name).await.unwrap_or(false) {
+                    (log_shown, pace) = (true, Pace::new(LONGEST_WAIT));
+                }
             }
-            Some(seen) if seen.status == "True" || seen.reason == "InProgress" => return Ok(()),
+            Some(seen) if seen.status == "True" || seen.reason == "InProgress" => {
+                if let Some(caveats) = caveats(&stored) {
+                    caveats.iter().for_each(|caveat| warn!("{what}: {caveat}"));
+                    return Ok(());
+                }
+            }
+            // Functions and triggers reach the server by different watches.
+            Some(seen)
+                if seen.reason == "FunctionNotFound"
+                    && pace.elapsed() < LONGEST_SILENCE
+                    && functions_exist(session, namespace, &stored["spec"]).await? => {}
             Some(seen) if seen.status == "Unknown" || UNDER_WAY.contains(&seen.reason.as_str()) => {
                 tell(&pace, &mut told, &what, seen.message);
             }
@@ -159,6 +178,34 @@ pub async fn until_ready(
     }
 }
 
+/// What a route that answers still lacks. `None` until the server has judged its Ingress.
+fn caveats(stored: &Value) -> Option<Vec<String>> {
+    if stored["kind"] != HttpTrigger::KIND.kind {
+        return Some(Vec::new());
+    }
+    let mut conditions = Vec::from_iter(condition(stored, "RouteAdmitted"));
+    let is_admitted = conditions.iter().all(|admission| admission.status == "True");
+    if stored["spec"]["createingress"] == true || stored["spec"]["routeConfig"].is_object() {
+        let exposed = condition(stored, "Exposed");
+        conditions.push(exposed.filter(|seen| !is_admitted || seen.reason != "RouteNotAdmitted")?);
+    }
+    Some(conditions.into_iter().filter(|seen| seen.status != "True").map(|seen| seen.message).collect())
+}
+
+/// Whether every function that a trigger's or a rollout's spec names is stored.
+async fn functions_exist(session: &Session<'_>, namespace: &str, spec: &Value) -> Result<bool> {
+    let reference = &spec["functionref"];
+    let weighted = reference["functionweights"].as_object().into_iter().flat_map(|weights| weights.keys());
+    let named = [&reference["name"], &spec["newfunction"], &spec["oldfunction"]].map(Value::as_str);
+    for name in named.into_iter().flatten().chain(weighted.map(String::as_str)).filter(|it| !it.is_empty()) {
+        let path = crate::api::object(&Function::KIND, namespace, name);
+        if found(session.api().await?.get::<Value>(&path).await)?.is_none() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 fn tell(pace: &Pace, told: &mut String, what: &str, message: String) {
     if pace.elapsed() > Duration::from_secs(1) && *told != message {
         progress!("{what}: {message}");
@@ -167,10 +214,10 @@ fn tell(pace: &Pace, told: &mut String, what: &str, message: String) {
 }
 
 fn judge(what: &str, reason: &str, message: &str) -> Result<()> {
-    if !CURABLE.contains(&reason) {
+    if !TOLERATED.contains(&reason) {
         bail!("{what} is stored, but does not work: {}", printable(message));
     }
-    warn!("{what} does not work yet: {message}");
+    warn!("{what} is stored, but: {message}");
     Ok(())
 }
 

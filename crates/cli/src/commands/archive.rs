@@ -3,8 +3,9 @@
 use std::{io::Write, path::Path};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use clap::Command;
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use http::{Method, Request, header::CONTENT_LENGTH};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
@@ -97,22 +98,33 @@ pub async fn upload(control: &Control, namespace: &str, path: &Path) -> Result<S
 }
 
 /// Writes to the file, which appears only when whole, or with `""` to standard output.
-pub async fn save(
-    file: &str,
-    mut chunks: impl futures::Stream<Item = std::io::Result<bytes::Bytes>> + Unpin,
-) -> Result<()> {
-    let folder =
-        Path::new(file).parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = (!file.is_empty()).then(|| tempfile::NamedTempFile::new_in(folder)).transpose();
-    let mut draft = draft.with_context(|| format!("cannot write {file}"))?;
-    while let Some(chunk) = chunks.try_next().await.context("the download broke off")? {
-        match &mut draft {
-            Some(draft) => draft.write_all(&chunk).with_context(|| format!("cannot write {file}"))?,
-            None => output::write(&chunk),
-        }
+pub async fn save(file: &str, chunks: impl Stream<Item = std::io::Result<Bytes>> + Unpin) -> Result<()> {
+    let path = Path::new(file);
+    let cannot_write = || format!("cannot write {file}");
+    if file.is_empty() {
+        return copy(chunks, |chunk| {
+            output::write(chunk);
+            Ok(())
+        })
+        .await;
     }
-    if let Some(draft) = draft {
-        draft.persist(file).with_context(|| format!("cannot write {file}"))?;
+    // Renaming would replace /dev/null, a pipe or a link instead of writing to it.
+    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+        let mut target = std::fs::File::create(path).with_context(cannot_write)?;
+        return copy(chunks, |chunk| target.write_all(chunk).with_context(cannot_write)).await;
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut draft = tempfile::NamedTempFile::new_in(folder).with_context(cannot_write)?;
+    copy(chunks, |chunk| draft.write_all(chunk).with_context(cannot_write)).await?;
+    draft.persist(path).map(drop).with_context(cannot_write)
+}
+
+async fn copy(
+    mut chunks: impl Stream<Item = std::io::Result<Bytes>> + Unpin,
+    mut write: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    while let Some(chunk) = chunks.try_next().await.context("the download broke off")? {
+        write(&chunk)?;
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use crate::{
     code,
     flags::{self, Flags, group, verb},
     objects::{self, Object, object},
+    output::printable,
     readiness,
     session::Session,
 };
@@ -89,6 +90,10 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             let package: Package = objects::fetch(session, function.package_name()).await?;
             package::save(session, &package.spec.deployment).await
         }
+        "getmeta" if !session.flags.given("output") => {
+            print_metadata(&objects::fetch(session, &session.flags.text("name")).await?);
+            Ok(())
+        }
         "test" => function_runs::test(session).await,
         "log" => function_runs::logs(session).await,
         "pods" => function_runs::pods(session).await,
@@ -98,6 +103,18 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             "run-local is not supported: `meitner serve` runs functions on this machine, without Docker"
         ),
         _ => objects::run::<Function>(verb, session).await,
+    }
+}
+
+fn print_metadata(function: &Function) {
+    say!("Name: {}", function.name());
+    say!("Environment: {}", function.environment_name());
+    let metadata = &function.metadata;
+    for (heading, pairs) in [("Labels", &metadata.labels), ("Annotations", &metadata.annotations)] {
+        if let Some(pairs) = pairs.as_ref().filter(|pairs| !pairs.is_empty()) {
+            say!("{heading}:");
+            pairs.iter().for_each(|(key, value)| say!("  {key}={}", printable(value)));
+        }
     }
 }
 
@@ -115,10 +132,14 @@ async fn create(session: &Session<'_>) -> Result<()> {
     refuse_code_beside_package(flags)?;
     let mut function = Function { metadata: objects::new_metadata(session).await?, ..Function::default() };
     settings::set_for_code(flags, &mut function)?;
+    settings::warn_of_unused(flags, &function);
     let route = route_to(flags, &function)?;
     if !session.is_offline() {
         let exists = found(session.api().await?.get::<serde_json::Value>(&function.path()).await)?.is_some();
         ensure!(!exists, "function '{}' already exists; change it with `meitner fn update`", function.name());
+        if let Some(route) = &route {
+            route::refuse_duplicate(session, route).await?;
+        }
     }
     let (package, mut documents) = match flags.get::<String>("pkgname") {
         Some(name) if session.is_offline() => (spec::find_package(flags, &name)?, Vec::new()),
@@ -197,6 +218,7 @@ async fn update(session: &Session<'_>) -> Result<()> {
     ensure!(trial.executor_type() != ExecutorType::Container, "it is a container; use `fn update-container`");
     // A bad flag must be refused before the package changes.
     settings::set_for_code(flags, &mut trial)?;
+    settings::warn_of_unused(flags, &trial);
     objects::check(&trial)?;
     let package_name = flags.get("pkgname").unwrap_or_else(|| trial.package_name().to_owned());
     let package = if flags.first_given(&[&code::INPUTS[..], &["env", "buildcmd"]].concat()).is_some() {

@@ -32,7 +32,7 @@ pub fn commands() -> [Command; 4] {
         text("body", "The request's body").short('b'),
         repeated("query", "A query parameter KEY=VALUE").short('q'),
         text("subpath", "The path that the function sees").default_value("/"),
-        text("timeout", "How long to wait, such as 30s").short('t'),
+        text("timeout", "How long to wait, such as 30s [default: the function's timeout]").short('t'),
         log_database(),
     ];
     let logs = [
@@ -90,7 +90,7 @@ fn call(flags: Flags) -> Result<Call> {
 
 pub async fn test(session: &Session<'_>) -> Result<()> {
     refuse_log_databases(session.flags)?;
-    let limit = if session.flags.given("timeout") {
+    let limit = if session.flags.get::<String>("timeout").is_some_and(|it| !it.starts_with('-')) {
         objects::duration(session.flags, "timeout")?
     } else {
         Duration::ZERO

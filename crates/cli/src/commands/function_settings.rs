@@ -86,6 +86,17 @@ pub fn set_for_code(flags: Flags, function: &mut Function) -> Result<()> {
     set_common(flags, function)
 }
 
+pub fn warn_of_unused(flags: Flags, function: &Function) {
+    if function.executor_type() == ExecutorType::PoolMgr {
+        if let Some(flag) = flags.first_given(&["mincpu", "maxcpu", "minmemory", "maxmemory"]) {
+            warn!("--{flag} has no effect on a poolmgr function; set it on the environment");
+        }
+    } else if let Some(flag) = flags.first_given(&["concurrency", "requestsperpod", "onceonly", "retainpods"])
+    {
+        warn!("--{flag} has an effect only with --executortype poolmgr");
+    }
+}
+
 pub fn set_for_container(flags: Flags, function: &mut Function) -> Result<()> {
     let name = function.name().to_owned();
     let mut pod = function.spec.podspec.take().filter(Value::is_object).unwrap_or_else(|| json!({}));
@@ -140,9 +151,6 @@ fn set_scale(flags: Flags, function: &mut Function) -> Result<()> {
     if function.executor_type() == ExecutorType::PoolMgr {
         if let Some(flag) = flags.first_given(&["minscale", "maxscale", "targetcpu"]) {
             bail!("--{flag} needs --executortype newdeploy; a poolmgr function scales up to --concurrency");
-        }
-        if let Some(flag) = flags.first_given(&["mincpu", "maxcpu", "minmemory", "maxmemory"]) {
-            warn!("--{flag} has no effect on a poolmgr function; set it on the environment");
         }
         return Ok(());
     }

@@ -156,7 +156,7 @@ async fn create(session: &Session<'_>) -> Result<()> {
 
 /// Applies the code flags to a package. Returns it, with the names of the functions that use it.
 pub async fn change(session: &Session<'_>, name: &str) -> Result<(Package, Vec<String>)> {
-    objects::fetch::<Package>(session, name).await?;
+    let before: Package = objects::fetch(session, name).await?;
     let users = users(session, name).await?;
     ensure!(
         users.len() < 2 || session.flags.is_on("force"),
@@ -170,6 +170,13 @@ pub async fn change(session: &Session<'_>, name: &str) -> Result<(Package, Vec<S
     };
     let package = objects::modify(session, name, apply).await?;
     say!("package '{name}' updated");
+    // Sending the same source again is how scripts retry, and the server sees no change in it.
+    if package.spec == before.spec
+        && package.status.build_status == "failed"
+        && !package.spec.source.is_empty()
+    {
+        ask_for_build(session, &package).await?;
+    }
     Ok((package, users))
 }
 
@@ -252,10 +259,15 @@ async fn rebuild(session: &Session<'_>, name: &str) -> Result<()> {
         !package.spec.source.is_empty(),
         "package '{name}' has no source to build; give it one with `pkg update --src`"
     );
+    ask_for_build(session, &package).await?;
+    readiness::settle(session, &package).await
+}
+
+async fn ask_for_build(session: &Session<'_>, package: &Package) -> Result<()> {
     let pending = json!({"status": {"buildstatus": "pending"}});
     session.api().await?.patch(&format!("{}/status", package.path()), &pending).await?;
-    say!("package '{name}' is being built again");
-    readiness::settle(session, &package).await
+    say!("package '{}' is being built again", package.name());
+    Ok(())
 }
 
 /// Writes the archive to `--output`, or to standard output.

@@ -86,6 +86,13 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "create" if !flags.given("url") && !flags.given("prefix") => {
             bail!("give the route a --url or a --prefix")
         }
+        "create" if !session.is_offline() => {
+            let mut route =
+                HttpTrigger { metadata: objects::new_metadata(session).await?, ..Default::default() };
+            configure(flags, &mut route)?;
+            refuse_duplicate(session, &route).await?;
+            objects::create(session, &route).await
+        }
         "list" if flags.given("function") => objects::print(flags, &routes_to_function(session).await?),
         "delete" if flags.given("function") => {
             let routes = routes_to_function(session).await?;
@@ -101,6 +108,23 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         }
         "explain" => explain(session).await,
         _ => objects::run_with(verb, session, configure).await,
+    }
+}
+
+/// Such a route could never answer, and a script that runs twice would pile them up under random names.
+pub async fn refuse_duplicate(session: &Session<'_>, new: &HttpTrigger) -> Result<()> {
+    let is_twin = |old: &&HttpTrigger| {
+        (old.path(), old.prefix(), old.methods()) == (new.path(), new.prefix(), new.methods())
+            && old.spec.host.eq_ignore_ascii_case(&new.spec.host)
+    };
+    match objects::fetch_all::<HttpTrigger>(session).await?.iter().find(is_twin) {
+        Some(old) => bail!(
+            "route '{}' already exists for {} {}; change it with `meitner route update`",
+            old.name(),
+            new.methods().join(","),
+            new.path()
+        ),
+        None => Ok(()),
     }
 }
 

@@ -95,7 +95,7 @@ async fn check(session: &Session<'_>) -> Result<()> {
     if session.flags.is_on("pre") {
         let minor: u32 =
             version["minor"].as_str().unwrap_or_default().trim_end_matches('+').parse().unwrap_or(0);
-        ensure!(minor >= 32, "Meitner needs Kubernetes 1.32 or later");
+        ensure!(minor >= 30, "Meitner needs Kubernetes 1.30 or later");
         return Ok(());
     }
     let served = found(api.get::<Value>(&format!("/apis/{API_VERSION}")).await)?.unwrap_or_default();
@@ -123,7 +123,7 @@ async fn check(session: &Session<'_>) -> Result<()> {
         "these tenants have failed: {}; see `meitner tenant status NAME`",
         failed.join(", ")
     );
-    say!("ok  none of {} tenants has failed", tenants.len());
+    say!("ok  no tenant has failed ({} in all)", tenants.len());
     Ok(())
 }
 

@@ -2,13 +2,14 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::Command;
-use meitner_resources::{Function, HttpTrigger, Package};
+use meitner_resources::{Environment, Function, HttpTrigger, Kind, Package};
 use meitner_specs::{
     ApplyOptions, BoxError, Outcome, Problem, Specs, Uploader,
     pack::Packed,
@@ -18,6 +19,7 @@ use serde_json::Value;
 
 use super::archive::upload;
 use crate::{
+    api,
     flags::{Flags, group, output_format, switch, text, verb},
     objects::Object,
     output::{self, printable},
@@ -47,7 +49,7 @@ pub fn command() -> Command {
     ];
     group("spec", &["specs"], "Applications as folders of YAML files").subcommands([
         verb("init", "Start a spec folder", [folder(), id(), text("name", "The application's name")]),
-        verb("validate", "Check the folder", reading()).arg(conflicts()),
+        verb("validate", "Check the folder", reading()).arg(conflicts().hide(true)),
         verb("apply", "Make the server match the folder", reading()).args(apply),
         verb("list", "List the objects that the folder owns", reading()).args([
             id(),
@@ -77,9 +79,11 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "list" => list(session).await?,
         _ => {
             let specs = read(flags, &session.namespace().await?)?;
+            let client = &session.api().await?.client;
             report(
-                &meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?,
-                false,
+                &meitner_specs::destroy(client, &specs, flags.is_on("force")).await?,
+                "Nothing to delete.",
+                "",
             );
         }
     }
@@ -154,7 +158,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
         dry_run,
     };
     let outcome = meitner_specs::apply(&session.api().await?.client, &specs, &options, session).await?;
-    report(&outcome, dry_run);
+    report(&outcome, "Everything up to date.", if dry_run { "would be " } else { "" });
     if dry_run {
         return Ok(());
     }
@@ -164,7 +168,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
         }
         if flags.is_on("wait") || flags.is_on("watch") {
             wait_for::<Package>(session, &specs, &namespace).await?;
-            wait_for::<Function>(session, &specs, &namespace).await?;
+            wait_for_functions(session, &specs, &namespace, &outcome).await?;
             wait_for::<HttpTrigger>(session, &specs, &namespace).await?;
         } else if let Err(error) = wait_for::<HttpTrigger>(session, &specs, &namespace).await {
             warn!("{error:#}");
@@ -174,21 +178,47 @@ async fn apply(session: &Session<'_>) -> Result<()> {
 }
 
 async fn wait_for<K: Object>(session: &Session<'_>, specs: &Specs, namespace: &str) -> Result<()> {
-    for key in specs
-        .objects
-        .iter()
-        .map(|object| object.key())
-        .filter(|key| key.kind == K::KIND.kind && key.namespace == namespace)
-    {
-        readiness::until_ready(session, K::KIND, K::NOUN, namespace, &key.name).await?;
+    for name in names::<K>(specs, namespace) {
+        readiness::until_ready(session, K::KIND, K::NOUN, namespace, &name).await?;
     }
     Ok(())
 }
 
-fn report(outcome: &Outcome, dry_run: bool) {
+fn names<K: Object>(specs: &Specs, namespace: &str) -> Vec<String> {
+    let keys = specs.objects.iter().map(|object| object.key());
+    keys.filter(|key| key.kind == K::KIND.kind && key.namespace == namespace).map(|key| key.name).collect()
+}
+
+/// Only a load shows that new code works. Functions that the apply left alone are not started for it.
+async fn wait_for_functions(
+    session: &Session<'_>,
+    specs: &Specs,
+    namespace: &str,
+    outcome: &Outcome,
+) -> Result<()> {
+    let changed = |kind: &Kind, name: &str| {
+        let mut keys = outcome.changes.iter().map(|change| &change.key);
+        keys.any(|key| key.kind == kind.kind && key.namespace == namespace && key.name == name)
+    };
+    for name in names::<Function>(specs, namespace) {
+        let function: Function =
+            session.api().await?.get(&api::object(&Function::KIND, namespace, &name)).await?;
+        if changed(&Function::KIND, &name)
+            || changed(&Package::KIND, function.package_name())
+            || changed(&Environment::KIND, function.environment_name())
+        {
+            readiness::until_it_works(session, &function).await?;
+        } else {
+            readiness::until_ready(session, &Function::KIND, Function::NOUN, namespace, &name).await?;
+        }
+    }
+    Ok(())
+}
+
+fn report(outcome: &Outcome, if_none: &str, would: &str) {
     warn_of(&outcome.warnings);
     if outcome.changes.is_empty() {
-        say!("Everything up to date.");
+        say!("{if_none}");
     }
     for kind in meitner_specs::SPEC_KINDS {
         for action in [Action::Create, Action::Update, Action::Delete] {
@@ -197,7 +227,6 @@ fn report(outcome: &Outcome, dry_run: bool) {
                 outcome.changes.iter().filter(is_this).map(|change| change.key.name.as_str()).collect();
             let noun = if names.len() == 1 { kind.singular() } else { kind.plural.to_owned() };
             if !names.is_empty() {
-                let would = if dry_run { "would be " } else { "" };
                 say!("{} {noun} {would}{}: {}", names.len(), action.past_tense(), names.join(", "));
             }
         }
@@ -252,6 +281,10 @@ async fn watch(session: &Session<'_>) -> Result<()> {
 
 fn fingerprint(root: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
+    // Output that is redirected into the project would set off one apply after another.
+    let identity = |file: &std::fs::Metadata| (file.dev(), file.ino());
+    let own_output =
+        ["/dev/stdout", "/dev/stderr"].map(|path| std::fs::metadata(path).ok().as_ref().map(identity));
     let (mut folders, mut left) = (vec![root.join(".")], MOST_WATCHED_FILES);
     while let Some(folder) = folders.pop() {
         for entry in folder.read_dir().into_iter().flatten().flatten().take(left) {
@@ -259,6 +292,7 @@ fn fingerprint(root: &Path) -> u64 {
             let name = entry.file_name().to_string_lossy().into_owned();
             match entry.metadata() {
                 _ if name == ".git" || name.starts_with(".#") || name.ends_with('~') => {}
+                Ok(metadata) if own_output.contains(&Some(identity(&metadata))) => {}
                 Ok(metadata) if metadata.is_dir() => folders.push(entry.path()),
                 Ok(metadata) => (entry.path(), metadata.len(), metadata.modified().ok()).hash(&mut hasher),
                 Err(_) => {}

@@ -126,7 +126,8 @@ pub async fn run_watch(verb: &str, session: &Session<'_>) -> Result<()> {
     let configure = |flags: Flags, trigger: &mut KubernetesWatchTrigger| {
         set_function(flags, &mut trigger.spec.function_ref);
         flags.set("type", &mut trigger.spec.type_);
-        trigger.spec.namespace = trigger.metadata.namespace.clone().unwrap_or_default();
+        // A spec without a namespace needs a valid stand-in here; `spec apply` replaces it.
+        trigger.spec.namespace = trigger.metadata.namespace.clone().unwrap_or_else(|| "default".to_owned());
         if let Some(selector) = flags.get::<String>("selector") {
             let pairs = selector.split(',').filter(|pair| !pair.is_empty());
             trigger.spec.label_selector =
