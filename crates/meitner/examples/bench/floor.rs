@@ -184,6 +184,6 @@ impl Nginx {
     }
 
     pub fn processes(&self) -> Result<Vec<u32>> {
-        procfs::family(self.process.id())
+        procfs::family(vec![self.process.id()])
     }
 }

@@ -80,11 +80,11 @@ fn all() -> Result<impl Iterator<Item = u32>> {
     Ok(fs::read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
 }
 
-/// The process and its descendants.
-pub fn family(root: u32) -> Result<Vec<u32>> {
+/// The processes and their descendants.
+pub fn family(roots: Vec<u32>) -> Result<Vec<u32>> {
     let parent = |pid| stat_field(&read(pid, "stat").ok()?, 4).ok();
     let parents: Vec<(u32, u64)> = all()?.filter_map(|pid| Some((pid, parent(pid)?))).collect();
-    let (mut family, mut next) = (vec![root], 0);
+    let (mut family, mut next) = (roots, 0);
     while let Some(&member) = family.get(next) {
         family.extend(parents.iter().filter(|(_, parent)| *parent == u64::from(member)).map(|(pid, _)| *pid));
         next += 1;

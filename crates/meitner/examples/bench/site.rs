@@ -76,6 +76,11 @@ impl Site {
         }
     }
 
+    /// The control plane and its descendants, which on one machine are the instances.
+    pub fn family(&self) -> Result<Vec<u32>> {
+        procfs::family(self.processes()?)
+    }
+
     /// Waits until the control plane, and on one machine every instance, has nothing to do.
     pub fn rest(&self) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(20);
@@ -84,10 +89,7 @@ impl Site {
         while calm_looks < 4 {
             ensure!(Instant::now() < deadline, "the platform does not come to rest");
             sleep(Duration::from_millis(if self.is_cluster() { 50 } else { 10 }));
-            let mut pids = roots.clone();
-            if let ControlPlane::Server { process, .. } = &self.control_plane {
-                pids = procfs::family(process.id())?;
-            }
+            let pids = if self.is_cluster() { roots.clone() } else { self.family()? };
             calm_looks = if pids.into_iter().any(procfs::is_busy) { 0 } else { calm_looks + 1 };
         }
         Ok(())

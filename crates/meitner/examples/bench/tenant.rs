@@ -1,6 +1,6 @@
 //! A namespace with a Python environment and functions, made of resources that both platforms take.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
@@ -11,7 +11,11 @@ use crate::{
     wire::{Call, Client},
 };
 
-pub const LABEL: &str = "fission.io/enabled";
+const LABEL: &str = "fission.io/enabled";
+const DEFAULT: &str = "default";
+/// Labels the core objects that the benchmark makes.
+const OURS: &str = "bench";
+const KINDS: [&str; 4] = ["HTTPTrigger", "Function", "Package", "Environment"];
 /// A quota holds either platform to this, as a small node does not survive many more.
 const MAX_PODS: usize = 24;
 
@@ -34,10 +38,17 @@ pub fn code_answering(text: &str) -> String {
 impl<'a> Tenant<'a> {
     /// Runs `work` in a new namespace, not yet a tenant, and leaves no pod behind.
     pub fn with<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let tenant = Self::create(site, format!("bench-{:08x}", fastrand::u32(..)), pool)?;
-        let outcome = tenant.limit_pods().and_then(|()| work(&tenant));
-        let removed = tenant.remove();
-        outcome.and_then(|value| removed.map(|()| value))
+        Self::create(site, format!("bench-{:08x}", fastrand::u32(..)), pool)?.lend(work)
+    }
+
+    /// The same in `default`: Fission's router has its fast path only in the namespaces that it starts with.
+    pub fn with_default<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let tenant = Self { site, name: DEFAULT.to_owned(), pool };
+        for collection in KINDS.map(|kind| tenant.collection(kind)).into_iter().chain([tenant.core("pods")]) {
+            ensure!(site.api.list(&collection)?.is_empty(), "{collection} is not empty; use a fresh cluster");
+        }
+        tenant.add_environment()?;
+        tenant.lend(work)
     }
 
     pub fn create(site: &'a Site, name: String, pool: usize) -> Result<Self> {
@@ -46,14 +57,24 @@ impl<'a> Tenant<'a> {
             &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
         )?;
         let tenant = Self { site, name, pool };
+        tenant.add_environment()?;
+        Ok(tenant)
+    }
+
+    fn add_environment(&self) -> Result<()> {
         let spec = json!({
             "version": 3,
-            "runtime": {"image": site.image},
-            "poolsize": pool,
+            "runtime": {"image": self.site.image},
+            "poolsize": self.pool,
             "terminationGracePeriod": 1,
         });
-        tenant.add_resource("Environment", "python", spec)?;
-        Ok(tenant)
+        self.add_resource("Environment", "python", spec).map(drop)
+    }
+
+    fn lend<R>(self, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let outcome = self.limit_pods().and_then(|()| work(&self));
+        let removed = self.remove();
+        outcome.and_then(|value| removed.map(|()| value))
     }
 
     fn limit_pods(&self) -> Result<()> {
@@ -70,15 +91,20 @@ impl<'a> Tenant<'a> {
 
     fn remove(&self) -> Result<()> {
         // While it is still a tenant, as Fission removes its finalizers only then.
-        for kind in ["HTTPTrigger", "Function", "Environment"] {
+        for kind in KINDS {
             self.site.api.delete(&self.collection(kind))?;
         }
         let functions = self.collection("Function");
         wait::until("the functions are gone", || Ok(self.site.api.list(&functions)?.is_empty()))?;
         if self.site.is_cluster() {
             self.site.api.delete(&self.core("pods"))?;
+            for plural in ["configmaps", "resourcequotas"] {
+                self.site.api.delete(&self.core(&format!("{plural}?labelSelector={OURS}")))?;
+            }
         }
-        self.site.api.delete(&self.path())?;
+        if self.name != DEFAULT {
+            self.site.api.delete(&self.path())?;
+        }
         wait::until("the pods are gone", || Ok(self.site.pods(&self.name)?.is_empty()))
     }
 
@@ -95,7 +121,8 @@ impl<'a> Tenant<'a> {
     }
 
     pub fn add_core(&self, kind: &str, name: &str, field: &str, content: Value) -> Result<Value> {
-        let object = json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, field: content});
+        let metadata = json!({"name": name, "labels": {OURS: "true"}});
+        let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: content});
         self.site.api.create(&self.core(&format!("{}s", kind.to_lowercase())), &object)
     }
 
@@ -159,6 +186,15 @@ impl<'a> Tenant<'a> {
         self.settle(0)
     }
 
+    /// How many pods it has, or on one machine how many processes the server has.
+    pub fn footprint(&self) -> Result<usize> {
+        if self.site.is_cluster() {
+            Ok(self.site.pods(&self.name)?.len())
+        } else {
+            Ok(self.site.family()?.len())
+        }
+    }
+
     /// Waits until the pool is full again beside `loaded` instances, and the platform rests.
     pub fn settle(&self, loaded: usize) -> Result<()> {
         if self.site.is_cluster() {
@@ -176,7 +212,7 @@ impl Function {
         match client.status(&self.probe)? {
             404 => Ok(false),
             405 => Ok(true),
-            status => anyhow::bail!("a route's probe got {status}: {}", client.last_body()),
+            status => bail!("a route's probe got {status}: {}", client.last_body()),
         }
     }
 

@@ -12,20 +12,20 @@ use crate::{
     load::{self, Tally},
     results::Record,
     tenant::{Function, Tenant, strategy},
+    wait,
     wire::Client,
 };
 
 const BURST: usize = 10;
 
 pub fn plain(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    let tally =
-        one_by_one(bench, POOL, bench.size(2, 15, 30), |tenant, name| tenant.add_hello(name, json!({})))?;
+    let tally = one_by_one(bench, bench.size(2, 15, 30), |tenant, name| tenant.add_hello(name, json!({})))?;
     record.time("cold", &tally, 50)
 }
 
 /// Each function has its own ten objects, and answers with what it reads from them.
 pub fn with_secrets(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    let tally = one_by_one(bench, POOL, bench.size(2, 15, 30), |tenant, name| {
+    let tally = one_by_one(bench, bench.size(2, 15, 30), |tenant, name| {
         let (mut references, mut files, mut answer) = (Vec::new(), Vec::new(), String::new());
         for number in 0..5 {
             let object = format!("{name}-{number}");
@@ -45,21 +45,35 @@ pub fn with_secrets(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     record.time("cold-secrets", &tally, 50)
 }
 
+/// Fission starts a new Deployment at once, so each call waits until the instance before it has idled out.
 pub fn newdeploy(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    let fields = json!({"InvokeStrategy": strategy("newdeploy")});
-    let tally =
-        one_by_one(bench, 0, bench.size(1, 7, 11), |tenant, name| tenant.add_hello(name, fields.clone()))?;
-    record.time("newdeploy", &tally, 50)
+    let site = bench.site;
+    Tenant::with(site, 0, |tenant| {
+        let idle_seconds = if site.is_cluster() { 3 } else { 1 };
+        let fields = json!({"InvokeStrategy": strategy("newdeploy"), "idletimeout": idle_seconds});
+        let function = tenant.add_hello("deployed", fields)?;
+        tenant.enable([&function])?;
+        function.warm_up()?;
+        let mut tally = Tally::default();
+        for _ in 0..bench.size(1, 5, 5) {
+            let with_one = tenant.footprint()?;
+            wait::until("the instance has idled out", || Ok(tenant.footprint()? < with_one))?;
+            tenant.settle(0)?;
+            let mut client = Client::to(&site.router)?;
+            let start = Instant::now();
+            tally.add(client.check(&function.call), start);
+        }
+        record.time("newdeploy", &tally, 50)
+    })
 }
 
 /// Calls `count` new functions once each, with the pool full and the platform at rest before each call.
 fn one_by_one(
     bench: &Bench<'_>,
-    pool: usize,
     count: usize,
     add: impl Fn(&Tenant<'_>, &str) -> Result<Function>,
 ) -> Result<Tally> {
-    Tenant::with(bench.site, pool, |tenant| {
+    Tenant::with(bench.site, POOL, |tenant| {
         let functions =
             (0..count).map(|number| add(tenant, &format!("f{number}"))).collect::<Result<Vec<_>>>()?;
         tenant.enable(&functions)?;

@@ -57,8 +57,9 @@ impl<'a> Proxy<'a> {
 
 /// The two take turns, so that a change in the machine's speed meets both.
 pub fn beside_nginx(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    Tenant::with(bench.site, 1, |tenant| {
-        let function = tenant.add_hello("warm", json!({"concurrency": 1, "requestsPerPod": 100}))?;
+    Tenant::with_default(bench.site, 1, |tenant| {
+        // Fission frees a place some time after the answer, and refuses calls if it runs out of them.
+        let function = tenant.add_hello("warm", json!({"concurrency": 1, "requestsPerPod": 100_000}))?;
         tenant.enable([&function])?;
         let mould = Mould::new(tenant)?;
         let (nginx, _backend) = Nginx::proxy(&mould)?;
@@ -79,7 +80,7 @@ pub fn beside_nginx(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
 }
 
 pub fn overload(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    Tenant::with(bench.site, POOL, |tenant| {
+    Tenant::with_default(bench.site, POOL, |tenant| {
         let function = tenant.add_hello("busy", json!({"concurrency": 20}))?;
         tenant.enable([&function])?;
         let length = Duration::from_secs(bench.options.overload_seconds.unwrap_or(bench.size(2, 30, 10)));
