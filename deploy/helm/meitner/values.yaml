@@ -58,6 +58,21 @@ persistence:
   accessMode: ReadWriteOnce
   existingClaim: ""
 
+monitoring:
+  # The first two need the Prometheus Operator.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+  rules:
+    enabled: false
+  # What your Prometheus selects them by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    # Empty: the release's namespace.
+    namespace: ""
+
 resources:
   requests:
     cpu: 50m
