@@ -1,4 +1,4 @@
-//! Programs that tests and lints need. Missing ones are fetched into `target/tools`, without root.
+//! Programs that tests and lints need. Missing ones are fetched into `target/tools`.
 
 use std::fs;
 
@@ -13,7 +13,9 @@ const FROM_CONDA: [(&str, &str); 4] =
 pub fn for_tests() -> Result<()> {
     ensure!(is_installed("python3"), "the tests need python3 with pip on the PATH");
     from_conda(&FROM_CONDA)?;
-    from_debian("docker-registry")
+    from_debian("docker-registry")?;
+    browser()?;
+    node_packages()
 }
 
 pub fn for_lints() -> Result<()> {
@@ -25,7 +27,24 @@ pub fn for_lints() -> Result<()> {
             .args(["install", "--quiet", "-r", "xtask/lint-requirements.txt"])
             .run()?;
     }
+    node_packages()
+}
+
+fn node_packages() -> Result<()> {
     command("npm").args(["ci", "--silent", "--no-audit", "--no-fund"]).run()
+}
+
+/// Chromium needs too many libraries to be unpacked by itself, so this one takes root.
+fn browser() -> Result<()> {
+    if is_installed("chromium") || std::env::var_os("CHROMIUM").is_some() {
+        return Ok(());
+    }
+    let _ = command("apt-get").args(["update", "-qq"]).run();
+    let mut install = command("apt-get");
+    install.args(["install", "-y", "-qq", "--no-install-recommends", "chromium"]);
+    install.env("DEBIAN_FRONTEND", "noninteractive").read().map(drop).context(
+        "the console's test needs a browser: install chromium, or name one in the variable CHROMIUM",
+    )
 }
 
 fn from_conda(programs: &[(&str, &str)]) -> Result<()> {

@@ -178,7 +178,7 @@ fn assemble(
         .subscriber(router.clone())
         .subscriber(executor.clone())
         .subscriber(Builder::new(seams.builds.clone(), archives.clone(), building))
-        .subscriber(Triggers::new(router.clone()));
+        .subscriber(Triggers);
     let tenancy = seams.host.add_subscribers(tenancy).start();
     let readiness = tenancy.clone();
     public.is_ready = Arc::new(move || readiness.is_ready());

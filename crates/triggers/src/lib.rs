@@ -15,22 +15,14 @@ use std::sync::Arc;
 use meitner_resources::{
     CanaryConfig, Function, HttpTrigger, KubernetesWatchTrigger, MessageQueueTrigger, TimeTrigger,
 };
-use meitner_router::Router;
 use meitner_tenancy::{BoxError, Feed, Scope, Snapshot, Stage, Subscriber};
 use tokio_util::task::TaskTracker;
 
 use crate::{caller::Caller, conditions::Fault, workers::Workers};
 
-/// The tenancy subscriber that runs the triggers.
+/// The tenancy subscriber that runs the triggers. Its calls go through the router, which must subscribe too.
 #[derive(Clone)]
-pub struct Triggers(());
-
-impl Triggers {
-    /// The router must be a subscriber of the same tenancy: calls go through its part of each tenant.
-    pub fn new(_router: Router) -> Self {
-        Self(())
-    }
-}
+pub struct Triggers;
 
 impl Subscriber for Triggers {
     /// The calls in flight.

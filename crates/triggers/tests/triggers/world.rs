@@ -168,10 +168,7 @@ impl World {
     fn serve_with(&self, client: kube::Client, leadership: Leadership) -> Server {
         let router = Router::new(Default::default(), Arc::new(self.instance.clone()));
         let builder = Tenancy::builder(client, Default::default()).leadership(leadership);
-        Server {
-            tenancy: builder.subscriber(router.clone()).subscriber(Triggers::new(router.clone())).start(),
-            router,
-        }
+        Server { tenancy: builder.subscriber(router.clone()).subscriber(Triggers).start(), router }
     }
 
     /// Opens the server's public listener, and returns what sends a GET to it.
