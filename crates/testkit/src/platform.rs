@@ -80,6 +80,11 @@ impl Platform {
         self.server = Some(server);
     }
 
+    /// Closes the connections to the server, on one machine.
+    pub async fn hang_up(&mut self) {
+        (self.api, self.router) = clients(self.server()).await;
+    }
+
     /// All that the server has printed, over restarts too.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.setup.log_file()).unwrap_or_default()).into_owned()
