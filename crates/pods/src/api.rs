@@ -153,20 +153,23 @@ impl Api {
 
     /// Succeeds if the object is gone already.
     pub async fn delete(&self, kind: Kind, name: &str) -> Result<(), ApiError> {
-        self.delete_at(kind, name, &[]).await
+        self.delete_at(kind, name, &[]).await.map(drop)
     }
 
-    pub async fn delete_labelled(&self, kind: Kind, selector: &str) -> Result<(), ApiError> {
-        self.delete_at(kind, "", &[("labelSelector", selector)]).await
+    /// Returns how many there were. A Deployment's or ReplicaSet's pods are left to the caller: the garbage
+    /// collector would give them their whole grace period, which a kubelet does not shorten afterwards.
+    pub async fn delete_labelled(&self, kind: Kind, selector: &str) -> Result<usize, ApiError> {
+        let policy = if matches!(kind, DEPLOYMENT | REPLICA_SET) { "Orphan" } else { "Background" };
+        self.delete_at(kind, "", &[("labelSelector", selector), ("propagationPolicy", policy)]).await
     }
 
-    async fn delete_at(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> Result<(), ApiError> {
+    async fn delete_at(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> Result<usize, ApiError> {
         // Meitner deletes only pods that have drained. 0 would drop the record while the containers still run.
         let grace: &[_] = if kind == POD { &[("gracePeriodSeconds", "1")] } else { &[] };
         let url = self.url(kind, name, &[query, grace].concat());
         let action = format!("delete {} {name}", kind.plural).trim_end().to_owned();
-        let result = self.call::<serde::de::IgnoredAny>(Method::DELETE, url, None, action).await;
-        tolerate(result, &[404]).map(drop)
+        let result = self.call::<List<serde::de::IgnoredAny>>(Method::DELETE, url, None, action).await;
+        Ok(tolerate(result, &[404])?.and_then(|list| list.items).map_or(0, |items| items.len()))
     }
 
     async fn call<T: DeserializeOwned>(

@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use meitner_runtime::Problem;
 use meitner_tenancy::{Backoff, Scope, Snapshot, Tenant};
 use parking_lot::Mutex;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -25,7 +25,8 @@ use crate::{
     observed::{Deployment, Pod},
 };
 
-const REMOVAL: Duration = Duration::from_secs(120);
+/// Less than the time that offboarding is given.
+const REMOVAL: Duration = Duration::from_secs(45);
 
 pub(crate) struct Site {
     /// That of [`Rights`](crate::Rights), which ends after those of all workloads.
@@ -153,27 +154,30 @@ where
     }
 }
 
-/// Deletes the workloads that match, and returns when their pods are gone.
+/// Deletes the workloads that match, and returns when their pods are gone or only Kubernetes can do more.
 ///
 /// A 403 means that the namespace is being deleted, or that Meitner never got its rights there.
 pub(crate) async fn remove_workloads(api: &Api, selector: &str) -> Result<(), Problem> {
-    let delete = |kind| async move { tolerate(api.delete_labelled(kind, selector).await, &[403]) };
-    try_join_all([AUTOSCALER, DEPLOYMENT, SERVICE].map(delete)).await?;
+    let delete = |kind| async move {
+        tolerate(api.delete_labelled(kind, selector).await, &[403]).map(Option::unwrap_or_default)
+    };
+    try_join_all([AUTOSCALER, SERVICE].map(delete)).await?;
     let start = Instant::now();
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
     loop {
         // Again each time, because a controller or a late request may still add one.
-        delete(REPLICA_SET).await?;
-        delete(POD).await?;
-        let left = tolerate(api.list::<IgnoredAny>(POD, ("labelSelector", selector)).await, &[403, 404])?;
-        match left.unwrap_or_default().len() {
-            0 => return Ok(()),
-            count if start.elapsed() > REMOVAL => {
-                let message =
-                    format!("{count} deleted pods are still there. Check their nodes and finalizers.");
-                return Err(Problem::new("PodsRemain", message));
-            }
-            _ => backoff.wait().await,
+        let left = delete(DEPLOYMENT).await? + delete(REPLICA_SET).await? + delete(POD).await?;
+        if left == 0 {
+            return Ok(());
         }
+        if start.elapsed() > REMOVAL {
+            tracing::warn!(
+                tenant = api.namespace,
+                left,
+                "deleted workloads are slow to go; check their grace periods, finalizers and nodes"
+            );
+            return Ok(());
+        }
+        backoff.wait().await;
     }
 }
