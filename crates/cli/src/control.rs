@@ -178,6 +178,7 @@ impl Control {
         Err(match refusal_code(&refusal) {
             // The account exists for as long as the namespace is a tenant.
             Some(404) => Refused { code: 404, message: meitner_protocol::not_a_tenant(tenant) }.into(),
+            Some(401) => refusal,
             _ => refusal.context(format!(
                 "you have no rights to functions in namespace {tenant}; ask for the `edit` role there"
             )),
