@@ -29,6 +29,8 @@ pub fn path(namespace: &str, resource: &str) -> String {
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
+    /// Does not retry, so that a test sees a 429.
+    pub(crate) once: kube::Client,
 }
 
 impl Api {
@@ -37,7 +39,9 @@ impl Api {
         let mut config =
             kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.unwrap();
         config.proxy_url = None;
-        Self { client: config.try_into().unwrap() }
+        let client = config.clone().try_into().unwrap();
+        config.default_retry = false;
+        Self { client, once: config.try_into().unwrap() }
     }
 
     /// Any answer, good or bad. `Value::Null` sends no body; PATCH is a merge patch.

@@ -9,7 +9,7 @@ use crate::{Answer, Api, api::CONTROL, patience};
 impl Api {
     /// The head of an answer whose body may never end.
     pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, String> {
-        let sent = tokio::time::timeout(patience(), self.client.send(request.map(Body::from))).await;
+        let sent = tokio::time::timeout(patience(), self.once.send(request.map(Body::from))).await;
         sent.map_err(|late| late.to_string())?.map_err(|error| format!("{error:?}"))
     }
 
@@ -20,7 +20,9 @@ impl Api {
             Ok(response) => {
                 let (head, body) = response.into_parts();
                 let body = tokio::time::timeout(patience(), body.collect()).await.expect("an endless answer");
-                body.map_or_else(Answer::none, |body| Answer::new(head.status, head.headers, &body.to_bytes()))
+                body.map_or_else(Answer::none, |body| {
+                    Answer::new(head.status, head.headers, &body.to_bytes())
+                })
             }
             Err(error) => Answer::none(error),
         }
