@@ -21,6 +21,7 @@ pub struct Catalog {
 pub type Entry<K> = Result<Arc<K>, String>;
 
 /// The objects of one kind by name; `None` until the first list.
+#[derive(Clone)]
 pub struct Shelf<K>(Option<HashMap<String, Entry<K>>>);
 
 impl<K> Default for Shelf<K> {

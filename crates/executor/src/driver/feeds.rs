@@ -90,7 +90,9 @@ impl Driver {
                 changed.into_iter().for_each(|name| self.inbox.raise(Topic::Pool(name.into())));
             }
             Update::Packages(snapshot) => {
+                let before = self.catalog.packages.clone();
                 let changed = self.catalog.packages.replace(entries(&snapshot));
+                self.keep_quiet(&before, &changed);
                 self.mark_stale(|function| changed.contains(function.package_name()));
             }
             Update::Secrets(snapshot) => {

@@ -51,6 +51,7 @@ pub struct Tracked {
     pub progress: ProgressText,
     pub warnings: Vec<String>,
     pub reported: Vec<Condition>,
+    pub quiet: Option<super::quiet::Quiet>,
     pub cold_starts: u64,
     pub cold_start_errors: u64,
 }
@@ -79,6 +80,7 @@ impl Tracked {
             progress: Arc::default(),
             warnings: Vec::new(),
             reported: Vec::new(),
+            quiet: None,
             cold_starts: 0,
             cold_start_errors: 0,
         }

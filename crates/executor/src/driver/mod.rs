@@ -9,6 +9,7 @@ mod functions;
 mod instances;
 mod leader;
 mod pools;
+mod quiet;
 mod room;
 mod status;
 mod supply;

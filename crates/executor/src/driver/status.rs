@@ -70,7 +70,8 @@ impl Driver {
     }
 
     pub(super) fn report_function(&self, tracked: &mut Tracked, now: Instant) {
-        if !self.leads || tracked.obstacle.as_ref().is_some_and(|(_, from)| now < *from) {
+        let is_quiet = tracked.quiet.as_ref().is_some_and(|quiet| quiet.holds(&tracked.object, now));
+        if !self.leads || is_quiet || tracked.obstacle.as_ref().is_some_and(|(_, from)| now < *from) {
             return;
         }
         let mut conditions = vec![

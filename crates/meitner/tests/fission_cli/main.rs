@@ -53,6 +53,11 @@ async fn environments_functions_routes_and_timers() {
     let path = format!("/{}", shop.name);
     fission(&shop, &format!("route create --name hello --function hello --url {path}")).await;
     shop.until_answers(&path, "one").await;
+    // Each of these changes the function's conditions while the CLI is about to write it.
+    platform.setup.write("app/hello.py", "import no_such_module\n");
+    fission(&shop, "fn update --name hello --code app/hello.py").await;
+    shop.until_status(&path, 500).await;
+    fission(&shop, "fn wait --name hello --for condition=Ready=False").await;
     write_code(&platform, "two");
     fission(&shop, "fn update --name hello --code app/hello.py").await;
     shop.until_answers(&path, "two").await;
