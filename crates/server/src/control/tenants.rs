@@ -173,9 +173,6 @@ pub async fn explain(
     let path = url.path_and_query().map_or("/", |path| path.as_str());
     let explanation = platform.router.explain(&method, host, path, viewer.as_ref());
     let mut lines = vec![explanation.summary];
-    if let Some(route) = &explanation.route {
-        lines.push(format!("The function sees the path {}", route.forwarded_path));
-    }
     for miss in &explanation.near_misses {
         let host = if miss.host.is_empty() { "any host" } else { &miss.host };
         let verdict = if miss.admitted { String::new() } else { format!(": {}", miss.message) };
