@@ -29,7 +29,7 @@
 
 /** @typedef {{type: string, status: string, reason: string, message: string}} Condition */
 /** @typedef {{conditions?: Condition[], buildstatus?: string, buildlog?: string, lastUpdateTimestamp?: string}} Status */
-/** @typedef {{name: string, spec: any, status: Status | null}} Resource A `fission.io` object; any field of its spec may be missing. */
+/** @typedef {{name: string, spec: any, status: Status | null, isStopped?: boolean}} Resource A `fission.io` object; any field of its spec may be missing. */
 
 /** @typedef {{session: Session, signal: AbortSignal}} Visit One stay on a page; `signal` aborts when it is left. */
 /** @typedef {"good" | "warn" | "bad" | "idle" | "accent" | "teal"} Tone */

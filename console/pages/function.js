@@ -40,8 +40,7 @@ export function functionPage({ signal }, tenant, name) {
   const instances = new Table(INSTANCE_COLUMNS);
   const queue = h("span", { class: "small" });
   const build = h("div");
-  /** @type {string | undefined} */
-  let packageName;
+  let packageName = "";
 
   poll(signal, 1000, async () => {
     /** @type {Activity} */
@@ -59,7 +58,7 @@ export function functionPage({ signal }, tenant, name) {
     const cause = links.find(({ health }) => health === "broken");
     update(verdict, cause ? badge(`Broken at the ${cause.kind}`, "bad") : badge("Ready", "good"));
     update(chain, diagnosis(links));
-    packageName = links.find(({ kind }) => kind === "package")?.name;
+    packageName = links.find(({ kind }) => kind === "package")?.name ?? packageName;
     if (packageName && !build.firstChild) build.append(buildLog(tenant, () => packageName, signal));
   });
   return h("div", { class: "stack" },

@@ -30,6 +30,8 @@ export function tenantPage({ session, signal }, name) {
   let objects = [];
   /** @type {Activity | null} */
   let activity = null;
+  /** A disabled tenant's objects keep their last conditions, which no longer hold. */
+  let isStopped = false;
 
   /** @param {Tenant | null} tenant */
   function drawTenant(tenant) {
@@ -53,7 +55,9 @@ export function tenantPage({ session, signal }, name) {
   function drawObjects() {
     if (objects.length === 0) return;
     const wanted = filter.value.trim().toLowerCase();
-    const [functions, routes, environments, packages, timers] = objects.map((all) => all.filter((it) => it.name.includes(wanted)));
+    const [functions, routes, environments, packages, timers] = objects.map((all) =>
+      all.filter((it) => it.name.includes(wanted)).map((it) => ({ ...it, isStopped })),
+    );
     const running = new Map(activity?.functions.map((it) => [it.name, it]));
     const pools = new Map(activity?.pools.map((it) => [it.environment, it]));
     /** @param {string} text @param {string} verb @param {string} flags */
@@ -79,6 +83,7 @@ export function tenantPage({ session, signal }, name) {
     const paths = [tenantPath(name), tenantPath(name, "activity")];
     const [tenant, sample] = await Promise.all(paths.map((path) => get(path, signal).catch(nullIfMissing)));
     activity = sample;
+    isStopped = !tenant;
     record(name, sample ?? { functions: [], pools: [] });
     drawTenant(tenant);
     drawObjects();

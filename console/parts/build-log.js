@@ -10,7 +10,7 @@ import { buildState } from "./object-tables.js";
 
 const MOST_CHARACTERS = 500_000;
 
-/** @param {string} tenant @param {() => string | undefined} packageName It may change. @param {AbortSignal} signal */
+/** @param {string} tenant @param {() => string} packageName It may change. @param {AbortSignal} signal */
 export function buildLog(tenant, packageName, signal) {
   const state = h("span");
   const box = h("div", { class: "output", tabindex: 0 }, empty("Loading…"));
@@ -20,7 +20,6 @@ export function buildLog(tenant, packageName, signal) {
   /** @param {AbortSignal} reading */
   async function read(reading) {
     const name = packageName();
-    if (!name) return show(empty("This function has no package."));
     /** @type {Resource | null} */
     const object = await get(tenantPath(tenant, "objects", "packages", name), reading).catch(nullIfMissing);
     const build = object && buildState(object);

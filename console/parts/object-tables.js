@@ -11,7 +11,8 @@ import { Table } from "./table.js";
 /** @import {FunctionActivity, Pool, Resource} from "../types.js" */
 
 /** The first condition that does not hold, or else `fine`. @param {Resource} object @param {string} fine */
-function standing({ status }, fine) {
+function standing({ status, isStopped }, fine) {
+  if (isStopped) return badge("Stopped");
   const conditions = status?.conditions ?? [];
   if (conditions.length === 0) return badge("Pending");
   const ready = conditions.find(({ type }) => type === "Ready");
