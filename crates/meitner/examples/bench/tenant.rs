@@ -22,6 +22,8 @@ const MAX_PODS: usize = 24;
 pub struct Tenant<'a> {
     pub site: &'a Site,
     pub name: String,
+    /// Starts every path and answer, so that no cache knows a function's code from an earlier round.
+    tag: String,
     pool: usize,
 }
 
@@ -35,15 +37,19 @@ pub fn code_answering(text: &str) -> String {
     format!("def main():\n    return {text:?}\n")
 }
 
+fn new_name() -> String {
+    format!("bench-{:08x}", fastrand::u32(..))
+}
+
 impl<'a> Tenant<'a> {
     /// Runs `work` in a new namespace, not yet a tenant, and leaves no pod behind.
     pub fn with<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        Self::create(site, format!("bench-{:08x}", fastrand::u32(..)), pool)?.lend(work)
+        Self::create(site, new_name(), pool)?.lend(work)
     }
 
-    /// The same in `default`: Fission's router has its fast path only in the namespaces that it starts with.
+    /// The same in `default`: Fission is at its best only in the namespaces that it starts with.
     pub fn with_default<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let tenant = Self { site, name: DEFAULT.to_owned(), pool };
+        let tenant = Self { site, name: DEFAULT.to_owned(), tag: new_name(), pool };
         for collection in KINDS.map(|kind| tenant.collection(kind)).into_iter().chain([tenant.core("pods")]) {
             ensure!(site.api.list(&collection)?.is_empty(), "{collection} is not empty; use a fresh cluster");
         }
@@ -56,7 +62,7 @@ impl<'a> Tenant<'a> {
             NAMESPACES,
             &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
         )?;
-        let tenant = Self { site, name, pool };
+        let tenant = Self { site, tag: name.clone(), name, pool };
         tenant.add_environment()?;
         Ok(tenant)
     }
@@ -98,7 +104,7 @@ impl<'a> Tenant<'a> {
         wait::until("the functions are gone", || Ok(self.site.api.list(&functions)?.is_empty()))?;
         if self.site.is_cluster() {
             self.site.api.delete(&self.core("pods"))?;
-            for plural in ["configmaps", "resourcequotas"] {
+            for plural in ["secrets", "configmaps", "resourcequotas"] {
                 self.site.api.delete(&self.core(&format!("{plural}?labelSelector={OURS}")))?;
             }
         }
@@ -138,7 +144,7 @@ impl<'a> Tenant<'a> {
 
     /// A function that answers with its own path, so that an answer from any other is wrong.
     pub fn add_hello(&self, name: &str, fields: Value) -> Result<Function> {
-        let answer = format!("/{}/{name}", self.name);
+        let answer = format!("/{}/{name}", self.tag);
         self.add_function(name, &code_answering(&answer), &answer, fields)
     }
 
@@ -160,7 +166,7 @@ impl<'a> Tenant<'a> {
             spec[field] = value.clone();
         }
         self.add_resource("Function", name, spec)?;
-        let path = format!("/{}/{name}", self.name);
+        let path = format!("/{}/{name}", self.tag);
         let route =
             json!({"relativeurl": path, "methods": ["GET"], "functionref": {"type": "name", "name": name}});
         self.add_resource("HTTPTrigger", name, route)?;

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use httparse::Status;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]

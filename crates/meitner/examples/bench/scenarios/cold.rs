@@ -28,7 +28,7 @@ pub fn with_secrets(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     let tally = one_by_one(bench, bench.size(2, 15, 30), |tenant, name| {
         let (mut references, mut files, mut answer) = (Vec::new(), Vec::new(), String::new());
         for number in 0..5 {
-            let object = format!("{name}-{number}");
+            let object = format!("{name}-{number}-{:08x}", fastrand::u32(..));
             let (secret, setting) = (format!("secret of {object};"), format!("setting of {object};"));
             tenant.add_core("Secret", &object, "data", json!({"key": BASE64_STANDARD.encode(&secret)}))?;
             tenant.add_core("ConfigMap", &object, "data", json!({"key": setting}))?;
@@ -48,7 +48,7 @@ pub fn with_secrets(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
 /// Fission starts a new Deployment at once, so each call waits until the instance before it has idled out.
 pub fn newdeploy(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     let site = bench.site;
-    Tenant::with(site, 0, |tenant| {
+    Tenant::with_default(site, 0, |tenant| {
         let idle_seconds = if site.is_cluster() { 3 } else { 1 };
         let fields = json!({"InvokeStrategy": strategy("newdeploy"), "idletimeout": idle_seconds});
         let function = tenant.add_hello("deployed", fields)?;
@@ -73,7 +73,7 @@ fn one_by_one(
     count: usize,
     add: impl Fn(&Tenant<'_>, &str) -> Result<Function>,
 ) -> Result<Tally> {
-    Tenant::with(bench.site, POOL, |tenant| {
+    Tenant::with_default(bench.site, POOL, |tenant| {
         let functions =
             (0..count).map(|number| add(tenant, &format!("f{number}"))).collect::<Result<Vec<_>>>()?;
         tenant.enable(&functions)?;
@@ -96,11 +96,11 @@ pub fn burst_to_many(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     record.time("burst-many", &bursts(bench, BURST)?, 50)
 }
 
-/// Each round has a new tenant, so that no pool has grown from the round before.
+/// Each round has a new Environment, so that no pool has grown from the round before.
 fn bursts(bench: &Bench<'_>, functions: usize) -> Result<Tally> {
     let mut tally = Tally::default();
     for _ in 0..bench.size(1, 2, 5) {
-        tally.merge(Tenant::with(bench.site, POOL, |tenant| {
+        tally.merge(Tenant::with_default(bench.site, POOL, |tenant| {
             let add = |number| tenant.add_hello(&format!("f{number}"), json!({}));
             let functions = (0..functions).map(add).collect::<Result<Vec<_>>>()?;
             tenant.enable(&functions)?;
@@ -112,7 +112,7 @@ fn bursts(bench: &Bench<'_>, functions: usize) -> Result<Tally> {
 }
 
 pub fn bare(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    Tenant::with(bench.site, 1, |tenant| {
+    Tenant::with_default(bench.site, 1, |tenant| {
         tenant.enable([])?;
         let mould = Mould::new(tenant)?;
         let (mut starts, mut loads) = (Tally::default(), Tally::default());
