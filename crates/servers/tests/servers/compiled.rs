@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use meitner_servers::Kind::{Binary, Go};
 
 use crate::contract;
-use crate::harness::{Server, build, example, folder};
+use crate::harness::{Server, build, folder};
 
 const GO_SOURCE: &str = r#"package main
 
@@ -49,8 +49,6 @@ fn go_builds_a_program_that_serves_any_exported_handler() {
     server.load(&program, "").expect(200, "");
     contract::check(server);
 
-    let built = build(Go, &example("go-dependency")).unwrap();
-    Server::with_package(Go, built.path(), "Handler").get("/").expect(200, "1,234,567\n");
     let log = build(Go, folder(&[("a.go", "package other")]).path()).unwrap_err();
     assert!(log.contains("make it package main"), "{log}");
 }

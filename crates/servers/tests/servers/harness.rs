@@ -52,6 +52,7 @@ pub fn build(kind: Kind, source: &Path) -> Result<TempDir, String> {
         .args(["-c", "build"])
         .env_clear()
         .envs(launch.env)
+        .env("GOCACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/go-cache"))
         .envs([("HOME", Path::new(KEPT)), ("SRC_PKG", source), ("DEPLOY_PKG", &dir.path().join("out"))])
         .output()
         .unwrap();

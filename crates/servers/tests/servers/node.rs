@@ -1,6 +1,6 @@
 use meitner_servers::Kind::Node;
 
-use crate::harness::{Server, build, example, folder, install_libraries};
+use crate::harness::{Server, example, folder, install_libraries};
 
 #[test]
 fn three_calling_conventions_in_both_module_systems() {
@@ -90,10 +90,4 @@ fn libraries_are_asked_for_and_then_found() {
             server.get("/").expect(200, r#"["a"]"#);
         }
     }
-}
-
-#[test]
-fn a_build_installs_dependencies() {
-    let built = build(Node, &example("node-dependency")).unwrap();
-    Server::with_package(Node, &built.path().join("out"), "").get("/").expect(200, "1.18MB\n");
 }

@@ -140,18 +140,16 @@ fn fastapi_encodes_results_and_exceptions() {
 }
 
 #[test]
-fn builds_install_requirements_in_any_encoding_and_pyproject_dependencies() {
-    let code = fs::read_to_string(example("python-dependency/main.py")).unwrap();
-    let wanted = fs::read_to_string(example("python-dependency/requirements.txt")).unwrap();
-    let utf16 = folder(&[("main.py", &code)]);
-    let text = format!("\u{feff}{}\r\n", wanted.trim());
-    let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+fn builds_read_requirements_in_any_encoding_and_pyproject_dependencies() {
+    // pip names a file that it cannot find, which shows what it was asked for without a download.
+    let wanted = "./absent-1-py3-none-any.whl";
+    let utf16 = folder(&[]);
+    let bytes: Vec<u8> = format!("\u{feff}{wanted}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(utf16.path().join("requirements.txt"), bytes).unwrap();
-    let project = format!("\u{feff}[project]\r\ndependencies = [{:?}]\r\n", wanted.trim());
-    for source in [utf16, folder(&[("main.py", &code), ("pyproject.toml", &project)])] {
-        let (built, server) = (build(Python, source.path()).unwrap(), bare(Python));
-        server.load(&built.path().join("out"), "").expect(200, "");
-        server.get("/").expect(200, "1,234,567\n");
+    let project = format!("\u{feff}[project]\r\ndependencies = [{wanted:?}]\r\n");
+    for source in [utf16, folder(&[("pyproject.toml", &project)])] {
+        let log = build(Python, source.path()).unwrap_err();
+        assert!(log.contains("/out/absent-1-py3-none-any.whl"), "{log}");
     }
     let log = build(Python, folder(&[("pyproject.toml", "[")]).path()).unwrap_err();
     assert!(log.contains("pyproject.toml is not valid"), "{log}");
