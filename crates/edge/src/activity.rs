@@ -99,8 +99,11 @@ impl Activity {
 
     /// Ends the wait for more of a request body. The bytes make up for only as much of it as they are worth.
     pub fn received(&self, bytes: usize) {
-        let waited =
-            self.request_body.get().map_or(0, |since| self.stamp(Instant::now()).saturating_sub(since));
+        let waited = match self.request_body.get() {
+            Some(since) => self.stamp(Instant::now()).saturating_sub(since),
+            None if self.arrears.load(Relaxed) == 0 => return,
+            None => 0,
+        };
         let earned = bytes as u64 / STEADY_BYTES_PER_MILLISECOND;
         self.arrears.store(self.arrears.load(Relaxed).saturating_add(waited).saturating_sub(earned), Relaxed);
         self.request_body.clear();

@@ -12,6 +12,7 @@ use http_body::Body;
 use hyper::server::conn::http1;
 use hyper::service::Service;
 use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::Instant;
@@ -146,6 +147,10 @@ async fn handshake(
     activity: &Activity,
 ) -> std::io::Result<Socket> {
     stream.set_nodelay(true)?;
+    // A quiet WebSocket has no timeout, so only this notices that its caller has vanished.
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(15))?;
     let Some(tls) = tls else { return Ok(Socket::Left(stream)) };
     activity.begin(&activity.headers);
     // Boxed so that plain connections do not carry the handshake's state in their task.

@@ -42,8 +42,8 @@ impl Body for RequestBody {
         match (&frame, &self.hold) {
             (_, None) => {}
             (Poll::Pending, Some(hold)) => _ = hold.begin(&hold.request_body),
-            (Poll::Ready(Some(Ok(frame))), Some(hold)) if !self.incoming.is_end_stream() => {
-                hold.received(frame.data_ref().map_or(0, Bytes::len));
+            (Poll::Ready(Some(Ok(_))), Some(hold)) if !self.incoming.is_end_stream() => {
+                hold.request_body.clear();
             }
             (Poll::Ready(_), Some(_)) => self.release(),
         }

@@ -44,7 +44,7 @@ impl Transport {
 
     fn received(&mut self, bytes: &[u8]) {
         let activity = &self.activity;
-        activity.request_body.clear();
+        activity.received(bytes.len());
         if activity.between_requests() {
             if activity.begin(&activity.headers) {
                 self.scan = HeadScan::default();

@@ -13,6 +13,8 @@ use crate::{agenda::Name, pacing::Demand, snapshot::Histogram};
 
 /// A call that may still be running after its caller left gets at least this long to end.
 const HOLD: Duration = Duration::from_secs(1);
+/// Only a function that is usually this quick is worth waiting for after a hang-up; streams are not.
+const QUICK: Duration = Duration::from_secs(5);
 /// More hang-ups than this do not set further instances aside, as each may cost a start.
 const MOST_SET_ASIDE: usize = 2;
 /// A queue that stays empty this long has no backlog any more.
@@ -278,11 +280,13 @@ impl Seats {
             Outcome::Abandoned if self.rules.calls_each > 1 => {}
             Outcome::Abandoned => {
                 seat.standing = match self.usual {
-                    Some(usual) if took < usual * 2 => Standing::Held { until: began + usual * 2 },
+                    Some(usual) if took < usual * 2 && usual <= QUICK => {
+                        Standing::Held { until: began + usual * 2 }
+                    }
                     _ if may_set_aside => {
                         Standing::SetAside { since: now, until: began + self.rules.call_timeout }
                     }
-                    _ => Standing::Held { until: now + took.max(HOLD) },
+                    _ => Standing::Held { until: now + took.clamp(HOLD, QUICK * 2) },
                 };
             }
         }

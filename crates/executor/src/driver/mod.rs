@@ -67,6 +67,8 @@ pub struct Driver {
     ids: u64,
     /// Keeps fetching ahead to one archive at a time.
     fetching_ahead: Arc<Semaphore>,
+    /// Half of the server's turns, so that slow starts of this tenant leave the rest to others.
+    own_starts: Arc<Semaphore>,
     catalog: Catalog,
     functions: HashMap<Name, Box<functions::Tracked>>,
     undecodable: HashMap<Name, Arc<Line>>,
@@ -109,6 +111,7 @@ impl Driver {
             jobs: FuturesUnordered::new(),
             ids: 0,
             fetching_ahead: Arc::new(Semaphore::new(1)),
+            own_starts: Arc::new(Semaphore::new(common.settings.concurrent_starts.div_ceil(2).max(1))),
             catalog: Catalog::default(),
             functions: HashMap::new(),
             undecodable: HashMap::new(),

@@ -7,7 +7,10 @@ use meitner_limits::Permit;
 use meitner_resources::{Environment, ObjectMeta, clamped_seconds};
 use meitner_runtime::{Instance, Problem, Template};
 use meitner_tenancy::Condition;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout},
+};
 
 use super::{Driver, Job, ProgressText, functions::Tracked, instances::Held};
 use crate::{
@@ -244,14 +247,15 @@ impl Driver {
         self.ids += 1;
         let (id, name) = (self.ids, Arc::clone(environment));
         let (starts, tenant) = (self.common.starts.clone(), self.scope.name().to_owned());
-        let turn = async move { starts.acquire(&tenant).await };
+        let own = Arc::clone(&self.own_starts);
+        let turn = async move { (own.acquire_owned().await.ok(), starts.acquire(&tenant).await) };
         let job = self.job(turn, move |driver, permit| driver.start_in_turn(name, id, permit));
         if let Some(pool) = self.pools.get_mut(environment) {
             pool.starting.push(Starting { id, slot: self.budget.take(), _job: job });
         }
     }
 
-    fn start_in_turn(&mut self, name: Name, id: u64, permit: Permit) {
+    fn start_in_turn(&mut self, name: Name, id: u64, permit: (Option<OwnedSemaphorePermit>, Permit)) {
         let Some(pool) = self.pools.get_mut(&name) else { return };
         let Some(index) = pool.starting.iter().position(|starting| starting.id == id) else { return };
         let Starting { slot, .. } = pool.starting.remove(index);

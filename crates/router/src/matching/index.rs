@@ -5,7 +5,7 @@
 //! readers see the winner alone, however many tenants have `/hello`.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
@@ -16,7 +16,9 @@ use parking_lot::Mutex;
 use super::{Published, Rule, Segment};
 
 /// Deeper segments are left to the template, which bounds the work for one path.
-const MAX_DEPTH: usize = 10;
+pub(super) const MAX_DEPTH: usize = 10;
+/// What one member's regexes may cost in one search. Those that would cost more do not match.
+const REGEX_BUDGET: usize = 128 << 20;
 
 /// The rules of one member, or of all, that name one host, or none.
 #[derive(Clone, Copy, Hash)]
@@ -29,6 +31,22 @@ pub(crate) struct TableId<'a> {
 pub(crate) struct Search<T> {
     pub best: Option<Arc<Rule<T>>>,
     pub other_method: bool,
+    /// By member, so that one cannot use up another's budget.
+    spent: BTreeMap<u64, usize>,
+}
+
+impl<T> Search<T> {
+    fn fits(&mut self, rule: &Rule<T>, path: &[u8]) -> bool {
+        let cost = rule.template.cost(path);
+        if cost > 0 {
+            let spent = self.spent.entry(rule.member.id).or_default();
+            if cost > REGEX_BUDGET - *spent {
+                return false;
+            }
+            *spent += cost;
+        }
+        rule.template.is_match(path)
+    }
 }
 
 struct View<T> {
@@ -75,7 +93,7 @@ impl<T> Index<T> {
     }
 
     pub fn search(&self, table: TableId<'_>, method: &Method, path: &[u8]) -> Search<T> {
-        let mut search = Search { best: None, other_method: false };
+        let mut search = Search { best: None, other_method: false, spent: BTreeMap::new() };
         self.visit(self.hasher.hash_one(table), path.strip_prefix(b"/"), (method, path), &mut search);
         search
     }
@@ -87,8 +105,8 @@ impl<T> Index<T> {
                     break;
                 }
                 if method != wanted.0 {
-                    search.other_method = search.other_method || rule.template.is_match(wanted.1);
-                } else if rule.template.is_match(wanted.1) {
+                    search.other_method = search.other_method || search.fits(rule, wanted.1);
+                } else if search.fits(rule, wanted.1) {
                     search.best = Some(Arc::clone(rule));
                     break;
                 }

@@ -7,6 +7,8 @@ use regex::bytes::{Regex, RegexBuilder};
 const MAX_TEMPLATE_BYTES: usize = 1024;
 const MAX_VARIABLES: usize = 32;
 const MAX_COMPILED_BYTES: usize = 128 * 1024;
+/// A regex counts as the first of these that it fits in.
+const SIZE_CLASSES: [usize; 4] = [2 * 1024, 8 * 1024, 32 * 1024, MAX_COMPILED_BYTES];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TemplateError {
@@ -56,6 +58,8 @@ pub struct Template {
     /// What every matching path starts with. Without `regex`, these decide alone.
     segments: Box<[Segment]>,
     regex: Option<Regex>,
+    /// The size class of `regex`, or 0.
+    regex_size: usize,
 }
 
 impl Template {
@@ -86,7 +90,15 @@ impl Template {
         }
         let (segments, decisive) = leading_segments(&shape, kind);
         let regex = if decisive { None } else { Some(compile_pieces(&pieces, kind, text.ends_with('/'))?) };
-        Ok(Self { kind, shape: shape.into(), names: names.into(), segments: segments.into(), regex })
+        let (regex, regex_size) = regex.map_or((None, 0), |(regex, size)| (Some(regex), size));
+        Ok(Self {
+            kind,
+            shape: shape.into(),
+            names: names.into(),
+            segments: segments.into(),
+            regex,
+            regex_size,
+        })
     }
 
     pub fn kind(&self) -> PathKind {
@@ -101,8 +113,14 @@ impl Template {
         &self.segments
     }
 
-    pub(crate) fn has_regex(&self) -> bool {
-        self.regex.is_some()
+    /// Whether the index cannot single it out, so that requests try it in turn with its like.
+    pub(crate) fn is_scanned(&self) -> bool {
+        self.regex.is_some() || self.segments.len() > super::index::MAX_DEPTH
+    }
+
+    /// In proportion to the most work that matching `path` can take; 0 without a regex.
+    pub(crate) fn cost(&self, path: &[u8]) -> usize {
+        self.regex_size.saturating_mul(path.len())
     }
 
     pub(crate) fn same_shape(&self, other: &Self) -> bool {
@@ -198,7 +216,11 @@ fn group_name(index: usize) -> String {
     format!("_variable{index}")
 }
 
-fn compile_pieces(pieces: &[Piece<'_>], kind: PathKind, ends_in_slash: bool) -> Result<Regex, TemplateError> {
+fn compile_pieces(
+    pieces: &[Piece<'_>],
+    kind: PathKind,
+    ends_in_slash: bool,
+) -> Result<(Regex, usize), TemplateError> {
     let (mut source, mut index) = (String::from("^"), 0);
     for piece in pieces {
         match *piece {
@@ -206,7 +228,7 @@ fn compile_pieces(pieces: &[Piece<'_>], kind: PathKind, ends_in_slash: bool) -> 
             Piece::Variable { pattern, .. } => {
                 let pattern = pattern.map_or("(?-u:[^/])+".into(), from_go_syntax);
                 // Alone first, so that a stray parenthesis cannot reach out of its group.
-                compile(&pattern)?;
+                compile(&pattern, MAX_COMPILED_BYTES)?;
                 source += &format!("(?P<{}>{pattern})", group_name(index));
                 index += 1;
             }
@@ -217,12 +239,16 @@ fn compile_pieces(pieces: &[Piece<'_>], kind: PathKind, ends_in_slash: bool) -> 
         PathKind::Prefix if ends_in_slash => "",
         PathKind::Prefix => "(?:/|$)",
     };
-    compile(&source)
+    let sized = |size| compile(&source, size).map(|regex| (regex, size));
+    let mut attempts = SIZE_CLASSES.into_iter().map(sized);
+    attempts
+        .find(|it| !matches!(it, Err(TemplateError::RegexTooBig)))
+        .unwrap_or(Err(TemplateError::RegexTooBig))
 }
 
-fn compile(source: &str) -> Result<Regex, TemplateError> {
+fn compile(source: &str, size: usize) -> Result<Regex, TemplateError> {
     let mut builder = RegexBuilder::new(source);
-    builder.size_limit(MAX_COMPILED_BYTES).dfa_size_limit(MAX_COMPILED_BYTES).nest_limit(32);
+    builder.size_limit(size).dfa_size_limit(MAX_COMPILED_BYTES).nest_limit(32);
     builder.build().map_err(|error| match error {
         regex::Error::CompiledTooBig(_) => TemplateError::RegexTooBig,
         // The last line is the cause; those before it draw the pattern.

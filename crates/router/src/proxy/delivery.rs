@@ -46,6 +46,9 @@ impl Delivery<'_, '_> {
         instances: &dyn Instances,
         mut upload: Upload,
     ) -> Result<Answer, Failure> {
+        if upload.awaits_caller() {
+            self.gather(&mut upload).await?;
+        }
         let mut tries = 0;
         loop {
             let lease = match instances.try_lease() {
@@ -64,13 +67,28 @@ impl Delivery<'_, '_> {
         }
     }
 
-    async fn send(&mut self, mut lease: Lease, mut upload: Upload) -> Result<Answer, Miss> {
-        let sent_at = self.tally.leased(lease.is_cold());
-        let (allowed, overrun) = match self.patience {
+    /// Waits for a small body, so that headers alone occupy no instance.
+    async fn gather(&mut self, upload: &mut Upload) -> Result<(), Failure> {
+        let (allowed, overrun) = self.time_to_answer();
+        match tokio::time::timeout(allowed, poll_fn(|cx| upload.poll_sendable(cx))).await {
+            Ok(gathered) => gathered.map_err(|fault| Reason::BadRequest.because(fault)),
+            Err(_) => {
+                Err(overrun.because(format_args!("the request's body did not arrive within {allowed:?}")))
+            }
+        }
+    }
+
+    fn time_to_answer(&self) -> (Duration, Reason) {
+        match self.patience {
             Patience::Timeout(timeout) => (timeout, Reason::FunctionTimeout),
             Patience::Streaming { idle, max: Some(max) } if max <= idle => (max, Reason::StreamMaxDuration),
             Patience::Streaming { idle, .. } => (idle, Reason::StreamIdle),
-        };
+        }
+    }
+
+    async fn send(&mut self, mut lease: Lease, mut upload: Upload) -> Result<Answer, Miss> {
+        let sent_at = self.tally.leased(lease.is_cold());
+        let (allowed, overrun) = self.time_to_answer();
         let mut kept = lease.endpoint().take_idle();
         // Set once the instance may have read the request. From then on no other instance gets it.
         let mut broke_off = None;

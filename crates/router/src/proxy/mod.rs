@@ -92,6 +92,8 @@ async fn exchange(
     } else {
         if parts.method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
         {
+            // A server that declared a body may send it all the same, when the next caller has the connection.
+            answer.head.keep_alive &= matches!(answer.head.body, Decoder::DONE | Decoder::UntilClose);
             answer.head.body = Decoder::DONE;
         }
         transfer::body(gate, answer, ticket, &headers)

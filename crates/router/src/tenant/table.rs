@@ -79,8 +79,8 @@ impl Entry {
         }
     }
 
-    fn has_regex(&self) -> bool {
-        self.route.as_ref().is_ok_and(|route| route.template.has_regex())
+    fn is_scanned(&self) -> bool {
+        self.route.as_ref().is_ok_and(|route| route.template.is_scanned())
     }
 
     fn status(&self, name: &str) -> Option<RouteStatus> {
@@ -171,7 +171,7 @@ impl Table {
         let deleted = self.entries.extract_if(|name, _| triggers.get(name).is_none());
         // Old versions leave last, so that a route that is edited or renamed has no gap.
         let mut outdated: Vec<Entry> = deleted.map(|(_, entry)| entry).collect();
-        let mut regex_routes = self.entries.values().filter(|entry| entry.has_regex()).count();
+        let mut regex_routes = self.entries.values().filter(|entry| entry.is_scanned()).count();
         let mut compiles = 0;
         for trigger in triggers.iter() {
             let name = trigger.metadata.name.as_deref().unwrap_or_default();
@@ -189,14 +189,14 @@ impl Table {
             }
             compiles += 1;
             let old = self.entries.remove(name);
-            regex_routes -= usize::from(old.as_ref().is_some_and(Entry::has_regex));
+            regex_routes -= usize::from(old.as_ref().is_some_and(Entry::is_scanned));
             outdated.extend(old);
             let route = compile(trigger, &self.member, &self.callees).and_then(|route| {
-                if route.template.has_regex() && regex_routes >= MAX_REGEX_ROUTES {
-                    let message = format!("A tenant may have {MAX_REGEX_ROUTES} routes with a regex. Use plain {{name}} segments.");
+                if route.template.is_scanned() && regex_routes >= MAX_REGEX_ROUTES {
+                    let message = format!("A tenant may have {MAX_REGEX_ROUTES} routes with a regex or over 10 segments. Use fewer, plain {{name}} segments.");
                     return Err(Verdict::refused(TOO_MANY_REGEXES, message));
                 }
-                regex_routes += usize::from(route.template.has_regex());
+                regex_routes += usize::from(route.template.is_scanned());
                 Ok(Arc::new(route))
             });
             route.iter().for_each(|route| tables.insert(route));

@@ -5,6 +5,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use super::Fault;
 
 const MAX_LINE_BYTES: usize = 8 * 1024;
+const MAX_TRAILERS: u8 = 64;
 
 /// What comes next on the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +15,8 @@ pub(crate) enum Decoder {
     ChunkSize,
     ChunkData(u64),
     ChunkEnd,
-    Trailers,
+    /// With the number that may still come.
+    Trailers(u8),
 }
 
 pub(super) enum Step {
@@ -38,7 +40,7 @@ impl Decoder {
                     *left -= count as u64;
                     return Ok(Step::Data(received.split_to(count).freeze()));
                 }
-                Self::ChunkSize | Self::ChunkEnd | Self::Trailers => {
+                Self::ChunkSize | Self::ChunkEnd | Self::Trailers(_) => {
                     let Some(end) = received.iter().take(MAX_LINE_BYTES).position(|byte| *byte == b'\n')
                     else {
                         let too_long = Fault::Malformed("a chunk's size or a trailer is over 8 KiB");
@@ -56,11 +58,11 @@ impl Decoder {
     fn after_line(self, line: &[u8]) -> Option<Self> {
         match (self, line) {
             (Self::ChunkEnd, b"\r\n") => Some(Self::ChunkSize),
-            (Self::Trailers, b"\r\n") => Some(Self::DONE),
-            (Self::Trailers, [.., b'\r', b'\n']) => Some(Self::Trailers),
+            (Self::Trailers(_), b"\r\n") => Some(Self::DONE),
+            (Self::Trailers(left), [.., b'\r', b'\n']) => left.checked_sub(1).map(Self::Trailers),
             (Self::ChunkSize, [first, ..]) if first.is_ascii_hexdigit() => {
                 match httparse::parse_chunk_size(line) {
-                    Ok(httparse::Status::Complete((_, 0))) => Some(Self::Trailers),
+                    Ok(httparse::Status::Complete((_, 0))) => Some(Self::Trailers(MAX_TRAILERS)),
                     Ok(httparse::Status::Complete((_, size))) => Some(Self::ChunkData(size)),
                     _ => None,
                 }
@@ -102,6 +104,7 @@ mod tests {
     #[test]
     fn broken_chunks_are_refused() {
         let endless = "1".repeat(MAX_LINE_BYTES);
+        assert!(decode(format!("0\r\n{}", "A: b\r\n".repeat(65)).as_bytes(), 64).is_err());
         for wire in ["\r\n", "x\r\n", "1\na\r\n", "1\r\nab\r\n", "fffffffffffffffff\r\n", "0\r\n\n", &endless]
         {
             assert!(decode(wire.as_bytes(), 64).is_err(), "{wire:.20}");

@@ -9,6 +9,7 @@ use super::{Decoder, Fault};
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const MAX_FIELDS: usize = 128;
+pub(super) const MAX_INTERIM_HEADS: u8 = 16;
 
 pub(crate) struct Head {
     pub status: StatusCode,
@@ -39,7 +40,11 @@ pub(crate) fn tokens(value: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Takes a complete head off `received`, skipping interim ones, and adds its end-to-end fields to `headers`.
-pub(super) fn parse(received: &mut BytesMut, headers: &mut HeaderMap) -> Result<Option<Head>, Fault> {
+pub(super) fn parse(
+    received: &mut BytesMut,
+    headers: &mut HeaderMap,
+    interim_left: &mut u8,
+) -> Result<Option<Head>, Fault> {
     while !received.is_empty() {
         let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
         let mut response = httparse::Response::new(&mut []);
@@ -61,6 +66,8 @@ pub(super) fn parse(received: &mut BytesMut, headers: &mut HeaderMap) -> Result<
         if head.is_some() {
             return Ok(head);
         }
+        *interim_left =
+            interim_left.checked_sub(1).ok_or(Fault::Malformed("it has over 16 interim responses"))?;
     }
     Ok(None)
 }
@@ -125,7 +132,7 @@ mod tests {
 
     fn read(text: &str) -> Result<Option<(Head, HeaderMap)>, Fault> {
         let mut headers = HeaderMap::new();
-        Ok(parse(&mut text.into(), &mut headers)?.map(|head| (head, headers)))
+        Ok(parse(&mut text.into(), &mut headers, &mut { MAX_INTERIM_HEADS })?.map(|head| (head, headers)))
     }
 
     #[test]
@@ -139,6 +146,11 @@ mod tests {
         assert_eq!(headers.get_all("set-cookie").iter().collect::<Vec<_>>(), ["a", "b"]);
         assert!(read(&text[..text.len() - 1]).unwrap().is_none());
         assert!(!read("HTTP/1.0 200 OK\r\n\r\n").unwrap().unwrap().0.keep_alive);
+    }
+
+    #[test]
+    fn endless_interim_heads_are_refused() {
+        assert!(matches!(read(&"HTTP/1.1 100 Continue\r\n\r\n".repeat(17)), Err(Fault::Malformed(_))));
     }
 
     #[test]

@@ -40,18 +40,25 @@ pub(crate) struct Exchange {
     /// Whether any byte of an answer came.
     pub heard: bool,
     read_size: usize,
+    interim_left: u8,
 }
 
 impl Exchange {
     pub fn new(connection: Connection, upload: Upload) -> Self {
-        Self { connection, upload, heard: false, read_size: SMALL_READ }
+        Self {
+            connection,
+            upload,
+            heard: false,
+            read_size: SMALL_READ,
+            interim_left: head::MAX_INTERIM_HEADS,
+        }
     }
 
     /// Reads up to the final response head, whose fields go to `headers`.
     pub fn poll_head(&mut self, cx: &mut Context<'_>, headers: &mut HeaderMap) -> Poll<Result<Head, Fault>> {
         self.upload.advance(cx, &mut self.connection.socket)?;
         loop {
-            if let Some(head) = head::parse(&mut self.connection.received, headers)? {
+            if let Some(head) = head::parse(&mut self.connection.received, headers, &mut self.interim_left)? {
                 return Poll::Ready(Ok(head));
             }
             if ready!(self.poll_receive(cx))? == 0 {

@@ -86,6 +86,14 @@ impl Upload {
             && (self.written == self.outgoing.len() || self.hold_back && self.outgoing.len() < WINDOW)
     }
 
+    /// Ready once there is something to send, which for a small body is when all of it has come.
+    pub fn poll_sendable(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        if self.hold_back {
+            self.fill(cx)?;
+        }
+        if self.hold_back && self.awaits_caller() { Poll::Pending } else { Poll::Ready(Ok(())) }
+    }
+
     /// Sends what can be sent now, and arranges a wake-up for the rest.
     pub fn advance(&mut self, cx: &mut Context<'_>, socket: &mut Socket) -> Result<(), Fault> {
         while !self.refused {

@@ -87,7 +87,7 @@ async fn bytes_after_a_response_never_answer_the_next_caller() {
     let mut caller = world.start("HEAD /f", &[], "").await;
     let mut function = instance.accept().await;
     function.message().await;
-    function.send(OK).await;
+    function.send(OK.strip_suffix("ok").unwrap()).await;
     assert_eq!(caller.head().await.unwrap().field("content-length"), "2");
     assert_eq!(function.rest().await, "");
 
@@ -110,13 +110,15 @@ async fn timeouts_blame_the_instance_unless_the_caller_is_slow() {
     let _quiet = world.instance("quiet", idle, json!({"relativeurl": "/quiet"})).await;
     let callers = [
         (world.start("GET /slow", &[], "").await, "504 function_timeout"),
+        (world.start("POST /fed", &["Content-Length: 90000"], "part").await, "504 function_timeout"),
+        // A small body is awaited without a lease, so this one adds no outcome.
         (world.start("POST /fed", &["Content-Length: 9"], "half").await, "504 function_timeout"),
         (world.start("GET /quiet", &[], "").await, "504 stream_idle"),
     ];
     for (mut caller, failure) in callers {
         assert_eq!(caller.message().await.failure(), failure);
     }
-    assert_eq!([slow.pool.outcomes(1).await, fed.pool.outcomes(1).await], [[TimedOut], [Fine]]);
+    assert_eq!([slow.pool.outcomes(1).await, fed.pool.outcomes(1).await], [[TimedOut], [Abandoned]]);
 }
 
 #[tokio::test]
