@@ -134,7 +134,8 @@ impl Subscriber for Executor {
         workloads.errands.send_replace(Some(sender));
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (work, ends) = (
-            stop.clone().run_until_cancelled_owned(driver.run(feeds, errands)),
+            // Boxed, as each future around it would hold a copy of its size for as long as the tenant lasts.
+            stop.clone().run_until_cancelled_owned(Box::pin(driver.run(feeds, errands))),
             stopped.clone().drop_guard(),
         );
         scope.spawn(async move {

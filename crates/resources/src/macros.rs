@@ -31,7 +31,11 @@ macro_rules! objects {
 
             fn read(value: serde_json::Value) -> Result<Self, $crate::Violation> {
                 let mut map = $crate::field::mapping(value)?;
-                Ok(Self { $($field: $crate::field::take(&mut map, $key)?,)* extra: map })
+                Ok(Self {
+                    $($field: $crate::field::take(&mut map, $key)?,)*
+                    // An emptied map would keep its 600-byte node.
+                    extra: if map.is_empty() { serde_json::Map::new() } else { map },
+                })
             }
 
             fn write(&self) -> serde_json::Value {
