@@ -6,7 +6,7 @@ use axum::Json;
 use meitner_executor::{FunctionSnapshot, PoolSnapshot};
 use meitner_limits::{Limit, TenantLimits};
 use meitner_protocol::{Health, Link};
-use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, Package, Violation};
+use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, ObjectRef, Package, Violation};
 use meitner_router::{Metrics, RouteStatus, TenantRouter};
 use meitner_runtime::Problem;
 use meitner_tenancy::{Phase, Record};
@@ -54,25 +54,22 @@ pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
         chain.package(package, allowed.get(&Package::KIND, package).await?, running.problem.as_ref());
         chain.environment(environment, stored_environment, pool.unwrap_or_default());
     }
-    chain.instances(name, &running, failed_calls(name, &router.metrics()));
+    chain.instances(name, &running, statuses(name, &router.metrics()));
     Ok(Json(chain.links))
 }
 
-/// Such as "3 of 10 calls have failed: 2 with status 500, 1 timed out".
-fn failed_calls(function: &str, traffic: &Metrics) -> Option<String> {
-    let mut by_code = BTreeMap::<u16, u64>::new();
+/// How many of a function's calls ended with each status.
+fn statuses(function: &str, traffic: &Metrics) -> BTreeMap<u16, u64> {
+    let mut statuses = BTreeMap::new();
     for calls in traffic.series.iter().filter(|it| it.function == function).flat_map(|it| &it.calls) {
-        *by_code.entry(calls.code).or_default() += calls.count;
+        *statuses.entry(calls.code).or_default() += calls.count;
     }
-    let all: u64 = by_code.values().sum();
-    by_code.retain(|code, _| *code == 429 || *code >= 500);
-    let kinds = by_code.iter().map(|(code, count)| match code {
-        429 => format!("{count} with status 429 (over a limit)"),
-        504 => format!("{count} with status 504 (timeout)"),
-        _ => format!("{count} with status {code}"),
-    });
-    let (failed, kinds) = (by_code.values().sum::<u64>(), kinds.collect::<Vec<_>>().join(", "));
-    (failed > 0).then(|| format!("{failed} of {all} calls so far have failed: {kinds}"))
+    statuses
+}
+
+/// Output of the user's program, set off from our own words.
+fn quoted(lines: &[&str]) -> String {
+    lines.iter().map(|line| format!("\n| {line}")).collect()
 }
 
 enum Finding {
@@ -146,13 +143,14 @@ impl Chain<'_> {
                 self.command("route create", function, &format!("--function {function} --url /{function}"));
             self.add("route", "none", Notice("only triggers and `fn test` reach it".to_owned(), Some(cure)));
         }
+        let is_reached = routes.iter().any(|route| route.live);
         for route in routes {
             let target = format!("{} {}{}", route.methods.join(","), route.host, route.path);
             let cure = self.command("route update", &route.name, "...");
             let finding = match (route.live, route.admitted) {
                 (true, true) => Fine(target),
-                (true, false) => Notice(format!("{target}: {}", route.message), Some(cure)),
-                (false, _) => Broken(format!("{target}: {}", route.message), cure),
+                _ if is_reached => Notice(format!("{target}: {}", route.message), Some(cure)),
+                _ => Broken(format!("{target}: {}", route.message), cure),
             };
             self.add("route", &route.name, finding);
         }
@@ -162,14 +160,17 @@ impl Chain<'_> {
         let words = ["function", "fn create", "--env ENVIRONMENT --code FILE"];
         let function = self.read(words, name, stored, Function::from_json)?;
         let (violations, executor) = (function.validate(), function.executor_type());
-        let create =
-            |kind| format!("kubectl create {kind} -n {} NAME --from-literal KEY=VALUE", self.namespace);
+        let create = |kind: &str, references: &[ObjectRef], cause: String| {
+            let missing = references.iter().find(|it| cause.contains(&format!("{:?}", it.name)));
+            let (namespace, name) = (self.namespace, missing.map_or("NAME", |it| &it.name));
+            Broken(cause, format!("kubectl create {kind} -n {namespace} {name} --from-literal KEY=VALUE"))
+        };
         let finding = match problem.map(|problem| (problem.reason.as_str(), problem.to_string())) {
             _ if !violations.is_empty() => {
                 Broken(Violation::join(&violations), self.command("fn update", name, "..."))
             }
-            Some(("SecretNotFound", cause)) => Broken(cause, create("secret generic")),
-            Some(("ConfigMapNotFound", cause)) => Broken(cause, create("configmap")),
+            Some(("SecretNotFound", cause)) => create("secret generic", &function.spec.secrets, cause),
+            Some(("ConfigMapNotFound", cause)) => create("configmap", &function.spec.configmaps, cause),
             // For other functions, it is the environment that needs one.
             Some(("NeedsCluster", cause)) if executor == ExecutorType::Container => {
                 Broken(cause, "run Meitner on Kubernetes, or give the function code".to_owned())
@@ -198,7 +199,7 @@ impl Chain<'_> {
                 let (reason, why) = condition.map_or(("", ""), |it| (&it.reason, &it.message));
                 let log: Vec<&str> =
                     package.status.build_log.lines().filter(|line| !why.contains(line)).collect();
-                let log = log[log.len().saturating_sub(LOG_LINES)..].iter().map(|line| format!("\n| {line}"));
+                let log = quoted(&log[log.len().saturating_sub(LOG_LINES)..]);
                 let environment = &package.spec.environment.name;
                 let cure = match reason {
                     "NoBuilder" => self.command("env update", environment, "--builder IMAGE"),
@@ -207,7 +208,7 @@ impl Chain<'_> {
                     }
                     _ => update,
                 };
-                unbuilt("the build failed", format!(": {why}{}", log.collect::<String>()), cure)
+                unbuilt("the build failed", format!(": {why}{log}"), cure)
             }
             (None, Some(BuildStatus::Pending | BuildStatus::Running)) => {
                 unbuilt("it is being built", String::new(), self.command("pkg log", name, "-f"))
@@ -234,22 +235,39 @@ impl Chain<'_> {
         self.add("environment", name, finding);
     }
 
-    fn instances(&mut self, function: &str, running: &FunctionSnapshot, failed_calls: Option<String>) {
-        let logs = self.command("fn logs", function, "");
+    /// Only a notice, since the counts do not tell whether calls still fail.
+    fn failed_calls(&self, function: &str, mut statuses: BTreeMap<u16, u64>) -> Option<Finding> {
+        let all: u64 = statuses.values().sum();
+        statuses.retain(|status, _| *status == 429 || *status >= 500);
+        let (commonest, _) = statuses.iter().max_by_key(|(_, count)| **count)?;
+        let (meaning, cure) = match commonest {
+            429 => (" (over a limit)", format!("meitner tenant status {}", self.namespace)),
+            504 => (" (timeout)", self.command("fn update", function, "--fntimeout SECONDS")),
+            _ => ("", self.command("fn logs", function, "")),
+        };
+        let (failed, mostly) =
+            (statuses.values().sum::<u64>(), if statuses.len() > 1 { ", mostly" } else { "" });
+        let detail =
+            format!("{failed} of {all} calls so far failed{mostly} with status {commonest}{meaning}");
+        Some(Notice(detail, Some(cure)))
+    }
+
+    fn instances(&mut self, function: &str, running: &FunctionSnapshot, statuses: BTreeMap<u16, u64>) {
         let is_blocked = self.links.iter().any(|link| link.health == Health::Broken && link.kind != "route");
         let in_flight: usize = running.instances.iter().map(|instance| instance.in_flight).sum();
-        let finding = match (&running.problem, &running.progress, failed_calls) {
+        let finding = match (&running.problem, &running.progress, self.failed_calls(function, statuses)) {
             (Some(_), ..) | (_, None, _) if is_blocked && running.instances.is_empty() => Broken(
                 "cannot start before that is mended".to_owned(),
                 "mend the first broken link".to_owned(),
             ),
             (Some(problem), ..) if problem.reason == Problem::LOAD_FAILED => {
-                let flags = "--code FILE, or --entrypoint NAME";
-                Broken(problem.to_string(), self.command("fn update", function, flags))
+                let cause = quoted(&problem.message.lines().collect::<Vec<_>>());
+                let cure = self.command("fn update", function, "[--code FILE] [--entrypoint NAME]");
+                Broken(format!("the code does not load:{cause}"), cure)
             }
-            (Some(problem), ..) => Broken(problem.to_string(), logs),
+            (Some(problem), ..) => Broken(problem.to_string(), self.command("fn logs", function, "")),
             (None, Some(progress), _) => Notice(progress.clone(), None),
-            (None, None, Some(failed_calls)) => Notice(failed_calls, Some(logs)),
+            (None, None, Some(failed_calls)) => failed_calls,
             _ if !running.instances.is_empty() => {
                 Fine(format!("{in_flight} in flight, {} queued", running.waiting))
             }

@@ -44,13 +44,13 @@ fn spans(request: &RequestSpan) -> Vec<Message> {
         span
     };
     // The function was told this ID, so its own spans end up below its stage.
-    let stages = [
-        ("queue", new_id(), INTERNAL, request.queue),
-        ("cold start", new_id(), INTERNAL, request.cold_start),
-        ("function", request.context.span_id, CLIENT, request.function_time),
-    ];
+    let function = ("function", request.context.span_id, CLIENT, request.function_time);
+    let wait = if request.cold_start.is_zero() { "queue" } else { "cold start" };
+    let wait = (wait, new_id(), INTERNAL, request.queue + request.cold_start);
     let (id, mut passed, mut spans) = (new_id(), Duration::ZERO, Vec::new());
-    for (name, stage, kind, took) in stages.into_iter().filter(|(.., took)| !took.is_zero()) {
+    for (name, stage, kind, took) in
+        [wait].into_iter().chain((!request.function_time.is_zero()).then_some(function))
+    {
         spans.push(span(stage, Some(id), name, kind, passed, took));
         passed += took;
     }
