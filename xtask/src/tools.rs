@@ -13,13 +13,14 @@ const FROM_CONDA: [(&str, &str); 4] =
 pub fn for_tests() -> Result<()> {
     ensure!(is_installed("python3"), "the tests need python3 with pip on the PATH");
     from_conda(&FROM_CONDA)?;
-    from_debian("docker-registry")?;
+    from_debian("promtool", "prometheus")?;
+    from_debian("docker-registry", "docker-registry")?;
     browser()?;
     node_packages()
 }
 
 pub fn for_lints() -> Result<()> {
-    from_debian("shellcheck")?;
+    from_debian("shellcheck", "shellcheck")?;
     let python = target("tools/python");
     if !python.join("bin/mypy").exists() {
         command("python3").args(["-m", "venv"]).arg(&python).run()?;
@@ -42,9 +43,11 @@ fn browser() -> Result<()> {
     let _ = command("apt-get").args(["update", "-qq"]).run();
     let mut install = command("apt-get");
     install.args(["install", "-y", "-qq", "--no-install-recommends", "chromium"]);
-    install.env("DEBIAN_FRONTEND", "noninteractive").read().map(drop).context(
-        "the console's test needs a browser: install chromium, or name one in the variable CHROMIUM",
-    )
+    install
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .read()
+        .map(drop)
+        .context("the console's test needs a browser: install chromium, or name one in the variable CHROMIUM")
 }
 
 fn from_conda(programs: &[(&str, &str)]) -> Result<()> {
@@ -63,8 +66,7 @@ fn from_conda(programs: &[(&str, &str)]) -> Result<()> {
     command("micromamba").args([verb, "-y", "-q", "-c", "conda-forge", "-p"]).arg(prefix).args(packages).run()
 }
 
-/// For a program whose Debian package has the same name.
-fn from_debian(program: &str) -> Result<()> {
+fn from_debian(program: &str, package: &str) -> Result<()> {
     if is_installed(program) {
         return Ok(());
     }
@@ -80,7 +82,7 @@ fn from_debian(program: &str) -> Result<()> {
     };
     // One unreachable source must not stop the download; if it matters, the download says so.
     let _ = apt(&["update"]);
-    apt(&["download", program]).with_context(|| format!("install {program} and run this again"))?;
+    apt(&["download", package]).with_context(|| format!("install {program} and run this again"))?;
     for entry in fs::read_dir(&downloads)? {
         let path = entry?.path();
         if path.extension().is_some_and(|extension| extension == "deb") {
