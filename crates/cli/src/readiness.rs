@@ -139,9 +139,11 @@ pub async fn until_ready(
         // `rebuild` sets the state without a new generation, so the old condition still stands for a moment.
         let is_building = matches!(stored["status"]["buildstatus"].as_str(), Some("pending" | "running"));
         match condition(&stored, "Ready") {
+            _ if is_building && log_shown => {}
             _ if is_building => {
-                if !log_shown && follow_build(session, namespace, name).await.unwrap_or(false) {
-                    (log_shown, pace) = (true, Pace::new(LONGEST_WAIT));
+                log_shown = follow_build(session, namespace, name).await.unwrap_or(false);
+                if log_shown {
+                    pace = Pace::new(LONGEST_WAIT);
                 }
             }
             Some(seen) if seen.status == "True" || seen.reason == "InProgress" => {

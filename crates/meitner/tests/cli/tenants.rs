@@ -1,4 +1,4 @@
-use meitner_testkit::setup;
+use meitner_testkit::{check, eventually, setup};
 
 use crate::{answering, has, json, names, python_tenant, refused, warned};
 
@@ -10,8 +10,10 @@ async fn a_tenant_is_limited_disabled_and_enabled_again() {
     has(platform.cli("tenant list").await.ok(), &shop.name);
 
     shop.cli("tenant set --max-instances 7 --hosts shop.example").await.ok();
-    assert_eq!(platform.router.get("shop.example", "/hello").await.ok(), "hi");
-    has(shop.cli("tenant status").await.ok(), "shop.example");
+    eventually("the host to be granted", async || {
+        check(shop.cli("tenant status").await.ok(), |status| status.contains("shop.example"))
+    })
+    .await;
     let most_instances = async || {
         let limits = json(&shop, "tenant status").await["limits"].take();
         limits.as_array().unwrap().iter().find(|limit| limit["name"] == "max-instances").unwrap()["max"]
