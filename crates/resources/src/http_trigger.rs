@@ -81,6 +81,16 @@ objects! {
 }
 
 impl HttpTrigger {
+    /// The hosts that it names for its Ingress or HTTPRoute, apart from `spec.host`.
+    pub fn exposed_hosts(&self) -> impl Iterator<Item = &str> {
+        let hosts = match &self.spec.route_config {
+            Some(config) => &config.hostnames[..],
+            None if self.spec.create_ingress => std::slice::from_ref(&self.spec.ingress_config.host),
+            None => &[],
+        };
+        hosts.iter().map(String::as_str).filter(|host| !matches!(*host, "" | "*"))
+    }
+
     /// `methods` and `method` together, sorted, each once. With none, the route matches nothing.
     pub fn methods(&self) -> Vec<&str> {
         let all = self.spec.methods.iter().chain([&self.spec.method]);

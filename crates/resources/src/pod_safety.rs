@@ -10,6 +10,20 @@ const ACCOUNT_KEYS: [&str; 2] = ["serviceAccountName", "serviceAccount"];
 const PRIVILEGE_FLAGS: [&str; 2] = ["privileged", "allowPrivilegeEscalation"];
 const ALLOWED_CAPABILITY: &str = "NET_BIND_SERVICE";
 
+/// Those of Kubernetes's `restricted` level.
+const VOLUMES: [&str; 9] = [
+    "configMap",
+    "csi",
+    "downwardAPI",
+    "emptyDir",
+    "ephemeral",
+    "image",
+    "persistentVolumeClaim",
+    "projected",
+    "secret",
+];
+
+const NODE_MOUNT: &str = "would have the node mount storage for the function; use a persistentVolumeClaim";
 const ON_HOST: &str = "would open the node to the function; remove it";
 const ACCOUNT: &str = "would give the function that account's rights; remove it";
 const PRIVILEGE: &str = "would let the function leave its container; remove it";
@@ -33,8 +47,16 @@ pub(crate) fn check_pod_lists(pod: &Value, path: &str, found: &mut Vec<Violation
             let path = format!("{path}.{key}[{index}]");
             if key != "volumes" {
                 check_container(item, &path, found);
-            } else if !item["hostPath"].is_null() {
-                found.push(Violation::new(format!("{path}.hostPath"), ON_HOST));
+                if items(item, "ports").iter().any(|port| is_set(&port["hostPort"]) && port["hostPort"] != 0)
+                {
+                    found.push(Violation::new(format!("{path}.ports.hostPort"), ON_HOST));
+                }
+            } else {
+                let set = item.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+                for (source, _) in set.filter(|(key, _)| *key != "name" && !VOLUMES.contains(&key.as_str())) {
+                    let why = if source == "hostPath" { ON_HOST } else { NODE_MOUNT };
+                    found.push(Violation::new(format!("{path}.{source}"), why));
+                }
             }
         }
     }

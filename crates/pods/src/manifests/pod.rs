@@ -229,6 +229,7 @@ fn customize(
 /// The ways in which a pod spec asks for a token for the Kubernetes API.
 fn tokens(field: &str, given: &Value) -> Vec<Violation> {
     let why = "functions and builds get no Kubernetes token";
+    let is_for_the_api = |audience: &str| audience.is_empty() || audience.contains("kubernetes");
     let mut found = Vec::new();
     if given["automountServiceAccountToken"] == true {
         found.push(Violation::new(
@@ -239,7 +240,7 @@ fn tokens(field: &str, given: &Value) -> Vec<Violation> {
     for (index, volume) in items(&given["volumes"]).enumerate() {
         let mut tokens =
             items(&volume["projected"]["sources"]).filter_map(|it| it.get("serviceAccountToken"));
-        if tokens.any(|token| token["audience"].as_str().is_none_or(str::is_empty)) {
+        if tokens.any(|token| token["audience"].as_str().is_none_or(is_for_the_api)) {
             let message = format!("{why}; give the token the audience of another service");
             found.push(Violation::new(format!("{field}.volumes[{index}]"), message));
         }

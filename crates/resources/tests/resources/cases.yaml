@@ -19,6 +19,7 @@ Environment:
     - [builder.container.securityContext.capabilities.add, [SYS_ADMIN], schema]
     - [runtime.image, "", validate]
     - [runtime.podspec.volumes, [{hostPath: {path: /}}], validate, "runtime.podspec.volumes[0].hostPath"]
+    - [runtime.podspec.volumes, [{nfs: {server: store, path: /}}], validate, "runtime.podspec.volumes[0].nfs"]
     - [runtime.podspec.containers, [{name: b, image: python-env}], validate, "runtime.podspec.containers[0].name"]
     - - builder.podspec.initContainers
       - [{securityContext: {allowPrivilegeEscalation: true}}]

@@ -83,6 +83,15 @@ impl<T> Tables<T> {
         }
     }
 
+    /// Whether the member's routes could answer at this host, or at hosts under this `*.` wildcard.
+    pub fn may_use(&self, member: &Member, host: &str) -> bool {
+        match self.hosts.ownership(host) {
+            Ownership::Member(id) => id == member.id,
+            Ownership::Vacant => false,
+            Ownership::Open => self.shared,
+        }
+    }
+
     /// How a rule in the tables fares for the given methods of its own.
     pub fn standing(&self, rule: &Arc<Rule<T>>, methods: &[Method]) -> Standing<T> {
         let host = rule.host.as_deref();

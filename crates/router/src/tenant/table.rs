@@ -222,6 +222,11 @@ impl Table {
                     &own_address,
                 )
             });
+            let verdict = match entry.trigger.exposed_hosts().find(|host| !tables.may_use(&self.member, host))
+            {
+                Some(host) if verdict.is_admitted() => Verdict::not_exposed(host),
+                _ => verdict,
+            };
             if entry.reported.as_ref() != Some(&verdict) {
                 scope.report(&*entry.trigger, verdict.conditions());
                 entry.reported = Some(verdict);

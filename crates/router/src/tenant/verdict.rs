@@ -22,6 +22,13 @@ impl Verdict {
         Self { reason, message: message.into(), live: false }
     }
 
+    /// The route answers, but only an admitted one gets its Ingress or HTTPRoute.
+    pub fn not_exposed(host: &str) -> Self {
+        let message =
+            format!("No Ingress or HTTPRoute is made, as the host {host} is not this tenant's to use.");
+        Self { reason: "HostNotOwned", message: message.into(), live: true }
+    }
+
     pub fn invalid(violations: &[Violation]) -> Self {
         let field = violations.first().map_or("", |first| &first.field);
         let reason = match field.split(['.', '[']).nth(1) {

@@ -73,6 +73,11 @@ async fn hosts_have_owners() {
     assert_eq!(world.route("wiki", "theirs", to_page("shop.localhost")).await.reason, "HostNotOwned");
     assert_eq!([world.who("GET /a").await, world.who("GET shop.localhost/a").await], ["cart", "cart"]);
 
+    let mut exposed = to_page("");
+    exposed["relativeurl"] = json!("/exposed");
+    exposed["routeConfig"] = json!({"provider": "ingress", "hostnames": ["shop.localhost"]});
+    assert_eq!(world.route("wiki", "exposed", exposed).await.reason, "HostNotOwned");
+
     let mut plain = to_page("api.example");
     plain["relativeurl"] = json!("/b");
     assert!(world.route("wiki", "plain", plain).await.admitted);
