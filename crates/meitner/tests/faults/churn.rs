@@ -51,6 +51,12 @@ async fn callers_that_hang_up_leave_no_lease_and_no_instance() {
     };
     tokio::time::timeout(patience() * 3, join_all((0..clients).map(client))).await.unwrap();
 
+    // An instance that started too late for any call would stay in the pool for a minute.
+    shop.patch(
+        "environments/python",
+        json!({"metadata": {"annotations": {"meitner/pool-idle-timeout": "1"}}}),
+    )
+    .await;
     eventually("all leases and instances to go", async || {
         let metrics = platform.metrics().await;
         let gauges = ["meitner_requests_in_flight", "meitner_queue_depth", "meitner_instances"];
