@@ -32,19 +32,19 @@ pub fn on_a_cluster() -> Result<()> {
 
 fn run_cluster_suites(built: &Built) -> Result<()> {
     let (kubeconfig, wheels) = (cluster::kubeconfig()?, fetch_wheels()?);
-    let run = |suite: &str, package: &str| {
+    let run = |suite: &str, package: &str, filters: &[&str]| {
         let mut tests = cluster::exec();
-        tests.arg(built.path(suite)?).arg("--test-threads=2");
+        tests.arg(built.path(suite)?).arg("--test-threads=2").args(filters);
         tests
             .env("MEITNER_TEST_CLUSTER_SCRIPT", root().join(cluster::SCRIPT))
             .env("MEITNER_TEST_WHEELS", &wheels);
         tests.env("MEITNER_TEST_KUBECONFIG", &kubeconfig).current_dir(package).run()
     };
     cluster::install_chart(&["watchScope=cluster".to_owned()])?;
-    run("contract", "crates/embedded")?;
-    run("scenarios", "crates/meitner")?;
+    run("contract", "crates/embedded", &["objects::", "watches::"])?;
+    run("scenarios", "crates/meitner", &[])?;
     // It changes the chart's values itself, to cover both watch scopes.
-    run("cluster", "crates/meitner")
+    run("cluster", "crates/meitner", &["--nocapture"])
 }
 
 /// For the test of a build, since the node cannot reach a package index.

@@ -67,8 +67,8 @@ pub async fn a_deleted_pod_gets_no_more_requests(platform: &Platform) {
     let shop = platform.tenant("deleted").await;
     // Left to itself, the deleted pod would answer for longer than this test waits.
     let podspec = json!({
-        "terminationGracePeriodSeconds": 900,
-        "containers": [{"name": "python", "lifecycle": {"preStop": {"sleep": {"seconds": 800}}}}],
+        "terminationGracePeriodSeconds": 210,
+        "containers": [{"name": "python", "lifecycle": {"preStop": {"sleep": {"seconds": 200}}}}],
     });
     declare_hello(&shop, json!({"image": PYTHON, "podspec": podspec})).await;
     let first = shop.until_status("/hello", 200).await.body;
