@@ -77,7 +77,7 @@ impl<'a> Mould<'a> {
                 let script =
                     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../environments/python/server.py");
                 let mut python = Command::new(&self.python);
-                python.arg(script).env_clear().env("MEITNER_SOCKET", &socket);
+                python.arg("-us").arg(script).env_clear().env("MEITNER_SOCKET", &socket);
                 let code = self.folder.path().join("code.py").display().to_string();
                 let process = Process::start(python.stdout(Stdio::null()))?;
                 BareServer { address: Address::Unix(socket), code, pod: None, _process: Some(process) }
