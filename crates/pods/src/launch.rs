@@ -32,7 +32,10 @@ const PENDING: Duration = Duration::from_secs(120);
 /// Pods that no node had room for, with a digest of their manifest. They stay for the next try,
 /// because a cluster autoscaler adds nodes only for pods that it sees waiting.
 #[derive(Default)]
-pub(crate) struct Pending(Mutex<Vec<(String, Weak<Mutex<Option<NewPod>>>)>>);
+pub(crate) struct Pending(Mutex<Vec<(String, Weak<Slot>)>>);
+
+/// Owned by the task that gives up on the pod.
+type Slot = Mutex<Option<NewPod>>;
 
 impl Pending {
     fn put(&self, digest: String, pod: NewPod) {
