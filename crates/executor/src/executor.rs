@@ -23,6 +23,7 @@ use crate::{
 
 /// How long the leader holds a follower's request before it says to ask again.
 pub const PEER_WAIT: Duration = Duration::from_secs(10);
+const DRAIN_POLL: Duration = Duration::from_millis(20);
 const ERRANDS: usize = 32;
 
 /// Clones are cheap and share everything.
@@ -72,12 +73,15 @@ impl Executor {
         Workloads::of(tenant, &self.0.settings)
     }
 
-    /// Answers what a follower sent through [`Peers`], within 10 s.
+    /// Answers what a follower sent through [`Peers`], within 10 s. Pass a tenant that is being removed
+    /// too: its instances stay for as long as followers report them.
     pub async fn handle_peer(&self, tenant: &Tenant, request: PeerRequest) -> PeerResponse {
         let workloads = self.workloads(tenant);
         let answer = async {
             match request {
                 PeerRequest::Report(report) => workloads.ask(move |driver| driver.take_report(&report)).await,
+                // The follower may be serving the tenant's next life already.
+                _ if tenant.is_removed() => None,
                 PeerRequest::Instance(request) => {
                     let (reply, answer) = oneshot::channel();
                     workloads.ask(move |driver| driver.take_ask(request, reply)).await?;
@@ -146,9 +150,22 @@ impl Subscriber for Executor {
     }
 
     async fn offboard(&self, state: &Onboarded) {
+        let workloads = self.workloads(&state.scope);
+        let followers_drain = async {
+            while workloads.ask(|driver| driver.is_used_by_followers()).await == Some(true) {
+                tokio::time::sleep(DRAIN_POLL).await;
+            }
+        };
+        if timeout(state.scope.drain_deadline(), followers_drain).await.is_err() {
+            tracing::warn!(tenant = state.scope.name(), "another replica's calls did not end in time");
+        }
+        let release = workloads.ask(Driver::release_all).await.flatten();
         // Ending the driver purges the tenant's instances from every line, and nothing starts after it.
         state.stop.cancel();
         state.stopped.cancelled().await;
+        if let Some(release) = release {
+            release.await;
+        }
         // The stage's deadline ends the retries, and `clean_up` takes over.
         let mut failures = 0;
         while state.scope.leadership().may_serve_cold()

@@ -1,6 +1,7 @@
 //! Pool instances: pods that Meitner makes itself.
 
 use std::{
+    collections::HashMap,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -18,8 +19,9 @@ use meitner_runtime::{
     TenantRuntime,
 };
 use meitner_tenancy::Scope;
+use parking_lot::Mutex;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Cluster,
@@ -36,6 +38,9 @@ use crate::{
 pub(crate) const LISTENING: Duration = Duration::from_secs(120);
 /// Keeps the write of a claimed pod's labels from competing with its first request.
 const LABEL_DELAY: Duration = Duration::from_millis(500);
+/// How long a found pod may stay unreachable, starting or loading before it is removed.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(120);
+const UNREACHABLE: &str = "AgentUnreachable";
 
 impl Runtime for Cluster {
     fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>> {
@@ -49,7 +54,9 @@ impl Runtime for Cluster {
                     own.fail("the tenant's rights are being granted again");
                 }
             });
-            Ok(Arc::new(TenantPods { deployments: TenantDeployments(Arc::clone(&site)), site }) as _)
+            let deployments = TenantDeployments(Arc::clone(&site));
+            let (doubted, standing_by) = Default::default();
+            Ok(Arc::new(TenantPods { site, deployments, doubted, standing_by }) as _)
         })
     }
 
@@ -66,6 +73,15 @@ impl Runtime for Cluster {
 struct TenantPods {
     site: Arc<Site>,
     deployments: TenantDeployments,
+    /// The pods that surveys could not judge, each since when.
+    doubted: Mutex<HashMap<String, Instant>>,
+    standing_by: Mutex<Option<Arc<Watched<Pod>>>>,
+}
+
+enum Verdict {
+    Fit(Found),
+    Unfit,
+    Unclear,
 }
 
 impl TenantRuntime for TenantPods {
@@ -107,12 +123,21 @@ impl TenantRuntime for TenantPods {
             let selector = format!("{WORKLOAD} in (pool,builder)");
             let mut pods: Vec<Pod> = self.site.api.list(POD, ("labelSelector", &selector)).await?;
             pods.retain(|pod| !self.site.occupied.lock().contains(pod.metadata.name()));
+            self.doubted.lock().retain(|name, _| pods.iter().any(|pod| pod.metadata.name() == name));
             let _one_watch_for_all = (!pods.is_empty()).then(|| self.site.pods());
             let examined =
                 futures::stream::iter(pods).map(|pod| self.adopt_or_remove(pod)).buffer_unordered(32);
             let examined: Vec<_> = examined.collect().await;
             examined.into_iter().filter_map(Result::transpose).collect()
         })
+    }
+
+    fn survey_is_incomplete(&self) -> bool {
+        !self.doubted.lock().is_empty()
+    }
+
+    fn stand_by(&self, on: bool) {
+        *self.standing_by.lock() = on.then(|| self.site.pods());
     }
 
     fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
@@ -138,7 +163,7 @@ impl TenantRuntime for TenantPods {
 }
 
 impl TenantPods {
-    /// Fails with `INSTANCE_LOST` if the pod is at fault, and otherwise if the watch is.
+    /// Fails with `INSTANCE_LOST` if the pod is at fault, `UNREACHABLE` if it may be, and otherwise if the watch is.
     async fn connect(&self, name: &str) -> Result<Arc<PodInstance>, Problem> {
         let pods = self.site.pods();
         let mut view = pods.view();
@@ -162,37 +187,50 @@ impl TenantPods {
             return Err(lost("it is not a running pool pod."));
         };
         let connection = self.site.dialer.dial(agent_address(ip)).await;
-        let connection = connection.map_err(|error| lost(&format!("its agent does not answer: {error}.")))?;
+        let connection = connection.map_err(|error| {
+            Problem::new(UNREACHABLE, format!("The agent of pod {name} does not answer: {error}."))
+        })?;
         Ok(PodInstance::new(&self.site, name, ip, loading, connection))
     }
 
     /// The leader removes a pod that is neither warm nor loaded, since nobody else will.
     async fn adopt_or_remove(&self, pod: Pod) -> Result<Option<Found>, Problem> {
         let metadata = &pod.metadata;
-        if metadata.label(WORKLOAD) == Mode::Pool.as_str() && pod.ip().is_some() && !pod.is_over() {
-            match self.connect(metadata.name()).await {
-                Ok(instance) => {
-                    if let Some(found) = found(&pod, instance).await {
-                        return Ok(Some(found));
-                    }
-                }
-                Err(problem) if problem.reason == Problem::INSTANCE_LOST => {}
-                Err(problem) => return Err(problem),
+        let may_serve =
+            metadata.label(WORKLOAD) == Mode::Pool.as_str() && pod.ip().is_some() && !pod.is_over();
+        let verdict = if may_serve { self.examine(&pod).await? } else { Verdict::Unfit };
+        let since = self.doubted.lock().remove(metadata.name()).unwrap_or_else(Instant::now);
+        match verdict {
+            Verdict::Fit(found) => return Ok(Some(found)),
+            Verdict::Unclear if since.elapsed() < BENEFIT_OF_DOUBT => {
+                self.doubted.lock().insert(metadata.name().to_owned(), since);
+                return Ok(None);
             }
+            Verdict::Unclear | Verdict::Unfit => {}
         }
         if self.site.is_leader() && metadata.deletion_timestamp.is_none() {
             self.site.api.delete(POD, metadata.name()).await?;
         }
         Ok(None)
     }
+
+    async fn examine(&self, pod: &Pod) -> Result<Verdict, Problem> {
+        match self.connect(pod.metadata.name()).await {
+            Ok(instance) => Ok(judge(pod, instance).await),
+            Err(problem) if problem.reason == Problem::INSTANCE_LOST => Ok(Verdict::Unfit),
+            Err(problem) if problem.reason == UNREACHABLE => Ok(Verdict::Unclear),
+            Err(problem) => Err(problem),
+        }
+    }
 }
 
-async fn found(pod: &Pod, instance: Arc<PodInstance>) -> Option<Found> {
+async fn judge(pod: &Pod, instance: Arc<PodInstance>) -> Verdict {
     let mut states = instance.link.state();
     let settled = states.wait_for(|state| !matches!(state.phase, Phase::Starting | Phase::Loading));
-    let state = timeout(Duration::from_secs(3), settled).await.ok()?.ok()?.clone();
+    let settled = settled.map(|state| state.map(|state| state.clone()));
+    let Ok(Ok(state)) = timeout(Duration::from_secs(3), settled).await else { return Verdict::Unclear };
     if !matches!(state.phase, Phase::Warm | Phase::Loaded) {
-        return None;
+        return Verdict::Unfit;
     }
     let holds = state.holder.map(|Holder { function, function_uid, claim_key, .. }| {
         if pod.metadata.label("functionUid").is_empty() && instance.site.is_leader() {
@@ -201,7 +239,7 @@ async fn found(pod: &Pod, instance: Arc<PodInstance>) -> Option<Found> {
         Holding { function, function_uid, claim_key }
     });
     let (environment, template_key) = (pod.metadata.label("environmentName"), pod.metadata.annotation(KEY));
-    Some(Found {
+    Verdict::Fit(Found {
         instance,
         environment: environment.to_owned(),
         template_key: template_key.to_owned(),

@@ -33,6 +33,14 @@ pub trait TenantRuntime: Send + Sync + 'static {
     /// The pool instances that an earlier process or another replica started, as their agents report them.
     fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>>;
 
+    /// Whether the last survey left out instances that it could not judge yet, so that another is due.
+    fn survey_is_incomplete(&self) -> bool {
+        false
+    }
+
+    /// While it is on, [`attach`](Self::attach) must work without the API server.
+    fn stand_by(&self, _on: bool) {}
+
     /// A handle on one instance that another replica started.
     fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>>;
 

@@ -29,6 +29,7 @@ use crate::{
 
 /// Followed logs never end by themselves, so the API and admin listeners do not wait long.
 const SHORT_DRAIN: Duration = Duration::from_secs(2);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Where a server that has become ready is reached.
 pub struct Listening {
@@ -97,6 +98,7 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
     let stop = async {
         platform.stopping.cancel();
         callers.join_all().await;
+        // Only now: calls that are draining may need a cold start, and there may be no other replica.
         platform.host.step_back().await;
         drained.cancel();
         helpers.join_all().await;
@@ -168,6 +170,7 @@ fn assemble(
         watch_scope: options.watch_scope,
         removal_strategy: options.removal_strategy,
         drain_deadline: options.drain_timeout,
+        sweep_interval: seams.leader.is_some().then_some(SWEEP_INTERVAL),
         ..Default::default()
     };
     let figures = Arc::new(Figures::default());

@@ -105,6 +105,11 @@ impl Tenancy {
         self.0.registry.cells.read().get(name)?.tenant()
     }
 
+    /// Like [`tenant`](Self::tenant), but until the end of its removal.
+    pub fn tenant_even_if_leaving(&self, name: &str) -> Option<Tenant> {
+        self.0.registry.cells.read().get(name)?.tenant_even_if_leaving()
+    }
+
     /// All that [`tenant`](Self::tenant) would return, in no order.
     pub fn tenants(&self) -> Vec<Tenant> {
         self.0.registry.cells.read().values().filter_map(|cell| cell.tenant()).collect()
@@ -233,7 +238,10 @@ async fn sweep_leftovers(registry: Arc<Registry>, index: usize, sweeps: mpsc::Se
             Ok(Ok(Ok(names))) => {
                 drop(sweeps.send(names).await);
                 backoff.reset();
-                context.leadership.lost().await;
+                match context.settings.sweep_interval {
+                    Some(interval) => drop(tokio::time::timeout(interval, context.leadership.lost()).await),
+                    None => context.leadership.lost().await,
+                }
                 continue;
             }
             Ok(Ok(Err(error))) => api::describe(&*error),

@@ -67,6 +67,10 @@ struct Current {
 }
 
 impl Cell {
+    pub fn tenant_even_if_leaving(&self) -> Option<Tenant> {
+        self.current.lock().as_ref().map(|current| current.tenant.clone())
+    }
+
     pub fn record(&self) -> Option<Record> {
         self.current.lock().as_ref().map(|current| current.record.clone())
     }

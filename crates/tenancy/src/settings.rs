@@ -19,6 +19,9 @@ pub struct Settings {
     pub offboard_deadline: Duration,
     /// How long readiness waits for the routes of the first tenants. By default, 10 s.
     pub ready_deadline: Duration,
+    /// How often the leader looks for leftovers again, since a replica that lags can onboard a tenant
+    /// that the leader has just removed. By default it looks once.
+    pub sweep_interval: Option<Duration>,
     /// The source named in the Events that announce phases. `None` writes no Events.
     pub event_source: Option<String>,
 }
@@ -33,6 +36,7 @@ impl Default for Settings {
             drain_deadline: Duration::from_secs(30),
             offboard_deadline: Duration::from_secs(60),
             ready_deadline: Duration::from_secs(10),
+            sweep_interval: None,
             event_source: Some("meitner".into()),
         }
     }

@@ -43,6 +43,7 @@ impl Driver {
 
     pub(super) fn change_role(&mut self, leads: bool) {
         self.leads = leads;
+        self.stand_by();
         let now = Instant::now();
         for pool in self.pools.values_mut() {
             // Warm instances are the leader's; a new one finds them by its survey.
@@ -96,6 +97,10 @@ impl Driver {
                 retained
             });
             match retained {
+                Ok(()) if driver.leads && driver.runtime.survey_is_incomplete() => {
+                    let why = "some are still starting or loading, or do not answer";
+                    driver.survey_again_later(Problem::new("SurveyIncomplete", why));
+                }
                 Ok(()) => driver.survey.failure = None,
                 Err(problem) => driver.survey_again_later(problem),
             }

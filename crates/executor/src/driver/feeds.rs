@@ -86,6 +86,7 @@ impl Driver {
             Update::Environments(snapshot) => {
                 let changed = self.catalog.environments.replace(entries(&snapshot));
                 self.report_undecodable("Environment", &snapshot, &changed);
+                self.stand_by();
                 self.mark_stale(|function| changed.contains(function.environment_name()));
                 changed.into_iter().for_each(|name| self.inbox.raise(Topic::Pool(name.into())));
             }

@@ -39,6 +39,20 @@ impl Driver {
         }
     }
 
+    /// A follower must be able to attach to the leader's instances while the API server is away.
+    pub(super) fn stand_by(&self) {
+        self.runtime.stand_by(!self.leads && self.catalog.environments.iter().next().is_some());
+    }
+
+    /// Tells the leader that this replica has finished with the tenant's instances.
+    pub fn release_all(&mut self) -> Option<impl Future<Output = Option<PeerResponse>> + use<>> {
+        let mut released = std::mem::take(&mut self.reports.released);
+        released.extend(self.running.keys().map(ToString::to_string));
+        let report = UseReport { replica: self.common.replica.clone(), released, ..UseReport::default() };
+        (!self.leads && !report.released.is_empty())
+            .then(|| self.ask(PeerRequest::Report(report), ATTACH_TIMEOUT))
+    }
+
     fn may_ask(&mut self, tracked: &Tracked, now: Instant) -> bool {
         if tracked.ask_after > now {
             self.alarms.set(tracked.topic(), tracked.ask_after);

@@ -51,7 +51,7 @@ impl Running {
         self.holders.push((replica.to_owned(), until));
     }
 
-    fn held_until(&self) -> Option<Instant> {
+    pub fn held_until(&self) -> Option<Instant> {
         self.holders.iter().map(|(_, until)| *until).max()
     }
 }

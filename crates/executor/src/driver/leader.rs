@@ -22,6 +22,14 @@ impl Driver {
         self.leads
     }
 
+    /// Whether another replica may have a call on one of the tenant's instances.
+    pub fn is_used_by_followers(&self) -> bool {
+        let now = Instant::now();
+        let mut deployed = self.functions.values().filter_map(|tracked| tracked.deployed.as_ref());
+        let is_held = self.running.values().any(|running| running.held_until() > Some(now));
+        self.leads && (is_held || deployed.any(|deployed| deployed.idle_from > now))
+    }
+
     pub fn take_ask(&mut self, request: InstanceRequest, reply: oneshot::Sender<PeerResponse>) {
         let function = request.holding.function.clone();
         self.with_function(&function, |driver, tracked| {

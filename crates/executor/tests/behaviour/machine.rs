@@ -25,6 +25,9 @@ pub struct Machine {
     /// While false, starts wait for an image.
     pub has_image: watch::Sender<bool>,
     pub deployments: Mutex<HashMap<String, Arc<Replicas>>>,
+    /// So many more surveys can judge no instance.
+    pub blind_surveys: Mutex<u32>,
+    was_blind: Mutex<bool>,
 }
 
 pub struct Pod {
@@ -56,6 +59,8 @@ impl Machine {
             start_problem: Mutex::default(),
             has_image: watch::Sender::new(true),
             deployments: Mutex::default(),
+            blind_surveys: Mutex::default(),
+            was_blind: Mutex::default(),
         }
     }
 
@@ -121,7 +126,10 @@ impl TenantRuntime for Handle {
     }
 
     fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>> {
-        let found = self.0.alive().into_iter().map(|pod| {
+        let mut left = self.0.blind_surveys.lock();
+        let is_blind = *left > 0;
+        (*left, *self.0.was_blind.lock()) = (left.saturating_sub(1), is_blind);
+        let found = self.0.alive().into_iter().filter(|_| !is_blind).map(|pod| {
             let holds = pod.claim.lock().as_ref().map(|claim| Holding {
                 function: claim.function.metadata.name.clone().unwrap(),
                 function_uid: claim.function.metadata.uid.clone().unwrap(),
@@ -131,6 +139,10 @@ impl TenantRuntime for Handle {
             Found { environment, template_key: pod.template.key.clone(), holds, instance: pod }
         });
         ready(Ok(found.collect())).boxed()
+    }
+
+    fn survey_is_incomplete(&self) -> bool {
+        *self.0.was_blind.lock()
     }
 
     fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use meitner_executor::{InstanceState, Settings};
+use meitner_executor::{InstanceState, PeerRequest, PeerResponse, Settings, UseReport};
 use meitner_lease::{Outcome, Refusal};
 use serde_json::json;
 
@@ -49,6 +49,22 @@ async fn a_restart_adopts_what_fits_and_stops_the_rest() {
 }
 
 #[tokio::test]
+async fn an_instance_that_a_survey_cannot_judge_is_adopted_later() {
+    let world = World::new(0).await;
+    world.function("f", "one", json!({})).await;
+    let before = world.serve().await;
+    let pod = world.pod(&before.call("f").await);
+    before.tenancy.shutdown().await;
+    *world.machine.blind_surveys.lock() = 1;
+    let after = world.serve().await;
+    until("it is adopted", async || {
+        let function = after.workloads().function("f").await;
+        function.is_some_and(|it| it.instances.iter().any(|it| it.name == pod.name))
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_follower_shares_instances_within_concurrency() {
     let world = World::new(1).await;
     world.function("f", "one", json!({"concurrency": 2})).await;
@@ -91,6 +107,27 @@ async fn the_leader_stops_an_instance_only_after_the_follower_lets_go() {
     lease.set_outcome(Outcome::TimedOut);
     drop(lease);
     until("the faulty one is stopped", async || faulty.gone.is_cancelled()).await;
+}
+
+#[tokio::test]
+async fn a_removed_tenant_keeps_its_instances_until_followers_let_go() {
+    let world = World::new(1).await;
+    world.function("f", "one", json!({})).await;
+    let (leader, ..) = pair(&world, SELDOM).await;
+    let (pod, tenant) = (world.pod(&leader.call("f").await), leader.tenancy.tenant("shop").unwrap());
+    let report = async |held, released| {
+        let report = UseReport { replica: "other".into(), held, released, ..UseReport::default() };
+        leader.executor.handle_peer(&tenant, PeerRequest::Report(report)).await
+    };
+    report(vec![pod.name.clone()], vec![]).await;
+    world.patch("Namespace", "shop", json!({"metadata": {"labels": null}})).await;
+    tenant.removed().await;
+    for _ in 0..100 {
+        assert_eq!(report(vec![pod.name.clone()], vec![]).await, PeerResponse::Noted { retire: vec![] });
+    }
+    assert!(!pod.gone.is_cancelled());
+    report(vec![], vec![pod.name.clone()]).await;
+    until("it is stopped", async || pod.gone.is_cancelled()).await;
 }
 
 #[tokio::test]

@@ -50,7 +50,7 @@ impl Peers for Wire {
     ) -> BoxFuture<'a, Result<PeerResponse, String>> {
         Box::pin(async move {
             let (executor, tenancy) = self.0.lock().clone().ok_or("no leader")?;
-            let tenant = tenancy.tenant(tenant).ok_or("no such tenant")?;
+            let tenant = tenancy.tenant_even_if_leaving(tenant).ok_or("no such tenant")?;
             let response =
                 executor.handle_peer(&tenant, serde_json::from_value(json!(request)).unwrap()).await;
             Ok(serde_json::from_value(json!(response)).unwrap())

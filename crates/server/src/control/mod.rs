@@ -72,7 +72,7 @@ async fn answer_peer(
     // Only now, so that a stranger's body takes no memory.
     let body = bytes::Bytes::from_request(request, &()).await.map_err(Failure::bad_request)?;
     let request: PeerRequest = serde_json::from_slice(&body).map_err(Failure::bad_request)?;
-    Ok(Json(match platform.tenancy.tenant(&tenant) {
+    Ok(Json(match platform.tenancy.tenant_even_if_leaving(&tenant) {
         Some(tenant) => platform.executor.handle_peer(&tenant, request).await,
         None => PeerResponse::AskAgain,
     }))

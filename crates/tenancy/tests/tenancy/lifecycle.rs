@@ -250,6 +250,18 @@ async fn l10_neither_shutdown_nor_an_outage_is_a_removal(scope: WatchScope) {
     assert_eq!(world.lab.calls("clean_up routes shop"), 0);
 }
 
+#[tokio::test]
+async fn what_another_replica_leaves_later_is_swept_too() {
+    let world = World::embedded();
+    let sweep_interval = Some(Duration::from_millis(20));
+    let _tenancy = world.start(Settings { sweep_interval, ..settings(WatchScope::Cluster) }, &["shop"]).await;
+    for _ in 0..2 {
+        world.lab.notes.lock().footprints.insert("routes late".to_owned());
+        eventually(async || !world.lab.notes.lock().footprints.contains("routes late")).await;
+    }
+    assert_eq!(world.lab.calls("clean_up routes shop"), 0);
+}
+
 async fn track_only_keeps_running_until_the_namespace_goes(scope: WatchScope) {
     let world = World::embedded();
     let settings = Settings { removal_strategy: RemovalStrategy::TrackOnly, ..settings(scope) };
