@@ -1,6 +1,7 @@
 //! Repository chores, the same on a laptop and in CI: `cargo xtask --help`.
 
 mod cargo;
+mod chaos;
 mod cluster;
 mod images;
 mod layers;
@@ -30,6 +31,8 @@ enum Chore {
     /// Work with the one-node test cluster (needs root)
     #[command(subcommand)]
     Cluster(ClusterChore),
+    /// Check the promises of docs/reliability.md with faults on the test cluster (needs root)
+    Chaos(chaos::Options),
     /// Measure speed and memory; takes the options of the benchmark program (`-- --help`)
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -84,6 +87,7 @@ fn main() -> Result<()> {
         }
         Chore::Cluster(ClusterChore::Test) => test::on_a_cluster(),
         Chore::Cluster(ClusterChore::Down) => cluster::down(),
+        Chore::Chaos(options) => chaos::on_a_cluster(&options),
         Chore::Bench { options } => {
             let built =
                 cargo::build(Profile::Release, &["--package", "meitner", "--bins", "--example", "bench"])?;

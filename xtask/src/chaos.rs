@@ -1,0 +1,105 @@
+//! Faults on the test cluster, with two replicas under load. The rows are in `crates/meitner/tests/chaos`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::{
+    cargo::{self, Built, Profile},
+    cluster, images,
+    shell::{Run, command, root, target},
+};
+
+const ROWS: [&str; 8] = [
+    "upgrade",
+    "leader",
+    "outage",
+    "deleted-pods",
+    "killed-pods",
+    "removal",
+    "cycles-cluster",
+    "cycles-namespace",
+];
+/// Those that are quick, and pass on a machine of any speed.
+const SHORT_ROWS: [&str; 1] = ["upgrade"];
+const CYCLES: u32 = 1000;
+const CLAIM: &str = "shared-archives";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the quick rows that do not depend on the machine's speed
+    #[arg(long, conflicts_with = "rows")]
+    short: bool,
+    /// Run only these rows
+    #[arg(long, value_delimiter = ',', default_values = ROWS, value_parser = ROWS)]
+    rows: Vec<String>,
+    /// How often a tenant is added and removed in each watch scope
+    #[arg(long, default_value_t = CYCLES)]
+    cycles: u32,
+    /// Use the test cluster if it is running, and leave it running
+    #[arg(long)]
+    keep: bool,
+    #[command(flatten)]
+    images: images::Options,
+}
+
+pub fn on_a_cluster(options: &Options) -> Result<()> {
+    let built = cargo::build(Profile::Debug, &["--package", "meitner", "--test", "chaos"])?;
+    cluster::install_programs()?;
+    let archive = images::build(&options.images)?;
+    if !options.keep {
+        cluster::down()?;
+    }
+    cluster::up()?;
+    let outcome = cluster::import(&archive).and_then(|()| match options.short {
+        true => run(&built, true),
+        false => run_rows(&built, &options.rows.join(","), options.cycles),
+    });
+    if outcome.is_err() {
+        cluster::show_state();
+    }
+    if options.keep { outcome } else { outcome.and(cluster::down()) }
+}
+
+/// Needs a running cluster with the images loaded, and leaves the chart there with two replicas.
+pub fn run(built: &Built, short: bool) -> Result<()> {
+    run_rows(built, &if short { SHORT_ROWS.join(",") } else { ROWS.join(",") }, CYCLES)
+}
+
+fn run_rows(built: &Built, rows: &str, cycles: u32) -> Result<()> {
+    claim_shared_volume()?;
+    let claim = format!("persistence.existingClaim={CLAIM}");
+    let values = ["replicas=2", "persistence.enabled=true", "persistence.accessMode=ReadWriteMany", &claim];
+    cluster::install_chart(&values.map(str::to_owned))?;
+    cluster::exec()
+        .arg(built.path("chaos")?)
+        .arg("--nocapture")
+        .env("MEITNER_TEST_KUBECONFIG", cluster::kubeconfig()?)
+        .env("MEITNER_TEST_CLUSTER_SCRIPT", root().join(cluster::SCRIPT))
+        .env("MEITNER_TEST_ROWS", rows)
+        .env("MEITNER_TEST_CYCLES", cycles.to_string())
+        .run()
+}
+
+/// On one node, a folder is storage that replicas can share.
+fn claim_shared_volume() -> Result<()> {
+    let folder = command(root().join(cluster::SCRIPT)).arg("folder").read()?;
+    let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
+    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "meitner"}},
+        {
+            "apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": CLAIM},
+            "spec": {
+                "accessModes": modes, "capacity": size, "hostPath": {"path": folder},
+                "claimRef": {"namespace": "meitner", "name": CLAIM},
+            },
+        },
+        {
+            "apiVersion": "v1", "kind": "PersistentVolumeClaim",
+            "metadata": {"name": CLAIM, "namespace": "meitner"},
+            "spec": {"accessModes": modes, "resources": {"requests": size}},
+        },
+    ]});
+    let file = target("shared-archives.json");
+    std::fs::write(&file, objects.to_string())?;
+    cluster::exec().args(["kubectl", "apply", "--server-side", "--filename"]).arg(file).run()
+}
