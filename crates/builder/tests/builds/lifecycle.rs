@@ -33,11 +33,8 @@ async fn l1_to_l4_removal_ends_a_build_and_adding_again_finishes_it() {
     assert_eq!(world.workshop.events()[1..], ["start shop hold", "end shop hold", "stop shop"]);
     assert_eq!(log.collect::<Vec<_>>().await, ["building hold"]);
     until("its state is dropped", async || Arc::strong_count(&world.workshop) == handles).await;
-    assert_eq!(
-        world.archives.scratch().read_dir().unwrap().count(),
-        2,
-        "the other build's source and folder"
-    );
+    let scratch_files = || world.archives.scratch().read_dir().unwrap().count();
+    until("only the other build's source and folder are left", async || scratch_files() == 2).await;
 
     world.workshop.release("hold");
     shop.set_managed(true).await;

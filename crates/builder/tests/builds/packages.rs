@@ -29,7 +29,7 @@ async fn a_build_is_followed_live_and_its_result_becomes_the_deployment() {
     assert!(package.status.last_update_timestamp.is_some());
     assert_eq!(package.spec.deployment.checksum.sum.len(), 64);
     assert_eq!(shop.built("app").await, "built hold");
-    assert!(live_log(&tenant, "app").is_none());
+    until("the live log is closed", async || live_log(&tenant, "app").is_none()).await;
 }
 
 #[tokio::test]

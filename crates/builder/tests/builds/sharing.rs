@@ -47,7 +47,7 @@ async fn max_builds_applies_as_it_changes_and_use_is_reported() {
         world.workshop.release(&format!("hold {name}"));
         shop.built(name).await;
     }
-    assert_eq!(limits.used(Limit::Builds), 0);
+    until("no build is counted", async || limits.used(Limit::Builds) == 0).await;
 
     server.shutdown().await;
     let server = world.serve();
@@ -65,5 +65,5 @@ async fn a_result_past_the_quota_fails_the_build() {
     shop.source_package("app", "one").await;
     let package = shop.reaches("app", "failed", "ArchiveTooLarge").await;
     assert!(package.status.build_log.contains("meitner/max-archive-bytes"));
-    assert_eq!(world.archives.scratch().read_dir().unwrap().count(), 0);
+    until("no file is left", async || world.archives.scratch().read_dir().unwrap().count() == 0).await;
 }

@@ -39,8 +39,10 @@ async fn a_hundred_first_calls_wait_for_one_start() {
     let calls = join_all((0..100).map(|_| async { drop(replica.call("f").await) }));
     tokio::join!(calls, async {
         replica.until_waiting("f", 100).await;
-        let starting = world.condition("Function", "f", "Ready", "Starting").await;
-        assert_eq!(starting["message"], "pulling the image");
+        until("the progress is told", async || {
+            world.condition("Function", "f", "Ready", "Starting").await["message"] == "pulling the image"
+        })
+        .await;
         assert_eq!(replica.workloads().pools().await[0].starting, 1);
         world.machine.has_image.send_replace(true);
     });
@@ -165,6 +167,7 @@ async fn newdeploy_without_a_cluster_runs_between_its_scales() {
     let replica = world.serve().await;
     until("MinScale runs uncalled", async || world.machine.loaded() == 1).await;
     let held = join_all((0..10).map(|_| replica.call("f"))).await;
+    until("it has scaled out", async || world.machine.loaded() >= 3).await;
     assert_eq!(world.machine.loaded(), 3);
     drop(held);
     until("it is back at MinScale", async || world.machine.loaded() == 1).await;

@@ -54,5 +54,5 @@ async fn replicas_count_against_the_limit() {
     until("all run", async || counts() == (3, 2)).await;
     world.annotate("meitner/max-instances", "2").await;
     until("two are left", async || counts() == (2, 0)).await;
-    assert_eq!(deployment.applied.lock().as_ref().unwrap().1, 2);
+    until("two are the most", async || deployment.applied.lock().as_ref().unwrap().1 == 2).await;
 }

@@ -125,10 +125,11 @@ async fn a_route_past_the_limit_on_regexes_waits_for_room() {
     world.echo("shop", "f").await;
     for number in 0..=200 {
         let spec = json!({"relativeurl": format!("/{number}/{{n:a}}"), "functionref": {"type": "name", "name": "f"}});
-        let reason = world.route("shop", &format!("r{number}"), spec).await.reason;
+        // Padded, so that routes made within one second sort by name as they do by age.
+        let reason = world.route("shop", &format!("r{number:03}"), spec).await.reason;
         assert_eq!(reason, if number < 200 { "RouteAdmitted" } else { "TooManyRegexRoutes" });
     }
-    world.triggers("shop").delete("r0", &Default::default()).await.unwrap();
+    world.triggers("shop").delete("r000", &Default::default()).await.unwrap();
     until(async || world.who("GET /200/a").await == "f").await;
     // Onboarding this many takes several passes.
     world.set_managed("shop", false).await;

@@ -31,6 +31,7 @@ async fn conditions_are_merged_and_put_back() {
         .report(&*timer, [Condition::new("Scheduled", false, "Long", "é".repeat(50_000))]);
     for _ in 0..2 {
         eventually(async || world.condition(&path, "Scheduled").await["status"] == "False").await;
+        eventually(async || !world.condition(&path, "Ready").await.is_null()).await;
         let stored = world.condition(&path, "Ready").await;
         assert_eq!((&stored["reason"], &stored["observedGeneration"]), (&json!("Fine"), &json!(1)));
         world.patch(&format!("{path}/status"), json!({"status": {"conditions": []}})).await;

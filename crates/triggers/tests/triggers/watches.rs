@@ -28,7 +28,8 @@ async fn matching_events_of_the_own_namespace_arrive_once_and_in_order() {
     pod(&world, "default", "foreign", "cart").await;
     pod(&world, TENANT, "unlabelled", "other").await;
     // More than the queue holds, while there is no function to take them.
-    let names: Vec<_> = (0..40).map(|number| format!("pod-{number}")).collect();
+    // Padded, so that their order is the same if the watch starts late and lists them by name.
+    let names: Vec<_> = (0..40).map(|number| format!("pod-{number:02}")).collect();
     for name in &names {
         pod(&world, TENANT, name, "cart").await;
     }
