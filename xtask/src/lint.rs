@@ -26,7 +26,8 @@ pub fn all() -> Result<()> {
         !locked.contains("aws-lc"),
         "a dependency pulls in aws-lc; turn its default features off and use ring"
     );
-    let clippy = ["clippy", "--locked", "--workspace", "--all-targets", "--test=cluster", "--test=fission_cli"];
+    let clippy =
+        ["clippy", "--locked", "--workspace", "--all-targets", "--test=cluster", "--test=fission_cli"];
     command("cargo").args(clippy).args(["--", "--deny", "warnings"]).run()
 }
 
