@@ -71,6 +71,8 @@ async fn a_removed_tenants_timer_stops_and_fires_once_when_it_is_back() {
     while passed.len() < 2 {
         passed.extend(Some(next_tick(&listeners[1]).await).filter(|tick| *tick > removed));
     }
+    // Calls can overtake each other.
+    passed.sort();
     shop.cli("tenant enable").await.ok();
     while ticks.iter().filter(|tick| **tick > removed).count() < 3 {
         ticks.push(next_tick(&listeners[0]).await);

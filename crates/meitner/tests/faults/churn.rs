@@ -128,6 +128,8 @@ async fn cycles_leave_nothing(scope: &str) {
     let cycles = size("MEITNER_TEST_CYCLES", 40);
     let platform = setup!().args(["--watch-scope", scope]).start().await;
     let neighbour = greeter(&platform, "neighbour").await;
+    // A second instance, started during a stall, would look like a leak.
+    neighbour.cli("fn update --name hello --concurrency 1").await.ok();
     let environment = json!({"spec": neighbour.get("environments/binary").await["spec"]});
     let mut tenants = Vec::new();
     for _ in 0..TENANTS {

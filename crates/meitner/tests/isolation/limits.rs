@@ -119,8 +119,5 @@ async fn archives_are_limited_and_counted_after_a_restart() {
     let name = shop.name.clone();
     drop((shop, other));
     platform.restart().await;
-    assert_eq!(
-        use_and_max(&status(&platform.existing(&name)).await, "max-archive-bytes"),
-        json!([600, 1000])
-    );
+    until_shown(&platform.existing(&name), "max-archive-bytes", json!([600, 1000])).await;
 }

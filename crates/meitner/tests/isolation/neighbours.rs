@@ -76,7 +76,8 @@ async fn a_thousand_broken_objects_do_not_stop_a_neighbour() {
     });
     flood.await;
 
-    let newcomer = greeter(&platform, "new").await;
+    // Of two routes made in the same second, that of the first namespace by name keeps the shared host.
+    let newcomer = greeter(&platform, "young").await;
     assert_eq!(newcomer.call("/hello").await.ok(), newcomer.name);
     route(&shop, "later", "", "/later").await;
     until_reason(&shop, "httptriggers/later", "RouteAdmitted").await;

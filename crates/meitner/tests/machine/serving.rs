@@ -58,7 +58,8 @@ async fn a_missing_interpreter_is_named_and_found_once_it_is_there() {
 async fn instances_start_after_an_upgrade_has_replaced_the_program() {
     let platform = setup!().start().await;
     let (installed, upgrade) = (&platform.setup.binary, platform.setup.binary.with_extension("new"));
-    fs::copy(installed, &upgrade).unwrap();
+    // Not copied by this process: another test's child could inherit the open file and make it "busy".
+    platform.run("cp", &[installed.to_str().unwrap(), upgrade.to_str().unwrap()]).await.ok();
     fs::rename(upgrade, installed).unwrap();
 
     let tenant = platform.tenant("upgraded").await;
