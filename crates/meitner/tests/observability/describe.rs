@@ -122,7 +122,7 @@ async fn what_goes_wrong_in_building_loading_and_running() {
     shop.declare_function("dies", "python", "import os\ndef main(): os._exit(3)", json!({})).await;
     eventually("the crashes to be noticed", async || {
         shop.call("/dies").await;
-        check(shop.cli("fn describe --name dies").await, |output| !output.is_ok())
+        check(shop.cli("fn describe --name dies").await, |output| output.stdout.contains("keep ending"))
     })
     .await;
     is_broken(&shop, "dies", ["instance", "keep ending", "fn logs"]).await;
