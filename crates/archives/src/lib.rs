@@ -52,6 +52,7 @@ struct Store {
     guard: Guard,
     client: kube::Client,
     uploads: shelf::Uploads,
+    unnamed: parking_lot::Mutex<prune::UnnamedSince>,
 }
 
 impl Archives {
@@ -82,6 +83,7 @@ impl Archives {
             guard,
             client,
             uploads: Default::default(),
+            unnamed: Default::default(),
         })))
     }
 

@@ -1,6 +1,9 @@
 //! Removing archives that no Package names. Whatever is in doubt stays.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use meitner_resources::API_VERSION;
 use meitner_tenancy::Leadership;
@@ -12,14 +15,23 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(3600);
-/// An upload comes before the Package that names it.
-const GRACE: Duration = Duration::from_secs(3600);
+/// An upload comes before the Package that names it, and a restore may bring Packages back hours late.
+const GRACE: Duration = Duration::from_secs(24 * 3600);
+/// Further archives wait for their turn.
+const MOST_REMEMBERED: usize = 100_000;
+
+/// By key, since when every pass has found an archive unnamed.
+pub(crate) type UnnamedSince = HashMap<String, Instant>;
 
 impl Archives {
     pub async fn keep_pruned(self, leadership: Leadership) {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            leadership.acquired().await;
+            if !leadership.is_leader() {
+                // What is named meanwhile goes unseen.
+                self.0.unnamed.lock().clear();
+                leadership.acquired().await;
+            }
             match self.prune(GRACE).await {
                 Ok(0) => {}
                 Ok(count) => tracing::info!(count, "pruned archives that no package names"),
@@ -34,15 +46,16 @@ impl Archives {
         Ok((entries.len(), entries.iter().map(|entry| entry.size).sum()))
     }
 
-    /// Returns how many went.
+    /// Deletes what is older than `grace` and was found unnamed by every pass for as long. Returns how many went.
     pub async fn prune(&self, grace: Duration) -> Result<usize, ArchiveError> {
+        let mut before = std::mem::take(&mut *self.0.unnamed.lock());
+        let mut unnamed = UnnamedSince::new();
         let is_old = |entry: &Entry| entry.modified.elapsed().is_ok_and(|age| age >= grace);
         let entries = self.0.backend.list(FORMAT).await?;
         let folder = |entry: &Entry| {
             Some(entry.key.strip_prefix(FORMAT)?.strip_prefix('/')?.rsplit_once('/')?.0.to_owned())
         };
-        let shelves: HashSet<String> =
-            entries.iter().filter(|entry| is_old(entry)).filter_map(folder).collect();
+        let shelves: HashSet<String> = entries.iter().filter_map(folder).collect();
         let mut pruned = 0;
         for shelf in shelves {
             let named = match self.named_on(&shelf).await {
@@ -54,14 +67,19 @@ impl Archives {
             };
             // Listed again, since an upload of the same content meanwhile makes an archive new.
             for entry in self.0.backend.list(&format!("{FORMAT}/{shelf}")).await? {
-                if is_old(&entry)
-                    && !entry.key.rsplit('/').next().is_some_and(|digest| named.contains(digest))
-                {
+                if entry.key.rsplit('/').next().is_some_and(|digest| named.contains(digest)) {
+                    continue;
+                }
+                let since = before.remove(&entry.key).unwrap_or_else(Instant::now);
+                if is_old(&entry) && since.elapsed() >= grace {
                     self.0.backend.delete(&entry.key).await?;
                     pruned += 1;
+                } else if before.len() + unnamed.len() < MOST_REMEMBERED {
+                    unnamed.insert(entry.key, since);
                 }
             }
         }
+        *self.0.unnamed.lock() = unnamed;
         Ok(pruned)
     }
 

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context, Result, ensure};
 use clap::Arg;
 use futures::{Stream, TryStreamExt};
-use meitner_resources::{Archive, OciArchive, PackageSpec};
+use meitner_resources::{Archive, OciArchive, Package};
 use meitner_specs::{
     ArchiveSpec,
     pack::{LoneFile, pack},
@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::{
     commands::archive::upload,
     flags::{Flags, repeated, switch, text},
+    readiness,
     session::Session,
 };
 
@@ -66,15 +67,23 @@ impl Code {
     }
 
     /// New source leaves the deployment alone, so that the last good build serves until the next.
-    pub fn apply(&self, flags: Flags, spec: &mut PackageSpec) {
+    /// A new deployment leaves the source alone, unless a build would then replace the deployment.
+    pub fn apply(&self, flags: Flags, package: &mut Package) {
+        let is_at_rest = !matches!(package.status.build_status.as_str(), "pending" | "running" | "failed")
+            && readiness::condition(&package.to_json(), "Ready").is_some_and(|ready| ready.status == "True");
+        let spec = &mut package.spec;
+        let built_with = (spec.environment.name.clone(), spec.build_command.clone());
+        flags.set("env", &mut spec.environment.name);
+        flags.set("buildcmd", &mut spec.build_command);
         if let Some(deployment) = &self.deployment {
-            (spec.deployment, spec.source) = (deployment.clone(), Archive::default());
+            spec.deployment = deployment.clone();
+            if !is_at_rest || built_with != (spec.environment.name.clone(), spec.build_command.clone()) {
+                spec.source = Archive::default();
+            }
         }
         if let Some(source) = &self.source {
             spec.source = source.clone();
         }
-        flags.set("env", &mut spec.environment.name);
-        flags.set("buildcmd", &mut spec.build_command);
     }
 
     async fn archive(

@@ -152,6 +152,13 @@ impl Control {
         if status == StatusCode::UNAUTHORIZED {
             return Err(anyhow!("the server does not accept the kubeconfig's credentials: {message}"));
         }
+        if status == StatusCode::FORBIDDEN {
+            let message = format!(
+                "you have no rights to reach Meitner in namespace {}: {message}",
+                self.install_namespace
+            );
+            return Err(Refused { code: status.as_u16(), message }.into());
+        }
         Err(anyhow!(
             "Meitner does not answer in namespace {}: {message}. Is it running there? --meitner-namespace names another",
             self.install_namespace

@@ -86,7 +86,8 @@ pub fn condition(object: &Value, type_: &str) -> Option<Seen> {
     })
 }
 
-/// Whether anything will act on the namespace's objects. If not, it warns.
+/// Whether anything will act on the namespace's objects. If not, it warns; it fails if the server
+/// is in trouble, or if `--wait` cannot be honoured.
 pub async fn is_served(session: &Session<'_>, namespace: &str) -> Result<bool> {
     let Err(error) = session.control().await?.get::<TenantView>(&Route::tenant(namespace, "")).await else {
         return Ok(true);
@@ -94,6 +95,11 @@ pub async fn is_served(session: &Session<'_>, namespace: &str) -> Result<bool> {
     // The label may be so new that the server has not seen it.
     if refusal_code(&error) == Some(404) && crate::commands::tenant::is_labelled(session, namespace).await {
         return Ok(true);
+    }
+    // No tenant, or no rights to ask: storing objects needs neither.
+    let is_harmless = matches!(refusal_code(&error), Some(403 | 404)) && !session.flags.is_on("wait");
+    if !is_harmless && !session.flags.is_on("no-wait") {
+        return Err(error.context("the objects are stored, but cannot be waited for (--no-wait only stores)"));
     }
     warn!("{error:#}");
     Ok(false)

@@ -20,6 +20,9 @@ const UPDATE_ATTEMPTS: usize = 10;
 pub trait Uploader {
     /// Returns the URL that a Package in `namespace` names the archive by.
     fn upload(&self, namespace: &str, archive: &Packed) -> impl Future<Output = Result<String, BoxError>>;
+
+    /// Whether `url` names an archive that the store of `namespace` has now.
+    fn holds(&self, namespace: &str, url: &str) -> impl Future<Output = Result<bool, BoxError>>;
 }
 
 #[derive(Clone, Debug, Default)]
@@ -54,12 +57,13 @@ pub async fn apply(
     let mut warnings = Vec::new();
     let packed = pack_archives(specs, &mut warnings)?;
     let existing = cluster.list(SPEC_KINDS, specs.namespaces()).await?;
-    let mut urls = uploaded_before(specs, &existing);
+    let mut urls = uploaded_before(specs, &packed, &existing, uploader).await?;
     let (mut resolved, missing) = resolve(specs, &packed, &urls);
     let mut changes = plan::plan(&resolved, &existing, options)?;
     if changes.iter().any(|change| change.action == Action::Delete) {
         Error::unless_empty(specs.doubtful.clone())?;
     }
+    warnings.extend(plan::unused_deployments(&resolved, &existing));
     warnings.extend(missing_secrets_and_configmaps(&cluster, specs).await);
     if options.dry_run {
         return Ok(Outcome { changes, warnings });
@@ -168,14 +172,27 @@ fn pack_archives<'a>(
 /// A namespace and a SHA-256: a tenant cannot use another's upload.
 type Place = (String, String);
 
-fn uploaded_before(specs: &Specs, existing: &Existing) -> BTreeMap<Place, String> {
-    let ours = existing.iter().filter(|(_, object)| plan::owner(object) == specs.uid());
-    ours.flat_map(|(key, object)| ["source", "deployment"].map(|field| (key, &object["spec"][field])))
-        .filter_map(|(key, archive)| {
-            let place = (key.namespace.clone(), archive["checksum"]["sum"].as_str()?.to_owned());
-            Some((place, archive["url"].as_str()?.to_owned()))
-        })
-        .collect()
+/// The URLs of the large archives that the folder's Packages name already, and that the store still has.
+async fn uploaded_before(
+    specs: &Specs,
+    packed: &BTreeMap<&str, Packed>,
+    existing: &Existing,
+    uploader: &impl Uploader,
+) -> Result<BTreeMap<Place, String>, Error> {
+    let mut urls = BTreeMap::new();
+    let wanted = resolve(specs, packed, &urls).1;
+    for (key, object) in existing.iter().filter(|(_, object)| plan::owner(object) == specs.uid()) {
+        for archive in ["source", "deployment"].map(|field| &object["spec"][field]) {
+            let place = (key.namespace.clone(), text(&archive["checksum"]["sum"]).to_owned());
+            let Some((name, _)) = wanted.get(&place).filter(|_| !urls.contains_key(&place)) else { continue };
+            let url = text(&archive["url"]);
+            let is_held = uploader.holds(&key.namespace, url).await;
+            if is_held.map_err(|error| Error::Upload { archive: (*name).to_owned(), error })? {
+                urls.insert(place, url.to_owned());
+            }
+        }
+    }
+    Ok(urls)
 }
 
 /// The specs with real archives for `archive://` names, and the archives that have yet to be uploaded.

@@ -161,6 +161,28 @@ fn stored_spec(kind: &Kind, object: &Value) -> Value {
     kind.review(object).map_or(Value::Null, |mut review| review.object["spec"].take())
 }
 
+fn has(spec: &Value, field: &str) -> bool {
+    Archive::from_json(spec[field].clone()).is_ok_and(|found| !found.is_empty())
+}
+
+/// Warns of each Package whose own deployment gives way to the build of its source.
+pub(crate) fn unused_deployments(specs: &Specs, existing: &Existing) -> Vec<Problem> {
+    let is_unused = |desired: &&SpecObject| {
+        let (Some(stored), wanted) = (existing.get(&desired.key()), &desired.value["spec"]) else {
+            return false;
+        };
+        let mut spec = wanted.clone();
+        keep_server_fields(
+            &mut spec,
+            &stored_spec(desired.kind, stored),
+            text(&stored["status"]["buildstatus"]),
+        );
+        has(wanted, "deployment") && spec["deployment"] != wanted["deployment"]
+    };
+    let message = "is not applied, because the build of spec.source runs in its place; remove one of the two";
+    specs.objects.iter().filter(is_unused).map(|object| object.problem("spec.deployment", message)).collect()
+}
+
 /// Carries over what a build wrote into the spec, and says whether a new build is due.
 fn keep_server_fields(spec: &mut Value, current: &Value, build_status: &str) -> bool {
     if let Some(Value::Object(reference)) = spec.pointer_mut("/package/packageref") {
@@ -172,9 +194,6 @@ fn keep_server_fields(spec: &mut Value, current: &Value, build_status: &str) -> 
             );
         }
     }
-    let has = |spec: &Value, field: &str| {
-        Archive::from_json(spec[field].clone()).is_ok_and(|found| !found.is_empty())
-    };
     if !has(spec, "source") {
         return false;
     }

@@ -132,3 +132,19 @@ async fn pruning_keeps_what_is_young_or_named_or_in_doubt() {
     assert_eq!(paged(false).prune(Duration::ZERO).await.unwrap(), 1);
     assert!(read(&shop, &source).await.is_ok() && read(&shop, &built).await.is_ok());
 }
+
+#[tokio::test]
+async fn an_old_archive_outlasts_the_absence_of_its_namespace() {
+    let (world, hour) = (World::new(), Duration::from_secs(3600));
+    let stored = put(&world.namespace("shop", json!({})).await, "code").await.unwrap();
+    let shelf = world.folder.path().join("archives/v1/shop").read_dir().unwrap().next().unwrap().unwrap();
+    let file = std::fs::File::open(shelf.path().join(stored.sha256)).unwrap();
+    file.set_modified(std::time::SystemTime::now() - 100 * hour).unwrap();
+    world.delete_namespace("shop").await;
+    for _ in 0..2 {
+        assert_eq!(world.archives.prune(hour).await.unwrap(), 0);
+    }
+    // No single pass deletes it, so passes must remember it.
+    let moment = Duration::from_millis(50);
+    until("it is pruned", async || (world.archives.prune(moment).await.unwrap() == 1).then_some(())).await;
+}

@@ -14,7 +14,7 @@ use meitner_protocol::StoredArchive;
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    api::{found, segment},
+    api::{found, refusal_code, segment},
     control::{self, Control, Route},
     flags::{group, output_format, text, verb},
     output,
@@ -73,6 +73,21 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
 
 pub fn one(namespace: &str, id: &str) -> Route {
     Route::tenant(namespace, &format!("/archives/{}", segment(id)))
+}
+
+/// The id in a URL of the store, whatever its host: Fission's CLI makes its own URLs.
+pub fn id_in(url: &str) -> Option<String> {
+    let url = reqwest::Url::parse(url).ok().filter(|url| url.path().starts_with("/v1/archive"))?;
+    url.query_pairs().find(|(key, _)| key == "id").map(|(_, id)| id.into_owned())
+}
+
+pub async fn is_stored(control: &Control, namespace: &str, url: &str) -> Result<bool> {
+    let Some(id) = id_in(url) else { return Ok(false) };
+    match found(control.call(Method::GET, &one(namespace, &id)).await) {
+        // Who may not ask may not upload either, and can still apply the rest.
+        Err(error) if refusal_code(&error) == Some(403) => Ok(true),
+        answer => Ok(answer?.is_some()),
+    }
 }
 
 pub async fn upload(control: &Control, namespace: &str, path: &Path) -> Result<StoredArchive> {

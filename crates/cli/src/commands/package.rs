@@ -132,7 +132,7 @@ pub async fn new(session: &Session<'_>, metadata: ObjectMeta) -> Result<(Package
     let code = Code::gather(session).await?;
     let mut package = Package { metadata, ..Package::default() };
     package.spec.environment.namespace = session.namespace().await?;
-    code.apply(flags, &mut package.spec);
+    code.apply(flags, &mut package);
     Ok((package, code.upload_specs))
 }
 
@@ -165,11 +165,16 @@ pub async fn change(session: &Session<'_>, name: &str) -> Result<(Package, Vec<S
     );
     let code = Code::gather(session).await?;
     let apply = |package: &mut Package| {
-        code.apply(session.flags, &mut package.spec);
+        code.apply(session.flags, package);
         Ok(())
     };
     let package = objects::modify(session, name, apply).await?;
     say!("package '{name}' updated");
+    if package.spec.source.is_empty() && !before.spec.source.is_empty() {
+        warn!(
+            "package '{name}' no longer has its source, whose build would hold up or replace the new code; --src gives it one again"
+        );
+    }
     // Sending the same source again is how scripts retry, and the server sees no change in it.
     if package.spec == before.spec
         && package.status.build_status == "failed"
@@ -237,10 +242,15 @@ async fn log(session: &Session<'_>, name: &str) -> Result<()> {
         {
             break status;
         }
-        followed = followed || readiness::follow_build(session, &session.namespace().await?, name).await?;
+        // A build may start over, after a change or under a new leader.
+        if readiness::follow_build(session, &session.namespace().await?, name).await? {
+            (followed, pace) = (true, readiness::Pace::new(readiness::LONGEST_WAIT));
+        } else if status.build_status == "pending" {
+            followed = false;
+        }
         ensure!(
-            pace.pause().await || followed,
-            "the build of package '{name}' does not start; see `meitner pkg info`"
+            pace.pause().await,
+            "package '{name}' is due for a build, but none runs; see `meitner pkg info`"
         );
     };
     if !followed {
@@ -280,9 +290,8 @@ pub async fn save(session: &Session<'_>, archive: &Archive) -> Result<()> {
     if !archive.literal.is_empty() {
         return archive::save(&file, futures::stream::iter([Ok(archive.literal.clone().into())])).await;
     }
-    let url = reqwest::Url::parse(&archive.url).context("the package's URL cannot be read")?;
-    match url.query_pairs().find(|(key, _)| key == "id" && url.path().starts_with("/v1/archive")) {
-        Some((_, id)) => {
+    match archive::id_in(&archive.url) {
+        Some(id) => {
             let route = archive::one(&session.namespace().await?, &id);
             archive::save(&file, control::chunks(session.control().await?.call(Method::GET, &route).await?))
                 .await

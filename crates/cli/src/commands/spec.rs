@@ -1,6 +1,7 @@
 //! `meitner spec`
 
 use std::{
+    collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -17,11 +18,11 @@ use meitner_specs::{
 };
 use serde_json::Value;
 
-use super::archive::upload;
+use super::archive::{is_stored, upload};
 use crate::{
     api,
     flags::{Flags, group, output_format, switch, text, verb},
-    objects::Object,
+    objects::{Object, no_wait_flag},
     output::{self, printable},
     readiness,
     session::Session,
@@ -37,13 +38,15 @@ pub fn command() -> Command {
     let conflicts =
         || switch("allowconflicts", "Take over objects of the same name that the folder does not own");
     let id = || text("deployid", "The uid that marks the folder's objects").visible_alias("id");
+    let moved = || switch("force-namespace", "Take every object to be in the current namespace");
     let apply = [
         conflicts(),
         switch("delete", "Delete what the folder owns but no longer describes"),
         switch("wait", "Wait for builds and functions, and fail if one does"),
         switch("watch", "Apply again whenever a file changes"),
         switch("dry-run", "Only say what would change"),
-        switch("force-namespace", "Put every object into the current namespace").visible_alias("force"),
+        no_wait_flag().conflicts_with_all(["wait", "watch"]),
+        moved().visible_alias("force"),
         switch("commitlabel", "Label each object with the git state of its file"),
         text("validation", "`false` skips validation"),
     ];
@@ -53,11 +56,12 @@ pub fn command() -> Command {
         verb("apply", "Make the server match the folder", reading()).args(apply),
         verb("list", "List the objects that the folder owns", reading()).args([
             id(),
+            moved(),
             switch("all-namespaces", "In every namespace").short('A'),
             output_format(),
         ]),
         verb("destroy", "Delete the objects that the folder describes and owns", reading())
-            .arg(switch("force", "Also those that it no longer describes")),
+            .args([switch("force", "Also those that it no longer describes"), moved()]),
     ])
 }
 
@@ -77,16 +81,22 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
         "apply" if flags.is_on("watch") && !flags.is_on("dry-run") => watch(session).await?,
         "apply" => apply(session).await?,
         "list" => list(session).await?,
-        _ => {
-            let specs = read(flags, &session.namespace().await?)?;
-            let client = &session.api().await?.client;
-            report(
-                &meitner_specs::destroy(client, &specs, flags.is_on("force")).await?,
-                "Nothing to delete.",
-                "",
-            );
-        }
+        _ => destroy(session).await?,
     }
+    Ok(())
+}
+
+async fn destroy(session: &Session<'_>) -> Result<()> {
+    let (flags, namespace) = (session.flags, session.namespace().await?);
+    let specs = read(flags, &namespace)?;
+    ensure!(
+        flags.text("namespace").is_empty() || specs.namespaces().contains(&namespace),
+        "nothing was deleted: the specs name namespace {}, not {namespace}. Add --force-namespace to delete their \
+         objects in {namespace}, or leave out -n",
+        printable(&Vec::from_iter(specs.namespaces()).join(", "))
+    );
+    let outcome = meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?;
+    report(&outcome, "Nothing to delete.", "");
     Ok(())
 }
 
@@ -136,6 +146,10 @@ impl Uploader for Session<'_> {
         let stored = upload(self.control().await?, namespace, archive.path()).await;
         Ok(stored.map_err(|error| format!("{error:#}"))?.url)
     }
+
+    async fn holds(&self, namespace: &str, url: &str) -> Result<bool, BoxError> {
+        Ok(is_stored(self.control().await?, namespace, url).await.map_err(|error| format!("{error:#}"))?)
+    }
 }
 
 async fn apply(session: &Session<'_>) -> Result<()> {
@@ -163,7 +177,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
         return Ok(());
     }
     for namespace in specs.namespaces() {
-        if !readiness::is_served(session, &namespace).await? {
+        if !readiness::is_served(session, &namespace).await? || flags.is_on("no-wait") {
             continue;
         }
         if flags.is_on("wait") || flags.is_on("watch") {
@@ -223,11 +237,14 @@ fn report(outcome: &Outcome, if_none: &str, would: &str) {
     for kind in meitner_specs::SPEC_KINDS {
         for action in [Action::Create, Action::Update, Action::Delete] {
             let is_this = |change: &&Change| change.key.kind == kind.kind && change.action == action;
-            let names: Vec<&str> =
-                outcome.changes.iter().filter(is_this).map(|change| change.key.name.as_str()).collect();
-            let noun = if names.len() == 1 { kind.singular() } else { kind.plural.to_owned() };
-            if !names.is_empty() {
-                say!("{} {noun} {would}{}: {}", names.len(), action.past_tense(), names.join(", "));
+            let mut by_place = BTreeMap::<String, Vec<&str>>::new();
+            for Change { key, .. } in outcome.changes.iter().filter(is_this) {
+                let place = (action == Action::Delete).then(|| format!(" (namespace {})", key.namespace));
+                by_place.entry(place.unwrap_or_default()).or_default().push(&key.name);
+            }
+            for (place, names) in by_place {
+                let noun = if names.len() == 1 { kind.singular() } else { kind.plural.to_owned() };
+                say!("{} {noun} {would}{}: {}{place}", names.len(), action.past_tense(), names.join(", "));
             }
         }
     }

@@ -5,6 +5,7 @@ mod functions;
 mod general;
 mod packages;
 mod routes;
+mod safeguards;
 mod specs;
 mod tenants;
 mod triggers;

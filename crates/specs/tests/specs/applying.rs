@@ -16,6 +16,7 @@ const DELETE: ApplyOptions = ApplyOptions { delete: true, ..PLAIN };
 struct Server {
     api: Embedded,
     uploads: Cell<usize>,
+    is_emptied: Cell<bool>,
 }
 
 impl Uploader for Server {
@@ -27,11 +28,15 @@ impl Uploader for Server {
         }
         Ok(format!("http://store/{namespace}/{}", archive.sha256))
     }
+
+    async fn holds(&self, namespace: &str, url: &str) -> Result<bool, BoxError> {
+        Ok(!self.is_emptied.get() && url.starts_with(&format!("http://store/{namespace}/")))
+    }
 }
 
 impl Server {
     fn new() -> Self {
-        Self { api: Embedded::temporary().unwrap(), uploads: Cell::new(0) }
+        Self { api: Embedded::temporary().unwrap(), uploads: Cell::new(0), is_emptied: Cell::new(false) }
     }
 
     async fn apply(&self, project: &Project, options: ApplyOptions) -> Result<Vec<String>, Error> {
@@ -111,6 +116,35 @@ async fn a_large_archive_is_uploaded_once_and_a_lost_race_is_retried() {
     let after = server.package().await;
     assert_ne!(after.spec.source.checksum, before.checksum);
     assert_eq!(after.metadata.labels.unwrap()["raced"], "yes");
+}
+
+#[tokio::test]
+async fn an_archive_that_the_store_does_not_hold_is_uploaded_again() {
+    let (server, project) = (Server::new(), Project::new(APP));
+    project.write("src/data", vec![1; 300_000]);
+    server.apply(&project, PLAIN).await.unwrap();
+    let stored = server.package().await.spec.source.url;
+    server.patch(json!({"spec": {"source": {"url": "http://elsewhere/same.zip"}}})).await;
+    server.apply(&project, PLAIN).await.unwrap();
+    assert_eq!((server.uploads.get(), server.package().await.spec.source.url), (2, stored));
+    server.is_emptied.set(true);
+    server.apply(&project, PLAIN).await.unwrap();
+    assert_eq!(server.uploads.get(), 3);
+}
+
+#[tokio::test]
+async fn a_deployment_that_gives_way_to_a_build_is_warned_of() {
+    let (server, project) = (Server::new(), Project::new(APP));
+    let mut specs = project.read().unwrap();
+    let package = specs.objects.iter_mut().find(|object| object.key().kind == "Package").unwrap();
+    package.value["spec"]["deployment"] = json!({"type": "url", "url": "http://store/own"});
+    let warns = async || {
+        let outcome = apply(&server.api.client(), &specs, &PLAIN, &server).await.unwrap();
+        outcome.warnings.iter().any(|warning| warning.to_string().contains("is not applied"))
+    };
+    assert!(!warns().await && !warns().await);
+    server.build().await;
+    assert!(warns().await);
 }
 
 #[tokio::test]
