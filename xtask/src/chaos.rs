@@ -25,6 +25,7 @@ const CYCLES: u32 = 1000;
 const CLAIM: &str = "shared-archives";
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     /// Run only the quick rows that do not depend on the machine's speed
     #[arg(long, conflicts_with = "rows")]
