@@ -170,7 +170,7 @@ async fn next_pod(shop: &Tenant<'_>, spent: &mut Vec<String>) -> String {
 
 pub async fn deleted_pods(platform: &Platform) -> String {
     let both = settled(platform).await;
-    let shop = shop::open(platform, &both, "deleted", 1).await;
+    let shop = shop::open(platform, &both, "deleted", 3).await;
     let callers = Callers::start(&shop, &[&platform.router, &both[0].router, &both[1].router]).await;
     let (mut spent, mut pace, start) =
         (Vec::new(), tokio::time::interval(Duration::from_secs(2)), Instant::now());

@@ -30,6 +30,14 @@ pub async fn open<'a>(
     let tenant = prepare(platform, prefix, pool_size).await;
     tenant.label(true).await;
     until_routed(&tenant, replicas, "/hello", true).await;
+    // A pod is ready before its runtime listens, and a call that came too early would make the pool grow.
+    eventually("the Environment to be ready", async || {
+        let environment = tenant.get("environments/python").await;
+        let mut conditions = environment["status"]["conditions"].as_array().into_iter().flatten();
+        check(conditions.find(|it| it["type"] == "Ready"), |it| it.is_some_and(|it| it["status"] == "True"))
+            .map(drop)
+    })
+    .await;
     until_pool_is_full(&tenant, pool_size).await;
     tenant
 }

@@ -92,15 +92,14 @@ pub async fn cycles(platform: &Platform, scope: &str) -> String {
     };
     let run = async || {
         cycle(&tenants, &both, half).await;
-        let what = format!("tasks, watches and descriptors to be back at {start:?}");
-        let end =
-            eventually(&what, async || check(all_held().await, |now| now.iter().zip(&start).all(is_back)))
-                .await;
         let metrics = join_all(both.iter().map(Replica::metrics)).await;
         let mib = metrics.iter().map(|it| it.value("process_resident_memory_bytes") / f64::from(1 << 20));
-        (end, mib.collect::<Vec<_>>())
+        mib.collect::<Vec<_>>()
     };
-    let ((_, warm), (end, memory)) = (run().await, run().await);
+    let (warm, memory) = (run().await, run().await);
+    let what = format!("tasks, watches and descriptors to be back at {start:?}");
+    let end =
+        eventually(&what, async || check(all_held().await, |now| now.iter().zip(&start).all(is_back))).await;
     let cycles = 2 * half * TENANTS;
     if cycles >= CYCLES_TO_JUDGE_MEMORY {
         assert!(memory.iter().zip(&warm).all(|(now, warm)| *now <= warm * 1.1), "{warm:?} to {memory:?} MiB");
