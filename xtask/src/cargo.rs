@@ -37,9 +37,10 @@ pub fn build(profile: Profile, targets: &[&str]) -> Result<Built> {
     Ok(Built(cargo.read()?.lines().filter_map(executable).collect()))
 }
 
-/// The binaries and every test, with the features that `cargo test --workspace` uses, so nothing builds twice.
+/// The binaries and the cluster's suites, with the features that `cargo test --workspace` uses, so nothing builds twice.
 pub fn build_for_tests() -> Result<Built> {
-    build(Profile::Debug, &["--workspace", "--bins", "--tests", "--test", "cluster"])
+    let suites = ["--test=contract", "--test=scenarios", "--test=cluster", "--test=chaos"];
+    build(Profile::Debug, &[&["--workspace", "--bins"][..], &suites].concat())
 }
 
 fn executable(message: &str) -> Option<(String, PathBuf)> {

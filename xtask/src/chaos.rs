@@ -52,7 +52,7 @@ pub fn on_a_cluster(options: &Options) -> Result<()> {
     }
     cluster::up()?;
     let outcome = cluster::import(&archive).and_then(|()| match options.short {
-        true => run(&built, true),
+        true => run_short(&built),
         false => run_rows(&built, &options.rows.join(","), options.cycles),
     });
     if outcome.is_err() {
@@ -62,8 +62,8 @@ pub fn on_a_cluster(options: &Options) -> Result<()> {
 }
 
 /// Needs a running cluster with the images loaded, and leaves the chart there with two replicas.
-pub fn run(built: &Built, short: bool) -> Result<()> {
-    run_rows(built, &if short { SHORT_ROWS.join(",") } else { ROWS.join(",") }, CYCLES)
+pub fn run_short(built: &Built) -> Result<()> {
+    run_rows(built, &SHORT_ROWS.join(","), CYCLES)
 }
 
 fn run_rows(built: &Built, rows: &str, cycles: u32) -> Result<()> {

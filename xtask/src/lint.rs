@@ -26,9 +26,15 @@ pub fn all() -> Result<()> {
         !locked.contains("aws-lc"),
         "a dependency pulls in aws-lc; turn its default features off and use ring"
     );
-    let clippy =
-        ["clippy", "--locked", "--workspace", "--all-targets", "--test=cluster", "--test=fission_cli"];
-    command("cargo").args(clippy).args(["--", "--deny", "warnings"]).run()
+    // `--all-targets` leaves out the suites that `cargo test` does not run, even if they are named beside it.
+    for targets in [&["--all-targets"][..], &["--test=cluster", "--test=chaos", "--test=fission_cli"]] {
+        command("cargo")
+            .args(["clippy", "--locked", "--workspace"])
+            .args(targets)
+            .args(["--", "--deny", "warnings"])
+            .run()?;
+    }
+    Ok(())
 }
 
 fn tracked(patterns: &[&str]) -> Result<Vec<String>> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     cargo::{self, Built},
-    cluster, images,
+    chaos, cluster, images,
     shell::{Run, command, root, target},
     tools,
 };
@@ -44,7 +44,8 @@ fn run_cluster_suites(built: &Built) -> Result<()> {
     run("contract", "crates/embedded", &["objects::", "watches::"])?;
     run("scenarios", "crates/meitner", &[])?;
     // It changes the chart's values itself, to cover both watch scopes.
-    run("cluster", "crates/meitner", &["--nocapture"])
+    run("cluster", "crates/meitner", &["--nocapture"])?;
+    chaos::run_short(built)
 }
 
 /// For the test of a build, since the node cannot reach a package index.
