@@ -53,7 +53,10 @@ async fn a_watch_without_a_version_starts_with_the_state_and_ends_on_time() {
     let sandbox = Sandbox::new().await;
     let Sandbox { api, secrets, .. } = &sandbox;
     api.post(secrets, &named("a")).await.ok();
-    api.watch(secrets, "").await.expect("ADDED", "a").await;
-    assert_eq!(api.watch(secrets, "timeoutSeconds=1&labelSelector=absent").await.next().await, None);
+    // With none at all, a real server waits until its cache is current, which an old etcd may never confirm.
+    let any = if std::env::var_os("MEITNER_TEST_KUBECONFIG").is_some() { "resourceVersion=0" } else { "" };
+    api.watch(secrets, any).await.expect("ADDED", "a").await;
+    let mut ending = api.watch(secrets, &format!("timeoutSeconds=1&labelSelector=absent&{any}")).await;
+    assert_eq!(ending.next().await, None);
     sandbox.finish().await;
 }

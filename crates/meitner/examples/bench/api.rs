@@ -68,7 +68,8 @@ impl Api {
         on_open: impl FnOnce(),
         fits: impl Fn(&Value) -> bool,
     ) -> Result<Value> {
-        let path = format!("{collection}?watch=true&fieldSelector=metadata.name%3D{name}");
+        // Without a version, an API server whose etcd reports no progress waits for its cache and gives up.
+        let path = format!("{collection}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}");
         let watching = async {
             let mut lines =
                 pin!(self.client.request_stream(Request::get(&path).body(Vec::new())?).await?.lines());
