@@ -144,6 +144,7 @@ fn assemble(
         meitner_executor::Settings {
             default_limits: default_limits.clone(),
             max_instances: options.max_instances,
+            concurrent_starts: seams.concurrent_starts,
             ..Default::default()
         },
     );

@@ -48,6 +48,7 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
     Ok(Seams {
         runtime: Arc::new(cluster.clone()),
         builds: Arc::new(cluster.clone()),
+        concurrent_starts: meitner_executor::Settings::default().concurrent_starts,
         leadership,
         leader: Some(leader),
         tls: peers::server_tls(cluster.authority())?,

@@ -47,6 +47,8 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         client: api.client(),
         runtime: Arc::new(processes.clone()),
         builds: Arc::new(processes),
+        // A starting interpreter fills a core, so one tenant's starts leave half of the cores to others' calls.
+        concurrent_starts: std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
         leadership: Leadership::always(),
         leader: None,
         tls: api.publish(api_address)?,

@@ -22,6 +22,8 @@ pub struct Seams {
     pub client: kube::Client,
     pub runtime: Arc<dyn Runtime>,
     pub builds: Arc<dyn BuildRuntime>,
+    /// How many instances may be starting at a time. One tenant gets half.
+    pub concurrent_starts: usize,
     pub leadership: Leadership,
     /// `None` where there are no other replicas.
     pub leader: Option<Arc<Leader>>,
