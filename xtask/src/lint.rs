@@ -15,12 +15,12 @@ pub fn all() -> Result<()> {
     python_tool("mypy").run()?;
     command("npx").args(["eslint", "."]).run()?;
     command("npx").arg("tsc").run()?;
-    for module in tracked(&["*go.mod"])? {
+    for module in files("*/go.mod")? {
         let folder = module.trim_end_matches("go.mod");
         command("go").args(["vet", "./..."]).current_dir(folder).run()?;
     }
-    let scripts = tracked(&["*.sh", ".ci/run", "xtask/testcluster", "environments/*/build"])?;
-    command("shellcheck").args(scripts).run()?;
+    let scripts = [files("*.sh")?, files("./environments/*/build")?].concat();
+    command("shellcheck").args([".ci/run", "xtask/testcluster"]).args(scripts).run()?;
     let locked = std::fs::read_to_string("Cargo.lock")?;
     ensure!(
         !locked.contains("aws-lc"),
@@ -37,6 +37,27 @@ pub fn all() -> Result<()> {
     Ok(())
 }
 
-fn tracked(patterns: &[&str]) -> Result<Vec<String>> {
-    Ok(command("git").arg("ls-files").args(patterns).read()?.lines().map(str::to_owned).collect())
+/// Not asked of git, so that it works in an unpacked release too.
+fn files(pattern: &str) -> Result<Vec<String>> {
+    let mut find = command("find");
+    find.args([
+        ".",
+        "(",
+        "-name",
+        "target",
+        "-o",
+        "-name",
+        "node_modules",
+        "-o",
+        "-name",
+        ".git",
+        ")",
+        "-prune",
+    ]);
+    Ok(find
+        .args(["-o", "-type", "f", "-path", pattern, "-print"])
+        .read()?
+        .lines()
+        .map(str::to_owned)
+        .collect())
 }
