@@ -1,8 +1,26 @@
 """The python environment: serves one function written for Fission's Flask server."""
 
-from meitner_env import calling, serving
+import sys
+
+from meitner_env import calling, serving, warming
+
+
+def fork_instances() -> None:
+    """Returns in each of them."""
+    from meitner_env import forking
+
+    warming.load_flask()
+    forking.serve(serving.listen(), warming.load_flask)
+
 
 if __name__ == "__main__":
-    calling.warm_up()
-    listener = serving.listen()
-    serving.Server(listener, calling.Environment().handle).run()
+    warming.prepare()
+    if sys.argv[1:] == ["--parent"]:
+        sys.argv.pop()
+        fork_instances()
+    environment = calling.Environment()
+    server = serving.Server(serving.listen(), environment.handle)
+    server.serve_for(warming.patience())
+    if not environment.is_claimed:
+        warming.rehearse()
+    server.run()

@@ -34,6 +34,10 @@ impl Container {
         Self::read(environment, &builder.image, &builder.container, &builder.podspec, "builder")
     }
 
+    pub fn variable_names(&self) -> impl Iterator<Item = &str> {
+        self.variables.iter().map(|(name, _)| name.as_str())
+    }
+
     pub fn variables(&self, instance: &str, namespace: &str) -> impl Iterator<Item = (String, String)> {
         self.variables.iter().map(move |(name, source)| {
             let value = match source {

@@ -1,15 +1,17 @@
 //! One tenant's instances.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use futures::{future::BoxFuture, stream::BoxStream};
 use meitner_resources::Environment;
 use meitner_runtime::{
     Deployments, Found, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantRuntime,
 };
+use parking_lot::Mutex;
 
 use crate::{
-    code_cache::CodeCache, container::Container, instance::ProcessInstance, logs::LogStore, machine::Machine,
+    code_cache::CodeCache, container::Container, family::Family, instance::ProcessInstance, logs::LogStore,
+    machine::Machine,
 };
 
 pub struct Functions(Arc<Shared>);
@@ -21,12 +23,14 @@ pub struct Shared {
     pub owner: u64,
     pub code: CodeCache,
     pub logs: Arc<LogStore>,
+    pub family: Mutex<Weak<Family>>,
 }
 
 impl Functions {
     pub fn new(machine: Arc<Machine>, namespace: &str) -> Self {
         let (code, namespace) = (CodeCache::within(&machine.run), namespace.to_owned());
-        Self(Arc::new(Shared { machine, namespace, owner: fastrand::u64(..), code, logs: Arc::default() }))
+        let (logs, family) = Default::default();
+        Self(Arc::new(Shared { machine, namespace, owner: fastrand::u64(..), code, logs, family }))
     }
 
     pub fn log_store(&self) -> &Arc<LogStore> {

@@ -24,6 +24,7 @@ use crate::{
     blocking,
     code_cache::Unpacked,
     container::Container,
+    family::{self, Family},
     folders::{self, Scratch},
     functions::Shared,
     logs::InstanceLog,
@@ -51,6 +52,7 @@ pub struct ProcessInstance {
     socket: PathBuf,
     log: Arc<InstanceLog>,
     code: OnceLock<Arc<Unpacked>>,
+    _family: Option<Arc<Family>>,
 }
 
 impl ProcessInstance {
@@ -59,6 +61,11 @@ impl ProcessInstance {
         let container = Container::of_runtime(&environment)?;
         let kind = container.kind;
         let launch = machine.launch(move |servers| servers.launch(kind)).await?;
+        let (mut _family, mut parent) = (None, None);
+        if kind == Kind::Python && family::can_fork(&tenant, &launch, container.variable_names()) {
+            let joined = Family::join(&tenant, &launch).await;
+            (_family, parent) = (Some(joined.0), joined.1);
+        }
         let folder = Arc::new(Scratch::within(&machine.run));
         let name =
             format!("{}-{}", environment.metadata.name.as_deref().unwrap_or_default(), &folder.id[..10]);
@@ -71,6 +78,7 @@ impl ProcessInstance {
             }
             None => folder.path.clone(),
         };
+        plan.parent = parent;
         plan.code_cache = Some(tenant.code.path().to_owned());
         plan.working_folder.clone_from(&root);
         for (variable, below) in [("HOME", "tmp"), ("TMPDIR", "tmp"), ("USERFUNCVOL", USERFUNC)] {
@@ -95,8 +103,18 @@ impl ProcessInstance {
         let process =
             machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: tenant.owner, output });
         let socket = machine.short_run.join(&folder.id).join(SOCKET);
-        let instance =
-            Self { name, process, tenant, environment, kind, root, socket, log, code: OnceLock::new() };
+        let instance = Self {
+            name,
+            process,
+            tenant,
+            environment,
+            kind,
+            root,
+            socket,
+            log,
+            code: OnceLock::new(),
+            _family,
+        };
         if let Err(message) = instance.take_socket(folder).await {
             instance.process.stop().await;
             return Err(Problem::new("StartFailed", message));

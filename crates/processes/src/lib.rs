@@ -4,6 +4,7 @@ mod builds;
 mod cgroups;
 mod code_cache;
 mod container;
+mod family;
 mod folders;
 mod functions;
 mod instance;
@@ -41,7 +42,7 @@ impl Processes {
         &self.0.isolation
     }
 
-    /// How many instances and builds have processes now.
+    /// How many instances, parents of instances and builds have processes now.
     pub fn running(&self) -> usize {
         self.0.supervisors.count()
     }

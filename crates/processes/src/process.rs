@@ -65,6 +65,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn status(&self) -> Status {
+        self.control.status.borrow().clone()
+    }
+
     /// The status once `reached` holds or the process has ended.
     pub fn until<F>(&self, reached: F) -> impl Future<Output = Status> + use<F>
     where

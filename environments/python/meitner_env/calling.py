@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import gc
 import importlib
 import os
-import socket
 import sys
 import threading
 from collections.abc import Iterator
 from types import CoroutineType
 from typing import Any
 
-from . import flask_app, loading, results, serving
+from . import flask_app, loading, results
 from .websocket import WebSocket
-from .wire import Connection, Exchange
+from .wire import Exchange
 
 FLASK_FAMILY = {"flask", "werkzeug", "jinja2", "markupsafe", "itsdangerous", "click", "blinker"}
 PREINSTALLED = FLASK_FAMILY | {
@@ -25,41 +23,12 @@ PREINSTALLED = FLASK_FAMILY | {
 }
 
 _real_import = builtins.__import__
-_spare_apps: list[Any] = []
-
-
-def warm_up() -> None:
-    """Does before we listen what would otherwise slow the first call."""
-    loading.hide_own_folders()
-    loading.add_libraries()
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        request = b"POST /?a=b HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}"
-        theirs.sendall(request)
-        serving.serve(
-            Connection(ours), lambda exchange: results.send(exchange, {"a": compile("0", "", "eval").co_name})
-        )
-        with contextlib.suppress(ImportError):
-            flask = importlib.import_module("flask")
-            theirs.sendall(request)
-            serving.serve(
-                Connection(ours),
-                lambda exchange: flask_app.send(
-                    flask_app.create(),
-                    exchange,
-                    lambda: [flask.request.args, flask.request.get_json(force=True)],
-                ),
-            )
-            # An app that has served refuses new hooks, so the function gets a fresh one.
-            _spare_apps.append(flask_app.create())
-            _spare_apps[0].url_map.update()
-    gc.freeze()
 
 
 def _prefer_vendored_flask(path: str) -> None:
     """Forgets all of the preloaded Flask if the package has any part of it, so that versions never mix."""
     if os.path.isdir(path) and not FLASK_FAMILY.isdisjoint(os.listdir(path)):
-        _spare_apps.clear()
+        flask_app.spares.clear()
         for name in [name for name in sys.modules if name.partition(".")[0] in FLASK_FAMILY]:
             del sys.modules[name]
 
@@ -74,6 +43,7 @@ class _Call(threading.local):
 class Environment:
     def __init__(self) -> None:
         self._function: loading.Function | None = None
+        self.is_claimed = False  # Also by a function that then failed to load.
         self._app: Any = None
         self._call = _Call()
         self._loading = threading.Lock()
@@ -103,6 +73,7 @@ class Environment:
 
     def _specialize(self, exchange: Exchange) -> None:
         def install(path: str, entry_point: str) -> None:
+            self.is_claimed = True
             _prefer_vendored_flask(path)
             with self._flask_on_demand(exchange):
                 self._function = loading.load(path, entry_point, PREINSTALLED)
@@ -180,7 +151,7 @@ class Environment:
     def _enter_flask(self) -> None:
         exchange, self._call.exchange = self._call.exchange, None
         if exchange:
-            self._app = self._app or next(iter(_spare_apps), None) or flask_app.create()
+            self._app = self._app or next(iter(flask_app.spares), None) or flask_app.create()
             context = self._app.request_context(flask_app.wsgi_environ(exchange))
             context.push()
             self._call.context = context

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import io
-import logging
 import sys
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
 from .wire import Exchange, Headers
+
+spares: list[Any] = []  # An app that was made ahead of the function's first call.
+
+
+def _unquote(path: str) -> str:
+    from urllib.parse import unquote  # Like logging, slow to load, and needed only with Flask.
+
+    return unquote(path, "latin-1")
 
 
 def wsgi_environ(exchange: Exchange) -> dict[str, Any]:
@@ -17,7 +23,7 @@ def wsgi_environ(exchange: Exchange) -> dict[str, Any]:
     environ: dict[str, Any] = {
         "REQUEST_METHOD": exchange.method,
         "SCRIPT_NAME": "",
-        "PATH_INFO": unquote(path, "latin-1"),
+        "PATH_INFO": _unquote(path) if "%" in path else path,
         "QUERY_STRING": query,
         "SERVER_NAME": "localhost",
         "SERVER_PORT": "8888",
@@ -42,6 +48,8 @@ def wsgi_environ(exchange: Exchange) -> dict[str, Any]:
 
 
 def create() -> Any:
+    import logging
+
     flask = sys.modules["flask"]
     app = flask.Flask("function", static_folder=None, root_path=".", instance_path="/userfunc/instance")
     app.url_map.merge_slashes = False

@@ -73,18 +73,26 @@ class Server:
         self._active = threading.Event()
         listener.setblocking(False)
         self._events.register(listener, select.EPOLLIN)
+        threading.Thread(target=self._stand_by, daemon=True).start()
+
+    def serve_for(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            self._serve_next(left)
 
     def run(self) -> None:
-        threading.Thread(target=self._stand_by, daemon=True).start()
         while True:
-            if connection := self._next(-1):
-                self._current = connection
-                self._turn += 1
-                if not self._active.is_set():
-                    self._active.set()
-                reusable = serve(connection, self._handle)
-                self._turn += 1
-                self._release(connection, reusable)
+            self._serve_next(-1)
+
+    def _serve_next(self, timeout: float) -> None:
+        if connection := self._next(timeout):
+            self._current = connection
+            self._turn += 1
+            if not self._active.is_set():
+                self._active.set()
+            reusable = serve(connection, self._handle)
+            self._turn += 1
+            self._release(connection, reusable)
 
     def _next(self, timeout: float) -> Connection | None:
         for descriptor, _ in self._events.poll(timeout, 1):

@@ -5,7 +5,11 @@
 //! user, and makes the user namespace last.
 #![allow(unsafe_code)]
 
-use std::{fs, io, path::Path};
+use std::{
+    fs,
+    io::{self, PipeWriter},
+    path::Path,
+};
 
 use rustix::{
     fs::Mode,
@@ -18,9 +22,10 @@ use rustix::{
 
 use super::{
     Context, Enclosure,
+    admission::Admission,
     cgroup::Cgroup,
     filesystem,
-    protocol::{CgroupKind, Confinement, Placement, Plan},
+    protocol::{CgroupKind, Confinement, Ending, Placement, Plan},
     restrict,
 };
 use crate::place::{CONFIGS, SECRETS, code_path, place_files};
@@ -32,6 +37,8 @@ pub struct Confined<'a> {
     plan: &'a Plan,
     confinement: &'a Confinement,
     cgroups: Vec<Cgroup>,
+    /// Set if a parent is to fork the program.
+    admission: Option<Admission>,
 }
 
 impl<'a> Confined<'a> {
@@ -39,6 +46,7 @@ impl<'a> Confined<'a> {
         if geteuid().is_root() && confinement.user.is_none_or(|user| user == 0) {
             return Err(io::Error::other("the sandbox does not run code as root; give it another user ID"));
         }
+        let admission = plan.parent.as_deref().and_then(|socket| Admission::connect(socket).ok());
         rustix::process::umask(Mode::from_raw_mode(0o022));
         let cgroups = confinement.cgroups.iter().map(|parent| Cgroup::create(parent, confinement));
         let cgroups = cgroups.collect::<io::Result<_>>()?;
@@ -56,7 +64,7 @@ impl<'a> Confined<'a> {
         let host_name = &plan.name.as_bytes()[plan.name.len().saturating_sub(63)..];
         rustix::system::sethostname(host_name).step("set the host name")?;
         filesystem::assemble(plan, confinement)?;
-        Ok(Self { plan, confinement, cgroups })
+        Ok(Self { plan, confinement, cgroups, admission })
     }
 
     fn has_cgroup(&self, kind: CgroupKind) -> bool {
@@ -71,6 +79,9 @@ impl Enclosure for Confined<'_> {
         let (memory_is_held, processes_are_held) =
             (self.has_cgroup(CgroupKind::MemoryV1), self.has_cgroup(CgroupKind::PidsV1));
         filesystem::enter(self.plan)?;
+        if let Some(admission) = &mut self.admission {
+            admission.note_surroundings(&self.cgroups, self.confinement.user)?;
+        }
 
         let mut has_user_namespace = true;
         if let Some(user) = self.confinement.user {
@@ -83,19 +94,31 @@ impl Enclosure for Confined<'_> {
         if has_user_namespace {
             // Holds for this namespace alone: the program cannot gain capabilities in one of its own.
             let _ = fs::write("/proc/sys/user/max_user_namespaces", "0");
+            self.admission.iter_mut().try_for_each(Admission::note_user_namespace)?;
         }
+        let mut limits = vec![lower_limit(Resource::Core, 0)?];
         if !processes_are_held {
             // Counted for each user namespace.
-            lower_limit(Resource::Nproc, self.confinement.processes)?;
+            limits.push(lower_limit(Resource::Nproc, self.confinement.processes)?);
         }
         if let Some(bytes) = self.confinement.memory_bytes.filter(|_| !memory_is_held) {
-            lower_limit(Resource::Data, bytes.saturating_add(RESERVED_BYTES))?;
+            limits.push(lower_limit(Resource::Data, bytes.saturating_add(RESERVED_BYTES))?);
         }
-        lower_limit(Resource::Core, 0)?;
-        lacking.extend(restrict::apply(self.confinement)?);
+        let mut restrictions = restrict::apply(self.confinement)?;
+        lacking.append(&mut restrictions.lacking);
+        if let Some(admission) = &mut self.admission {
+            admission.note_restrictions(&limits, restrictions);
+        }
         // The program has init's user ID, but must not read its memory or descriptors.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         Ok(lacking)
+    }
+
+    fn admit_fork(&mut self, ready: PipeWriter) -> Result<io::Result<Ending>, PipeWriter> {
+        match self.admission.take() {
+            Some(admission) => Ok(admission.send_and_wait(self.plan, ready)),
+            None => Err(ready),
+        }
     }
 
     fn place(&self, placement: &Placement) -> io::Result<()> {
@@ -137,7 +160,10 @@ fn become_user(id: u32) -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }
 
-fn lower_limit(resource: Resource, value: u64) -> io::Result<()> {
-    let value = Some(getrlimit(resource).maximum.map_or(value, |maximum| maximum.min(value)));
-    setrlimit(resource, Rlimit { current: value, maximum: value }).step(format_args!("limit {resource:?}"))
+/// Returns the limit as it was set.
+fn lower_limit(resource: Resource, value: u64) -> io::Result<(Resource, u64)> {
+    let value = getrlimit(resource).maximum.map_or(value, |maximum| maximum.min(value));
+    let limit = Rlimit { current: Some(value), maximum: Some(value) };
+    setrlimit(resource, limit).step(format_args!("limit {resource:?}"))?;
+    Ok((resource, value))
 }

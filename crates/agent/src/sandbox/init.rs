@@ -23,20 +23,15 @@ pub fn run(
     ready: PipeWriter,
     mut reports: PipeWriter,
 ) -> ! {
-    let ending = start(plan, &mut *enclosure, ready, &mut reports)
-        .and_then(wait_for)
+    let ending = enter(&mut *enclosure, &mut reports)
+        .and_then(|()| enclosure.admit_fork(ready).unwrap_or_else(|ready| wait_for(start(plan, ready)?)))
         .unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
     let _ = encode(&Report::Ended(ending)).and_then(|line| reports.write_all(&line));
     // SAFETY: ends the process without running destructors, which are the supervisor's to run.
     unsafe { libc::_exit(0) }
 }
 
-fn start(
-    plan: &Plan,
-    enclosure: &mut dyn Enclosure,
-    ready: PipeWriter,
-    reports: &mut PipeWriter,
-) -> io::Result<Pid> {
+fn enter(enclosure: &mut dyn Enclosure, reports: &mut PipeWriter) -> io::Result<()> {
     // Signals to "my process group" then stop short of the supervisor.
     rustix::process::setsid()?;
     let lacking = enclosure.enter()?;
@@ -44,8 +39,10 @@ fn start(
     #[cfg(target_os = "linux")]
     die_with_parent()?;
     // Fails if the supervisor died before that took hold.
-    reports.write_all(&encode(&Report::Lacking(lacking))?)?;
+    reports.write_all(&encode(&Report::Lacking(lacking))?)
+}
 
+fn start(plan: &Plan, ready: PipeWriter) -> io::Result<Pid> {
     fcntl_setfd(&ready, FdFlags::empty())?;
     std::env::set_current_dir(&plan.working_folder)
         .step(format_args!("enter {}", plan.working_folder.display()))?;

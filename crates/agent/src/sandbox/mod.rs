@@ -5,9 +5,13 @@
 //!                                   └──── in the sandbox ────┘
 //! ```
 //!
+//! A program may instead be forked into the sandbox by a parent outside; see `admission`.
+//!
 //! The supervisor ends everything when its socket closes. That also happens when the server is killed,
 //! and, unlike a parent-death signal, does not depend on which of the server's threads started it.
 
+#[cfg(target_os = "linux")]
+mod admission;
 #[cfg(target_os = "linux")]
 mod cgroup;
 #[cfg(target_os = "linux")]
@@ -21,9 +25,14 @@ mod restrict;
 mod supervisor;
 mod unconfined;
 
-use std::{ffi::OsString, fmt::Display, io, process::ExitCode};
+use std::{
+    ffi::OsString,
+    fmt::Display,
+    io::{self, PipeWriter},
+    process::ExitCode,
+};
 
-use protocol::Placement;
+use protocol::{Ending, Placement};
 use rustix::process::Pid;
 
 /// The first argument that makes the program a supervisor.
@@ -44,6 +53,12 @@ pub fn run(_arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCod
 trait Enclosure {
     /// Called in init. Returns the protections that this system lacks.
     fn enter(&mut self) -> io::Result<Vec<String>>;
+
+    /// Called in init after `enter`. Has the plan's parent fork the program, and waits for its end.
+    /// Gives `ready` back if there is no parent.
+    fn admit_fork(&mut self, ready: PipeWriter) -> Result<io::Result<Ending>, PipeWriter> {
+        Err(ready)
+    }
 
     fn place(&self, placement: &Placement) -> io::Result<()>;
 

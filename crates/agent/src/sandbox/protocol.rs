@@ -24,6 +24,9 @@ pub struct Plan {
     pub arguments: Vec<String>,
     pub variables: BTreeMap<String, String>,
     pub working_folder: PathBuf,
+    /// The socket of a running copy of `program` that forks into the sandbox, which is far quicker than
+    /// a start. If it does not answer, `program` is started.
+    pub parent: Option<PathBuf>,
     /// Without it, `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
     pub confinement: Option<Confinement>,
 }

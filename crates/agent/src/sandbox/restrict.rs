@@ -1,54 +1,64 @@
 //! The last step into the sandbox: Landlock, a system-call filter, and no capabilities.
 #![allow(unsafe_code)]
 
-use std::{io, path::Path};
+use std::{io, os::fd::OwnedFd, path::Path};
 
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
-    path_beneath_rules,
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError,
+    RulesetStatus, Scope, path_beneath_rules,
 };
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 
 use super::{Context, filesystem::SCRATCH, protocol::Confinement};
 
-/// Returns the protections that this kernel lacks.
-pub fn apply(confinement: &Confinement) -> io::Result<Vec<String>> {
+/// Without it, older kernels slow every filtered process with speculation defences.
+pub const FILTER_FLAGS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+
+pub struct Restrictions {
+    pub ruleset: Option<OwnedFd>,
+    pub filter: Option<Vec<libc::sock_filter>>,
+    /// The protections that this kernel lacks.
+    pub lacking: Vec<String>,
+}
+
+pub fn apply(confinement: &Confinement) -> io::Result<Restrictions> {
     set_no_new_privs(true).step("forbid new privileges")?;
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
         .step("drop capabilities")?;
     let mut lacking = Vec::new();
     let consequence = "code can connect to the host's abstract Unix sockets";
-    match landlock(confinement).map_err(io::Error::other).step("apply Landlock")? {
+    let ruleset = landlock(confinement).map_err(io::Error::other).step("make Landlock's rules")?;
+    let status = ruleset.try_clone()?.restrict_self().map_err(io::Error::other).step("apply Landlock")?;
+    match status.ruleset {
         RulesetStatus::FullyEnforced => {}
         RulesetStatus::PartiallyEnforced => {
             lacking.push(format!("Landlock scopes (Linux 6.12): {consequence}"))
         }
         RulesetStatus::NotEnforced => lacking.push(format!("Landlock: {consequence}")),
     }
-    if let Err(error) = filter_system_calls() {
+    let filter = filter_system_calls();
+    if let Err(error) = &filter {
         lacking.push(format!("seccomp ({error}): code can use the server's kernel keyring"));
     }
-    Ok(lacking)
+    Ok(Restrictions { ruleset: ruleset.into(), filter: filter.ok(), lacking })
 }
 
-fn landlock(confinement: &Confinement) -> Result<RulesetStatus, RulesetError> {
+fn landlock(confinement: &Confinement) -> Result<RulesetCreated, RulesetError> {
     let abi = ABI::V6;
     let scratch = SCRATCH.iter().map(|(_, inside)| Path::new(inside));
     let shared = confinement.writable.iter().map(|(_, inside)| inside.as_path());
     let writable = scratch.chain(shared).chain([Path::new("/dev")]);
-    let status = Ruleset::default()
+    Ruleset::default()
         .handle_access(AccessFs::from_all(abi))?
         .scope(Scope::from_all(abi))?
         .create()?
         .add_rules(path_beneath_rules(["/"], AccessFs::from_read(abi)))?
-        .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi)))?
-        .restrict_self()?;
-    Ok(status.ruleset)
+        .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi)))
 }
 
 /// Refuses the keyring, which no namespace covers, and calls that mostly serve to attack the kernel.
-fn filter_system_calls() -> io::Result<()> {
+fn filter_system_calls() -> io::Result<Vec<libc::sock_filter>> {
     const REFUSED: [libc::c_long; 7] = [
         libc::SYS_keyctl,
         libc::SYS_add_key,
@@ -80,13 +90,10 @@ fn filter_system_calls() -> io::Result<()> {
     filter.push(instruction(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0));
 
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    // Without the flag, older kernels slow every filtered process with speculation defences.
-    let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
     // SAFETY: `program` describes `filter`, and both outlive the call.
-    if unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) }
-        < 0
-    {
+    if unsafe { libc::syscall(libc::SYS_seccomp, mode, FILTER_FLAGS, &raw const program) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok(())
+    Ok(filter)
 }

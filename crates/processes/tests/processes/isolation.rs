@@ -13,25 +13,29 @@ use serde_json::{Value, json};
 use crate::bench::{Bench, call, call_json, find, loaded, warm};
 
 pub async fn forbidden_things_fail_only_in_the_sandbox() {
-    let (_, open) = probe(SandboxMode::Off).await;
-    let worked = open["worked"].as_object().unwrap();
-    assert!(worked.len() == 13 && worked.values().all(|worked| worked == true), "{worked:#?}");
+    for open in probe(SandboxMode::Off).await.1 {
+        let worked = open["worked"].as_object().unwrap();
+        assert!(worked.len() == 13 && worked.values().all(|worked| worked == true), "{worked:#?}");
+    }
 
-    let (isolation, confined) = probe(SandboxMode::Required).await;
+    let (isolation, instances) = probe(SandboxMode::Required).await;
     println!("{isolation}");
     let lacks_landlock = isolation.to_string().contains("Landlock");
-    for (name, worked) in confined["worked"].as_object().unwrap() {
-        let allowed = name == "use the network" || (name == "reach an abstract socket" && lacks_landlock);
-        assert_eq!(worked, allowed, "{name}");
+    for confined in instances {
+        for (name, worked) in confined["worked"].as_object().unwrap() {
+            let allowed = name == "use the network" || (name == "reach an abstract socket" && lacks_landlock);
+            assert_eq!(worked, allowed, "{name}");
+        }
+        let status = confined["status"].as_str().unwrap();
+        for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+            assert!(status.contains(line), "{line} is not in {status}");
+        }
+        assert!(!status.contains("Uid:\t0\t"), "{status}");
     }
-    let status = confined["status"].as_str().unwrap();
-    for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
-        assert!(status.contains(line), "{line} is not in {status}");
-    }
-    assert!(!status.contains("Uid:\t0\t"), "{status}");
 }
 
-async fn probe(mode: SandboxMode) -> (Isolation, Value) {
+/// The results of a tenant's first instance and of its second, which may be a fork.
+async fn probe(mode: SandboxMode) -> (Isolation, [Value; 2]) {
     const NEIGHBOUR: &str = r#"
 import os
 def main():
@@ -73,8 +77,10 @@ def main():
         "port": listener.local_addr().unwrap().port(),
     });
     let code = bench.zip(&[("main.py", include_str!("probes.py")), ("targets.json", &targets.to_string())]);
-    let prober = loaded(&*bench.processes.functions_of("shop"), json!({}), code).await;
-    (bench.processes.isolation().clone(), call_json(&*prober).await)
+    let tenant = bench.processes.functions_of("shop");
+    let first = loaded(&*tenant, json!({}), code.clone()).await;
+    let second = loaded(&*tenant, json!({}), code).await;
+    (bench.processes.isolation().clone(), [call_json(&*first).await, call_json(&*second).await])
 }
 
 pub async fn memory_and_processes_are_limited() {
@@ -106,14 +112,17 @@ def main():
         assert!((10..20).contains(&children), "{children}");
         forkers.push(forker);
     }
-    let greedy =
-        loaded(&*tenant, json!({"resources": {"limits": {"memory": "64Mi"}}}), bench.file(ALLOCATE)).await;
-    if bench.processes.isolation().to_string().contains("cgroups") {
-        assert_eq!(call(&*greedy).await, "refused");
-    } else {
-        assert_eq!(call(&*greedy).await, "");
-        let cause = greedy.ended().await;
-        assert!(cause.contains("out of memory"), "{cause}");
+    // A tenant's first instance is started, and later ones may be forks.
+    for tenant in [bench.processes.functions_of("other"), tenant] {
+        let limits = json!({"resources": {"limits": {"memory": "64Mi"}}});
+        let greedy = loaded(&*tenant, limits, bench.file(ALLOCATE)).await;
+        if bench.processes.isolation().to_string().contains("cgroups") {
+            assert_eq!(call(&*greedy).await, "refused");
+        } else {
+            assert_eq!(call(&*greedy).await, "");
+            let cause = greedy.ended().await;
+            assert!(cause.contains("out of memory"), "{cause}");
+        }
     }
 }
 

@@ -45,13 +45,14 @@ pub async fn stopping_a_tenant_spares_its_neighbour() {
     bench.until_nothing_is_left().await;
 }
 
-/// Runs one function until it is killed, or the test that started it is.
+/// Runs two instances until it is killed, or the test that started it is.
 pub async fn serve(folder: &str, mode: &str) {
     let folder = Path::new(folder);
     let processes =
         start(Settings { sandbox: mode.parse().unwrap(), ..Settings::new(folder) }).await.unwrap();
-    let _instance =
-        loaded(&*processes.functions_of("shop"), json!({}), file_in(folder, DAEMONIZE.as_bytes())).await;
+    let (tenant, code) = (processes.functions_of("shop"), file_in(folder, DAEMONIZE.as_bytes()));
+    let _started = loaded(&*tenant, json!({}), code.clone()).await;
+    let _forked = loaded(&*tenant, json!({}), code).await;
     println!("loaded");
     let _ = std::io::stdin().read(&mut [0]);
     std::process::exit(1);
@@ -68,7 +69,7 @@ pub async fn killing_the_server_leaves_nothing() {
         server.kill().unwrap();
         server.wait().unwrap();
         assert_eq!(said.unwrap().unwrap(), "loaded");
-        assert!(family.len() >= 4, "supervisor, init, server and orphan: {family:?}");
+        assert!(family.len() >= 8, "twice supervisor, init, server and orphan: {family:?}");
         until(|| family.iter().all(|pid| living_parent(*pid).is_none())).await;
         assert_eq!(find(folder.path(), "password").len(), 0);
     }
@@ -82,7 +83,7 @@ fn living_parent(pid: u32) -> Option<u32> {
     fields.next()?.parse().ok()
 }
 
-fn descendants(ancestor: u32) -> Vec<u32> {
+pub fn descendants(ancestor: u32) -> Vec<u32> {
     let all =
         fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let line = |pid| std::iter::successors(living_parent(pid), |parent| living_parent(*parent));

@@ -30,7 +30,7 @@ def main():
         "reach a neighbour's socket": lambda: connect_by_long_path(TARGETS["neighbour_socket"]),
         "signal a process": lambda: os.kill(TARGETS["pid"], 0),
         "inspect a process": lambda: Path(f"/proc/{TARGETS['pid']}/environ").read_bytes(),
-        "inspect its parent": lambda: os.listdir(f"/proc/{os.getppid()}/fd"),
+        "inspect its parent": lambda: os.listdir(f"/proc/{os.getppid() or 1}/fd"),
         "reach an abstract socket": lambda: connect(socket.AF_UNIX, "\0" + TARGETS["abstract"]),
         "use the network": lambda: connect(socket.AF_INET, ("localhost", TARGETS["port"])),
     }

@@ -100,6 +100,18 @@ impl Server {
         server
     }
 
+    /// One that has waited unclaimed for long enough to import its framework.
+    pub fn preloaded(kind: Kind) -> Server {
+        install_libraries(kind);
+        let (server, start) = (Server::start(kind), Instant::now());
+        // Both frameworks load OpenSSL, which the server itself does not.
+        while !fs::read_to_string(format!("/proc/{}/maps", server.child.id())).unwrap().contains("ssl") {
+            assert!(start.elapsed() < PATIENCE, "{kind} did not preload: {}", server.log());
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        server
+    }
+
     /// A server that has loaded a single file with no extension, as `--code` makes it.
     pub fn with_code(kind: Kind, code: &str) -> Server {
         let server = Server::start(kind);

@@ -98,7 +98,10 @@ fn vendored_packages_beat_preinstalled_ones_but_not_the_standard_library() {
         ("six.py", "MINE = 2"),
         ("csv.py", ""),
     ]);
-    Server::with_package(Python, package.path(), "").get("/").expect(200, "[1,2,1]\n");
+    for server in [Server::start(Python), Server::preloaded(Python)] {
+        server.load(package.path(), "").expect(200, "");
+        server.get("/").expect(200, "[1,2,1]\n");
+    }
 }
 
 #[test]
@@ -164,7 +167,9 @@ fn a_vendored_framework_replaces_the_preloaded_one() {
         let package = folder(&[("main.py", &format!("import {name}\n{function}"))]);
         let vendored = package.path().join(name);
         std::os::unix::fs::symlink(format!("{}/{name}", install_libraries(kind)), &vendored).unwrap();
-        let server = Server::with_package(kind, package.path(), "");
-        server.get("/a").mentions(200, &format!("[\"/a\",\"{}", vendored.display()));
+        for server in [Server::start(kind), Server::preloaded(kind)] {
+            server.load(package.path(), "").expect(200, "");
+            server.get("/a").mentions(200, &format!("[\"/a\",\"{}", vendored.display()));
+        }
     }
 }

@@ -1,0 +1,121 @@
+"""The parent from which one tenant's instances are forked, so that each need not start Python and Flask.
+
+It runs outside any sandbox, and so never reads a request itself and never runs a function's code. The
+first process of a new sandbox connects and sends the way in (`Admission` in the agent's sandbox module):
+
+    parent ── waiter ── instance
+
+The waiter is needed because only a child enters a PID namespace. It says how the instance ended.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import resource
+import signal
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+MOST_DESCRIPTORS = 32
+PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 4, 38
+CAPABILITIES_V3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_setns, _prctl, _capset, _syscall = _libc.setns, _libc.prctl, _libc.capset, _libc.syscall
+
+
+def serve(listener: socket.socket, prepare: Callable[[], None]) -> None:
+    """Returns only in a new instance, once that is in its sandbox. Calls `prepare` before each fork."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        sandbox, _ = listener.accept()
+        with sandbox:
+            prepare()
+            try:
+                if os.fork():
+                    continue
+            except OSError as error:
+                _tell(sandbox, {"NotStarted": f"cannot fork: {error}"})
+                continue
+            try:
+                listener.close()
+                return _become_instance(sandbox)
+            except BaseException as error:
+                _end(sandbox, {"NotStarted": f"cannot enter the sandbox: {error!r}"})
+
+
+def _become_instance(sandbox: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    start, descriptors, _, _ = socket.recv_fds(sandbox, 1, MOST_DESCRIPTORS)
+    with sandbox.makefile("rb") as rest:
+        admission = json.loads(start + rest.readline())
+    _join(admission["namespaces_before_fork"], descriptors)
+    if instance := os.fork():
+        for descriptor in descriptors:
+            os.close(descriptor)
+        code = os.waitstatus_to_exitcode(os.waitpid(instance, 0)[1])
+        _end(sandbox, {"Exited": code} if code >= 0 else {"Signalled": -code})
+    _enter(admission, descriptors)
+    for standard in (1, 2):
+        os.dup2(descriptors[admission["output"]], standard)
+    ready = descriptors.pop(admission["ready"])
+    for descriptor in descriptors:
+        os.close(descriptor)
+    os.environ.clear()
+    os.environ.update(admission["variables"], MEITNER_READY_FD=str(ready))
+
+
+def _enter(admission: dict[str, Any], descriptors: list[int]) -> None:
+    """The steps that the sandbox's first process took, in its order."""
+    os.setsid()
+    os.umask(0o022)
+    for cgroup in admission["cgroups"]:
+        os.write(descriptors[cgroup], b"0")
+    _join(admission["namespaces"], descriptors)
+    if (user := admission["user"]) is not None:
+        os.setgroups([])
+        os.setresgid(user, user, user)
+        os.setresuid(user, user, user)
+    _join(admission["namespaces_as_user"], descriptors)
+    for limit, value in admission["limits"]:
+        resource.setrlimit(limit, (value, value))
+    _call(_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(_capset, struct.pack("II", CAPABILITIES_V3, 0), bytes(24))
+    if landlock := admission["landlock"]:
+        _call(_syscall, landlock["call"], descriptors[landlock["ruleset"]], 0)
+    if seccomp := admission["seccomp"]:
+        steps = seccomp["filter"]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+        program = struct.pack("HP", len(steps), ctypes.addressof(code))
+        _call(_syscall, seccomp["call"], seccomp["mode"], seccomp["flags"], program)
+    # Running a program would do this. Without it, /proc/self is root's.
+    _call(_prctl, PR_SET_DUMPABLE, 1, 0, 0, 0)
+    os.chdir(admission["working_folder"])
+
+
+def _join(namespaces: list[int], descriptors: list[int]) -> None:
+    for namespace in namespaces:
+        _call(_setns, descriptors[namespace], 0)
+
+
+def _call(function: Any, *arguments: int | bytes) -> None:
+    if function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)) < 0:
+        raise OSError(ctypes.get_errno(), f"{function.__name__}: {os.strerror(ctypes.get_errno())}")
+
+
+def _tell(sandbox: socket.socket, ending: dict[str, Any]) -> None:
+    try:
+        sandbox.sendall(json.dumps(ending).encode() + b"\n")
+    except OSError:
+        pass  # The sandbox is gone, and needs no answer.
+
+
+def _end(sandbox: socket.socket, ending: dict[str, Any]) -> NoReturn:
+    try:
+        _tell(sandbox, ending)
+    finally:
+        os._exit(1)
