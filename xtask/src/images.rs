@@ -178,7 +178,10 @@ fn layer(name: &str, binaries: &Path) -> Result<Layer> {
         }),
         "meitner" => file(&binaries.join("meitner"), "meitner"),
         "agent" => file(&binaries.join("meitner-agent"), "meitner-agent"),
-        "servers" => file(Path::new("environments"), "app"),
+        "servers" => layers::make(name, None, |root| {
+            copy(root, "environments", "app")?;
+            compile_python(&root.join("app/python"))
+        }),
         "python-libraries" => python_libraries(name, "environments/python/libraries.txt"),
         "fastapi-libraries" => python_libraries(name, "environments/python-fastapi/libraries.txt"),
         "node-libraries" => {

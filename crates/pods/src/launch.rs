@@ -17,6 +17,7 @@ use tokio::{
 
 use crate::{
     api::{EVENT, POD, tolerate},
+    arrivals::Arrival,
     authority::short_digest,
     link::Connection,
     observed::{Pod, UNSCHEDULABLE, deleted},
@@ -79,25 +80,23 @@ impl NewPod {
     /// Returns once the pod's agent answers.
     pub async fn launch(
         site: &Arc<Site>,
-        manifest: Value,
+        mut manifest: Value,
         progress: &Progress,
     ) -> Result<(Self, IpAddr, Connection), Problem> {
         let metadata = &manifest["metadata"];
         let digest =
             short_digest(&format!("{}{}{}", metadata["labels"], metadata["annotations"], manifest["spec"]));
+        let mut arrival = None;
         let pod = match site.pending.take(&digest) {
             Some(pod) => pod,
-            None => Self::create(site, manifest).await?,
-        };
-        let connect = async {
-            let mut view = pod.pods.view();
-            let ip_in = |view: &View<Pod>| view.objects.get(&pod.name)?.ip();
-            let ip = view.wait_for(|view| ip_in(view).is_some()).await.ok().and_then(|view| ip_in(&view));
-            let ip = ip.ok_or_else(gone)?;
-            Ok((ip, site.dialer.dial_starting(agent_address(ip)).await?))
+            None => {
+                arrival = site.arrivals.as_ref().and_then(|arrivals| arrivals.expect(&mut manifest));
+                Self::create(site, manifest).await?
+            }
         };
         let outcome = tokio::select! {
-            connected = connect => connected,
+            connected = pod.dial_by_status() => connected,
+            Some(connected) = pod.dial_on_arrival(arrival) => Ok(connected),
             problem = pod.trouble() => Err(problem),
             problem = pod.narrate(progress) => Err(problem),
         };
@@ -110,6 +109,21 @@ impl NewPod {
                 Err(problem)
             }
         }
+    }
+
+    async fn dial_by_status(&self) -> Result<(IpAddr, Connection), Problem> {
+        let mut view = self.pods.view();
+        let ip_in = |view: &View<Pod>| view.objects.get(&self.name)?.ip();
+        let ip = view.wait_for(|view| ip_in(view).is_some()).await.ok().and_then(|view| ip_in(&view));
+        let ip = ip.ok_or_else(gone)?;
+        Ok((ip, self.site.dialer.dial_starting(agent_address(ip)).await?))
+    }
+
+    async fn dial_on_arrival(&self, arrival: Option<Arrival>) -> Option<(IpAddr, Connection)> {
+        let ip = arrival?.source().await?;
+        // A pod that the watch does not show counts as deleted.
+        self.pods.view().wait_for(|view| view.objects.get(&self.name).is_some()).await.ok()?;
+        Some((ip, self.site.dialer.dial(agent_address(ip)).await.ok()?))
     }
 
     async fn create(site: &Arc<Site>, manifest: Value) -> Result<Self, Problem> {

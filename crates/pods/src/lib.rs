@@ -4,6 +4,7 @@
 //! for its [`Rights`] subscriber. [`Exposure`] is the subscriber that makes Ingresses and HTTPRoutes.
 
 mod api;
+mod arrivals;
 mod authority;
 mod builds;
 mod deployments;
@@ -20,7 +21,7 @@ mod rights;
 mod sidecar_tests;
 mod site;
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 pub use authority::{Authority, Identity};
 pub use exposure::Exposure;
@@ -28,7 +29,7 @@ use meitner_runtime::Problem;
 use meitner_tenancy::Leadership;
 pub use rights::Rights;
 
-use crate::api::Api;
+use crate::{api::Api, arrivals::Arrivals};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -41,6 +42,8 @@ pub struct Settings {
     pub gateway_parent: Option<String>,
     /// Annotations that triggers may put on an Ingress or HTTPRoute, besides the harmless ones built in.
     pub route_annotations: Vec<String>,
+    /// Where new pods can reach this replica, to be used sooner.
+    pub own_address: Option<IpAddr>,
 }
 
 /// Clones are cheap.
@@ -51,6 +54,7 @@ pub struct Cluster {
     leadership: Leadership,
     authority: Arc<Authority>,
     agent_tls: Arc<rustls::ClientConfig>,
+    arrivals: Option<Arc<Arrivals>>,
 }
 
 impl Cluster {
@@ -62,7 +66,14 @@ impl Cluster {
     ) -> Result<Self, Problem> {
         let authority = Arc::new(Authority::load_or_create(client.clone(), &settings.namespace).await?);
         let agent_tls = authority.client_config()?;
-        Ok(Self { client, settings: Arc::new(settings), leadership, authority, agent_tls })
+        let mut arrivals = None;
+        if let Some(ip) = settings.own_address {
+            match Arrivals::listen(ip).await {
+                Ok(listening) => arrivals = Some(Arc::new(listening)),
+                Err(error) => tracing::warn!(%ip, %error, "cannot listen for new pods, so they serve later"),
+            }
+        }
+        Ok(Self { client, settings: Arc::new(settings), leadership, authority, agent_tls, arrivals })
     }
 
     pub fn authority(&self) -> &Authority {

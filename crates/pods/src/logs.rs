@@ -22,13 +22,15 @@ use crate::{
     api::{DEADLINE, POD},
     manifests::WORKLOAD,
     observed::{Meta, Pod},
-    site::Site,
+    site::{Site, View},
 };
 
 const MAX_LINE_BYTES: u64 = 16 << 10;
 const MAX_TAIL: usize = 10_000;
 const MAX_TAIL_BYTES: usize = 8 << 20;
 const MAX_FOLLOWED: usize = 100;
+/// The kubelet looks at its containers once a second.
+const REPORT_DELAY: Duration = Duration::from_secs(5);
 const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
 const KEPT_LINES_PER_POD: usize = 500;
 const KEPT_BYTES_PER_POD: usize = 64 << 10;
@@ -99,8 +101,9 @@ impl Tail {
 
 /// Saves the end of a pod's log, before the pod takes it along.
 pub(crate) async fn keep(site: &Site, function: &str, pod: &Pod) {
-    let tail =
-        timeout(Duration::from_secs(2), read_tail(site, pod, KEPT_LINES_PER_POD, KEPT_BYTES_PER_POD)).await;
+    let patience =
+        Duration::from_secs(2) + if pod.may_run_unreported() { REPORT_DELAY } else { Duration::ZERO };
+    let tail = timeout(patience, read_tail(site, pod, KEPT_LINES_PER_POD, KEPT_BYTES_PER_POD)).await;
     if let Ok(Ok(tail)) = tail
         && !tail.lines.is_empty()
     {
@@ -218,6 +221,14 @@ fn follow_pod(site: &Site, pod: Arc<Pod>, since: Option<Timestamp>) -> BoxStream
 }
 
 async fn read_tail(site: &Site, pod: &Pod, count: usize, max_bytes: usize) -> kube::Result<Tail> {
+    if pod.may_run_unreported() {
+        // The kubelet gives no log of a container that it has not yet reported.
+        let (pods, name) = (site.pods(), pod.metadata.name());
+        let is_reported = |view: &View<Pod>| {
+            view.listed && view.objects.get(name).is_none_or(|pod| !pod.may_run_unreported())
+        };
+        let _ = timeout(REPORT_DELAY, pods.view().wait_for(is_reported).map(drop)).await;
+    }
     let mut lines = open(site, pod, &[("tailLines", &count.to_string())]).await?;
     let mut tail = Tail::default();
     while let Some(line) = lines.next().await {

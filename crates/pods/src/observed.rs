@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use meitner_agent::sidecar::ANNOUNCE_VARIABLE;
 use meitner_resources::ObjectMeta;
 use meitner_runtime::Problem;
 use serde::Deserialize;
@@ -23,9 +24,11 @@ read_only! {
     struct PodSpec { containers: Vec<Container> }
     struct Container {
         name: String,
+        env: Vec<Variable>,
         ports: Vec<Port>,
         readiness_probe: Option<Probe>,
     }
+    struct Variable { name: String }
     struct Port { container_port: u16 }
     struct Probe { tcp_socket: Option<serde::de::IgnoredAny>, initial_delay_seconds: u32 }
     struct ContainerStatus {
@@ -116,6 +119,12 @@ impl Meta for ObjectMeta {
 impl Pod {
     pub fn ip(&self) -> Option<IpAddr> {
         self.status.pod_ip.parse().ok()
+    }
+
+    /// Whether it may be serving although its status has no address yet, because its agent announced itself.
+    pub fn may_run_unreported(&self) -> bool {
+        let announces = |container: &Container| container.env.iter().any(|it| it.name == ANNOUNCE_VARIABLE);
+        self.ip().is_none() && self.trouble().is_none() && self.spec.containers.iter().any(announces)
     }
 
     /// Where the first container takes requests.

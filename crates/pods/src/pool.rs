@@ -196,9 +196,15 @@ impl TenantPods {
     /// The leader removes a pod that is neither warm nor loaded, since nobody else will.
     async fn adopt_or_remove(&self, pod: Pod) -> Result<Option<Found>, Problem> {
         let metadata = &pod.metadata;
-        let may_serve =
-            metadata.label(WORKLOAD) == Mode::Pool.as_str() && pod.ip().is_some() && !pod.is_over();
-        let verdict = if may_serve { self.examine(&pod).await? } else { Verdict::Unfit };
+        let verdict = if metadata.label(WORKLOAD) != Mode::Pool.as_str() || pod.is_over() {
+            Verdict::Unfit
+        } else if pod.ip().is_some() {
+            self.examine(&pod).await?
+        } else if pod.may_run_unreported() {
+            Verdict::Unclear
+        } else {
+            Verdict::Unfit
+        };
         let since = self.doubted.lock().remove(metadata.name()).unwrap_or_else(Instant::now);
         match verdict {
             Verdict::Fit(found) => return Ok(Some(found)),

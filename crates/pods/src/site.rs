@@ -17,6 +17,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::{
     Cluster, Settings,
     api::{AUTOSCALER, Api, ApiError, DEPLOYMENT, POD, REPLICA_SET, SERVICE, tolerate},
+    arrivals::Arrivals,
     authority::agent_name,
     launch::Pending,
     link::Dialer,
@@ -33,6 +34,7 @@ pub(crate) struct Site {
     pub scope: Scope,
     pub api: Api,
     pub dialer: Dialer,
+    pub arrivals: Option<Arc<Arrivals>>,
     pub logs: LogBook,
     /// The pods that a task of this process is starting or building in.
     pub occupied: Mutex<BTreeSet<String>>,
@@ -66,6 +68,7 @@ impl Site {
         Self {
             api: cluster.api(scope.name()),
             dialer: Dialer { config: Arc::clone(&cluster.agent_tls), agent_name: agent_name(scope.uid()) },
+            arrivals: cluster.arrivals.clone(),
             logs: LogBook::default(),
             occupied: Mutex::default(),
             pending: Pending::default(),

@@ -11,7 +11,7 @@ pub mod wire;
 use std::{
     ffi::OsString,
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
@@ -31,6 +31,8 @@ pub const CONTROL_PORT: u16 = 8887;
 pub const CALLBACK_PORT: u16 = 8000;
 pub const RUNTIME_PORT: u16 = 8888;
 pub const READY_PATH: &str = "/ready";
+/// Holds `ADDRESS TOKEN`: once the agent listens, it sends the token there in one UDP datagram.
+pub const ANNOUNCE_VARIABLE: &str = "MEITNER_ANNOUNCE";
 /// Where the tenant's certificate is mounted.
 pub const TLS_FOLDER: &str = "/meitner/tls";
 /// Below the root: a volume of the agent alone, which outlives its container.
@@ -124,11 +126,22 @@ async fn serve_pod(mode: Mode) -> io::Result<()> {
         control: listen(CONTROL_PORT).await?,
         callbacks: listen(CALLBACK_PORT).await?,
     };
+    // If it gets lost, the control plane learns the pod's address from the kubelet.
+    let _ = std::env::var(ANNOUNCE_VARIABLE).map(|wish| announce(&wish));
     tokio::select! {
         () = sidecar.serve() => {}
         _ = terminate.recv() => {}
     }
     Ok(())
+}
+
+/// Does what [`ANNOUNCE_VARIABLE`] asks for.
+pub fn announce(wish: &str) -> io::Result<()> {
+    let (address, token) = wish.split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
+    let address: SocketAddr = address.parse().map_err(io::Error::other)?;
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((any, 0))?.send_to(token.as_bytes(), address).map(drop)
 }
 
 /// Listens on both IP versions, where the pod has both.

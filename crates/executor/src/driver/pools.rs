@@ -23,6 +23,8 @@ use crate::{
 
 /// Starting a replacement takes CPU, so it waits until the cold start is likely over.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
+/// A new pool's first instance starts alone for this long, as a call may be waiting for it.
+const HEAD_START: Duration = Duration::from_secs(2);
 /// A start that takes longer is waiting for something, and gives its turn to the next.
 const LONGEST_TURN: Duration = Duration::from_secs(3);
 const START_TIMEOUT: Duration = Duration::from_secs(900);
@@ -60,6 +62,7 @@ pub struct Pool {
     /// How many warm instances ended young in a row, and the latest cause.
     crashes: (u32, String),
     refill_at: Instant,
+    head_start_until: Instant,
     growth: usize,
     in_demand_until: Option<Instant>,
     last_claim: Instant,
@@ -147,6 +150,7 @@ impl Driver {
                         proven: false,
                         crashes: (0, String::new()),
                         refill_at: now,
+                        head_start_until: now + HEAD_START,
                         growth: 0,
                         in_demand_until: None,
                         last_claim: now,
@@ -181,7 +185,9 @@ impl Driver {
         let resting = quiet_at.is_some_and(|time| time <= now) || pool.template.is_err();
         pool.target = if resting { 0 } else { pool.size().saturating_add(pool.growth) };
         let recheck_at = pool.refused.as_ref().map(|refused| refused.retry_at);
-        for time in [pool.in_demand_until, stable_at, quiet_at, recheck_at].into_iter().flatten() {
+        let alone_until = Some(pool.head_start_until).filter(|time| *time > now && !pool.proven);
+        for time in [pool.in_demand_until, stable_at, quiet_at, recheck_at, alone_until].into_iter().flatten()
+        {
             if time > now {
                 self.alarms.set(topic.clone(), time);
             }
@@ -196,7 +202,7 @@ impl Driver {
         let refill_at =
             pool.failure.iter().map(|failure| failure.retry_at).fold(pool.refill_at, Instant::max);
         // One at a time while starts fail; a huge pool asks for its turns bit by bit.
-        let at_once = if pool.failure.is_some() { 1 } else { MOST_GROWTH };
+        let at_once = if pool.failure.is_some() || alone_until.is_some() { 1 } else { MOST_GROWTH };
         let refills = short.min(at_once.saturating_sub(pool.starting.len()));
         surplus.into_iter().for_each(|warm| self.stop(warm.held));
         if refills > 0 && self.leads && !self.survey.holds_back {

@@ -42,6 +42,7 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
         image_pull_policy: options.image_pull_policy.clone(),
         gateway_parent: options.gateway_parent.clone(),
         route_annotations: options.route_annotations.clone(),
+        own_address: Some(options.advertise).filter(|ip| !ip.is_loopback()),
     };
     let cluster = Cluster::connect(client.clone(), settings, leadership.clone()).await?;
     let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority())?);
