@@ -20,6 +20,14 @@ use crate::{
 };
 
 const ANSWER: &str = "/bench-00000000/bare";
+const PROXY_PORT: u16 = 8081;
+
+struct PodNetwork {
+    /// A process in it.
+    pid: u32,
+    address: SocketAddr,
+    service: SocketAddr,
+}
 
 /// What bare servers are made from. On a cluster it is a copy of a pool pod, so that they have the platform's shape.
 pub struct Mould<'a> {
@@ -87,8 +95,8 @@ impl<'a> Mould<'a> {
         Ok(server)
     }
 
-    /// A process in the network namespace of a new pod, and that pod's address.
-    fn place_on_pod_network(&self) -> Result<Option<(u32, SocketAddr)>> {
+    /// A new pod with a Service before it.
+    fn place_on_pod_network(&self) -> Result<Option<PodNetwork>> {
         if self.pod_spec.is_none() {
             return Ok(None);
         }
@@ -97,7 +105,13 @@ impl<'a> Mould<'a> {
         };
         let pod = self.tenant.site.api.watch(&self.tenant.core("pods"), &name, || (), is_ready)?;
         let pid = procfs::of_pod(&pod)?.pop().context("the bare pod has no process")?;
-        Ok(Some((pid, SocketAddr::new(address.ip(), 8081))))
+        let selector = json!({"proxy": name});
+        let labels = json!({"metadata": {"labels": selector}});
+        self.tenant.site.api.patch(&self.tenant.core(&format!("pods/{name}")), &labels)?;
+        let spec = json!({"selector": selector, "ports": [{"port": 80, "targetPort": PROXY_PORT}]});
+        let service = self.tenant.add_core("Service", &name, "spec", spec)?;
+        let service = parse_url(service["spec"]["clusterIP"].as_str().unwrap_or_default())?;
+        Ok(Some(PodNetwork { pid, address: SocketAddr::new(address.ip(), PROXY_PORT), service }))
     }
 }
 
@@ -117,7 +131,8 @@ pub struct Nginx {
 }
 
 impl Nginx {
-    /// In front of a bare server, adding the headers that the routers add. On a cluster it is on a pod's network, as they are.
+    /// In front of a bare server, adding the headers that the routers add. On a cluster it is
+    /// on a pod's network and behind a Service, as they are.
     pub fn proxy(mould: &Mould<'_>) -> Result<(Self, BareServer)> {
         let backend = mould.start()?;
         backend.load_and_call(&mut Client::default())?;
@@ -149,11 +164,11 @@ impl Nginx {
         Self::start("", &format!("return 200 {ANSWER:?};"), None)
     }
 
-    fn start(upstream: &str, location: &str, pod: Option<(u32, SocketAddr)>) -> Result<Self> {
+    fn start(upstream: &str, location: &str, pod: Option<PodNetwork>) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let program = if Path::new("/usr/sbin/nginx").exists() { "/usr/sbin/nginx" } else { "nginx" };
         let (mut command, address) = match pod {
-            Some((pid, address)) => {
+            Some(PodNetwork { pid, address, .. }) => {
                 let mut command = Command::new("nsenter");
                 command.arg(format!("--net=/proc/{pid}/ns/net")).arg(program);
                 (command, address)
@@ -175,7 +190,7 @@ impl Nginx {
         fs::write(folder.path().join("nginx.conf"), configuration)?;
         command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path());
         let mut process = Process::start(&mut command).context("install nginx (Debian: nginx-light)")?;
-        let call = Call::get(&Address::Tcp(address), ANSWER, ANSWER);
+        let call = Call::get(&Address::Tcp(pod.map_or(address, |pod| pod.service)), ANSWER, ANSWER);
         wait::until("nginx answers", || {
             ensure!(!process.has_ended(), "nginx ended");
             Ok(Client::default().check(&call).is_ok())

@@ -83,8 +83,13 @@ impl Site {
 
     /// Waits until the control plane, and on one machine every instance, has nothing to do.
     pub fn rest(&self) -> Result<()> {
+        self.rest_with(Vec::new())
+    }
+
+    /// The same for `others` too.
+    pub fn rest_with(&self, others: Vec<u32>) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(20);
-        let roots = self.processes()?;
+        let roots = [self.processes()?, others].concat();
         let mut calm_looks = 0;
         while calm_looks < 4 {
             ensure!(Instant::now() < deadline, "the platform does not come to rest");

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::NAMESPACES,
+    procfs,
     site::Site,
     wait,
     wire::{Call, Client},
@@ -104,7 +105,7 @@ impl<'a> Tenant<'a> {
         wait::until("the functions are gone", || Ok(self.site.api.list(&functions)?.is_empty()))?;
         if self.site.is_cluster() {
             self.site.api.delete(&self.core("pods"))?;
-            for plural in ["secrets", "configmaps", "resourcequotas"] {
+            for plural in ["secrets", "configmaps", "resourcequotas", "services"] {
                 self.site.api.delete(&self.core(&format!("{plural}?labelSelector={OURS}")))?;
             }
         }
@@ -203,13 +204,15 @@ impl<'a> Tenant<'a> {
 
     /// Waits until the pool is full again beside `loaded` instances, and the platform rests.
     pub fn settle(&self, loaded: usize) -> Result<()> {
+        let mut pods = Vec::new();
         if self.site.is_cluster() {
             wait::until("the pool is full", || {
-                let pods = self.site.pods(&self.name)?;
+                pods = self.site.pods(&self.name)?;
                 Ok(pods.len() >= self.pool + loaded && pods.iter().all(is_ready))
             })?;
         }
-        self.site.rest()
+        // A pod is ready once its containers run, which may be long before Python has started in it.
+        self.site.rest_with(pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat())
     }
 }
 
