@@ -123,7 +123,7 @@ impl Subscriber for Executor {
     async fn onboard(&self, scope: Scope) -> Result<Onboarded, BoxError> {
         let workloads = self.workloads(&scope);
         workloads.lines.purge(&Gate::Unknown);
-        let mut feeds = Feeds::open(&scope);
+        let mut feeds = Box::new(Feeds::open(&scope));
         let (runtime, updates) = tokio::join!(self.0.runtime.for_tenant(&scope), feeds.first());
         let runtime = runtime?;
         let mut driver = Box::new(Driver::new(

@@ -108,7 +108,8 @@ impl Exposure {
         let mut triggers = feed.next().await;
         let mut backoff = Backoff::default();
         let mut written = loop {
-            match self.list(&format!("{OURS},{TENANT}={}", scope.name())).await {
+            // Requests are boxed, so that an idle tenant's task does not keep room for them.
+            match Box::pin(self.list(&format!("{OURS},{TENANT}={}", scope.name()))).await {
                 Ok(found) => {
                     break found.iter().map(|(kind, it)| (key(*kind, it), (*kind, Value::Null))).collect();
                 }
@@ -122,7 +123,7 @@ impl Exposure {
             }
         };
         loop {
-            let settled = self.reconcile(scope, &triggers, &mut written).await;
+            let settled = Box::pin(self.reconcile(scope, &triggers, &mut written)).await;
             if settled {
                 backoff.reset();
             }

@@ -148,10 +148,12 @@ impl<T: Field> Field for Vec<T> {
     const SHAPE: Shape = Shape::List(&T::SHAPE);
     fn read(value: Value) -> Result<Self, Violation> {
         let Value::Array(items) = value else { return Err(mismatch(Self::SHAPE, &value)) };
-        let present = items.into_iter().enumerate().filter(|(_, item)| !item.is_null());
-        present
-            .map(|(index, item)| T::read(item).map_err(|error| error.under(&format!("[{index}]"))))
-            .collect()
+        // Exactly this much, as every tenant's objects stay in memory.
+        let mut list = Self::with_capacity(items.len());
+        for (index, item) in items.into_iter().enumerate().filter(|(_, item)| !item.is_null()) {
+            list.push(T::read(item).map_err(|error| error.under(&format!("[{index}]")))?);
+        }
+        Ok(list)
     }
     fn write(&self) -> Value {
         self.iter().map(T::write).collect()

@@ -77,6 +77,7 @@ impl<K> Snapshot<K> {
 }
 
 /// Follows one tenant's objects of one kind. It falls silent when its scope ends.
+/// They come without `metadata.managedFields`.
 pub struct Feed<K> {
     cursor: Cursor,
     kind: PhantomData<fn() -> K>,

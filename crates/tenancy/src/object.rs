@@ -1,6 +1,6 @@
 //! What can be read of any object, whatever its kind and however odd its contents.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
@@ -41,10 +41,22 @@ impl RawObject {
         Some(Self { id, json })
     }
 
-    /// All of the metadata but the bulky `managedFields`.
+    /// The object with null for `metadata.managedFields`, which decoded would outweigh all the rest.
+    pub fn lean_json(&self) -> Cow<'_, str> {
+        #[derive(Deserialize)]
+        struct Metadata<'a> {
+            #[serde(borrow, rename = "managedFields")]
+            managed_fields: &'a RawValue,
+        }
+        let json = self.json.get();
+        let Ok(object) = serde_json::from_str::<WithMetadata<Metadata>>(json) else { return json.into() };
+        let bulk = object.metadata.managed_fields.get();
+        let start = bulk.as_ptr().addr() - json.as_ptr().addr();
+        [&json[..start], "null", &json[start + bulk.len()..]].concat().into()
+    }
+
     pub fn metadata(&self) -> Option<ObjectMeta> {
-        let metadata = serde_json::from_str::<WithMetadata<ObjectMeta>>(self.json.get()).ok()?.metadata;
-        Some(ObjectMeta { managed_fields: None, ..metadata })
+        Some(serde_json::from_str::<WithMetadata<ObjectMeta>>(&self.lean_json()).ok()?.metadata)
     }
 
     pub fn stored(&self) -> Arc<Stored> {
@@ -67,5 +79,28 @@ impl RawObject {
 impl Stored {
     pub fn conditions(&self) -> Vec<Value> {
         self.conditions.as_ref().and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_objects_own_managed_fields_are_left_out() {
+        let fields = json!([{"manager": "é", "fieldsV1": {"f:spec": {}}}]);
+        let lean = |object: &Value| {
+            let raw = RawObject::parse(serde_json::value::to_raw_value(object).unwrap()).unwrap();
+            serde_json::from_str::<Value>(&raw.lean_json()).unwrap()
+        };
+        let plain = json!({"data": {"managedFields": fields}, "metadata": {"name": "a"}});
+        assert_eq!(lean(&plain), plain);
+        let mut managed = plain;
+        managed["metadata"]["managedFields"] = fields;
+        let found = lean(&managed);
+        managed["metadata"]["managedFields"] = Value::Null;
+        assert_eq!(found, managed);
     }
 }

@@ -177,7 +177,7 @@ impl Store {
     }
 
     fn entry(&self, object: &RawObject) -> Entry {
-        let decoded = (self.decode)(object.json.get()).map_err(|error| {
+        let decoded = (self.decode)(&object.lean_json()).map_err(|error| {
             // The error may quote the object, so it stays out of the log.
             let (kind, id) = (&self.resource.kind, &object.id);
             tracing::warn!(kind, namespace = id.namespace, name = id.name, "cannot decode an object");

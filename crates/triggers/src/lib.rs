@@ -39,14 +39,15 @@ impl Subscriber for Triggers {
     async fn onboard(&self, scope: Scope) -> Result<TaskTracker, BoxError> {
         // All are asked for first, so that they are listed side by side.
         let feeds = (scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed());
-        let objects = Objects {
+        // Boxed, as each future around it would hold a copy of its size for as long as the tenant lasts.
+        let objects = Box::new(Objects {
             functions: Followed::start(feeds.0).await?,
             routes: Followed::start(feeds.1).await?,
             timers: Followed::start(feeds.2).await?,
             watches: Followed::start(feeds.3).await?,
             canaries: Followed::start(feeds.4).await?,
             queues: Followed::start(feeds.5).await?,
-        };
+        });
         let in_flight = TaskTracker::new();
         let caller = Caller::new(scope.clone(), in_flight.clone());
         scope.spawn(async move {
@@ -102,7 +103,7 @@ enum Stale {
 }
 
 impl Objects {
-    async fn follow(mut self, caller: &Caller) {
+    async fn follow(mut self: Box<Self>, caller: &Caller) {
         let (mut timers, mut watches, mut canaries) = (Workers::new(), Workers::new(), Workers::new());
         let mut stale = Stale::All;
         loop {
@@ -161,10 +162,10 @@ mod tests {
 
     #[test]
     fn the_task_of_an_idle_tenant_is_small() {
-        fn size<F>(_: impl Fn(Objects, &'static Caller) -> F) -> usize {
+        fn size<F>(_: impl Fn(Box<Objects>, &'static Caller) -> F) -> usize {
             size_of::<F>()
         }
         let bytes = size(Objects::follow);
-        assert!(bytes < 4096, "{bytes}");
+        assert!(bytes < 2048, "{bytes}");
     }
 }

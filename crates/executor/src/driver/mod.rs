@@ -127,7 +127,7 @@ impl Driver {
         }
     }
 
-    pub async fn run(mut self: Box<Self>, mut feeds: Feeds, mut errands: mpsc::Receiver<Errand>) {
+    pub async fn run(mut self: Box<Self>, mut feeds: Box<Feeds>, mut errands: mpsc::Receiver<Errand>) {
         let (inbox, leadership) = (Arc::clone(&self.inbox), self.scope.leadership());
         let mut namespace = self.scope.namespace();
         self.workloads.lines.mark_complete();
