@@ -157,8 +157,11 @@ fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Pro
     };
     if !environment.has_builder() {
         let cure = match environment.spec.version {
-            ..=1 => "version 1 cannot have one, so create it again with --version 3 and --builder IMAGE",
-            _ => "add one with `meitner env update --builder IMAGE`, or give the code with --deploy",
+            ..=1 => "version 1 cannot have one, so create it again with --version 3 and --builder IMAGE"
+                .to_owned(),
+            _ => format!(
+                "add one with `meitner env update --name {name} --builder IMAGE`, or give the code with --deploy"
+            ),
         };
         return Err(Problem::new("NoBuilder", format!("Environment {name:?} has no builder; {cure}")));
     }

@@ -206,7 +206,12 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
         hosts.as_deref().map(parse_hosts).transpose()?;
         annotations.insert(HOSTS_ANNOTATION.to_owned(), hosts.into());
     }
-    ensure!(!annotations.is_empty(), "give a limit to change, such as --max-instances 20");
+    let changed = match (annotations.len(), annotations.contains_key(HOSTS_ANNOTATION)) {
+        (0, _) => bail!("give a limit to change, such as --max-instances 20"),
+        (_, false) => "limits",
+        (1, true) => "hosts",
+        (_, true) => "limits and hosts",
+    };
     session
         .api()
         .await?
@@ -221,7 +226,7 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
     while !view(session, name).await?.is_none_or(in_force) {
         ensure!(pace.pause().await, "the limits are stored, but the server has not taken them up");
     }
-    say!("limits of '{name}' changed");
+    say!("{changed} of '{name}' changed");
     Ok(())
 }
 
