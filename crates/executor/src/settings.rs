@@ -18,6 +18,8 @@ pub struct Settings {
     pub queue_timeout: Duration,
     /// How long a replaced instance may go on with its calls, if `functionTimeout` is shorter.
     pub drain_timeout: Duration,
+    /// How long a new pool's first instance starts alone, as a call may be waiting for it.
+    pub pool_head_start: Duration,
     /// How long after its last cold start a pool that grew shrinks back.
     pub pool_shrink_after: Duration,
     /// How often a follower tells the leader what it uses.
@@ -33,6 +35,7 @@ impl Default for Settings {
             queue_length: 4096,
             queue_timeout: Duration::from_secs(60),
             drain_timeout: Duration::from_secs(360),
+            pool_head_start: Duration::from_secs(2),
             pool_shrink_after: Duration::from_secs(60),
             report_interval: Duration::from_secs(2),
         }

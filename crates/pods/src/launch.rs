@@ -122,7 +122,17 @@ impl NewPod {
     async fn dial_on_arrival(&self, arrival: Option<Arrival>) -> Option<(IpAddr, Connection)> {
         let ip = arrival?.source().await?;
         // A pod that the watch does not show counts as deleted.
-        self.pods.view().wait_for(|view| view.objects.get(&self.name).is_some()).await.ok()?;
+        let mut view = self.pods.view();
+        let pod = Arc::clone(
+            view.wait_for(|view| view.objects.get(&self.name).is_some())
+                .await
+                .ok()?
+                .objects
+                .get(&self.name)?,
+        );
+        if pod.has_further_containers() {
+            return None;
+        }
         Some((ip, self.site.dialer.dial(agent_address(ip)).await.ok()?))
     }
 

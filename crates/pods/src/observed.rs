@@ -127,6 +127,11 @@ impl Pod {
         self.ip().is_none() && self.trouble().is_none() && self.spec.containers.iter().any(announces)
     }
 
+    /// Besides the runtime and the agent. A webhook may have added them.
+    pub fn has_further_containers(&self) -> bool {
+        self.spec.containers.len() > 2
+    }
+
     /// Where the first container takes requests.
     pub fn address(&self) -> Option<SocketAddr> {
         Some((self.ip()?, self.spec.containers.first()?.ports.first()?.container_port).into())

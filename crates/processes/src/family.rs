@@ -93,13 +93,16 @@ impl Parent {
     fn start(tenant: &Shared, launch: &Launch) -> Self {
         let folder = Arc::new(Scratch::within(&tenant.machine.run));
         let arguments = launch.args.iter().map(|argument| argument.to_string_lossy().into_owned());
+        // Without a home, Python would look the server's user up, and forks would inherit what that read.
+        let own = [(SOCKET_VARIABLE, SOCKET), ("HOME", "/nonexistent")]
+            .map(|(name, value)| (name.into(), value.into()));
         let plan = Plan {
             name: "python-parent".to_owned(),
             namespace: tenant.namespace.clone(),
             folder: folder.path.clone(),
             program: launch.program.clone(),
             arguments: arguments.chain([PARENT_FLAG.to_owned()]).collect(),
-            variables: launch.env.iter().cloned().chain([(SOCKET_VARIABLE.into(), SOCKET.into())]).collect(),
+            variables: launch.env.iter().cloned().chain(own).collect(),
             working_folder: folder.path.clone(),
             ..Plan::default()
         };

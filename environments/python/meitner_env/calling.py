@@ -33,6 +33,11 @@ def _prefer_vendored_flask(path: str) -> None:
             del sys.modules[name]
 
 
+def _is_imported(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
 class _Call(threading.local):
     """A thread's exchange while it runs users' code outside Flask, and the context that it got late."""
 
@@ -135,8 +140,11 @@ class Environment:
         if self._call.exchange and (
             self._app or (not level and name.partition(".")[0] in ("flask", "werkzeug"))
         ):
-            flask = sys.modules.get("flask")
-            if flask and not getattr(flask.__spec__, "_initializing", False):
+            if "flask" not in sys.modules and _is_imported("werkzeug"):
+                # Only Flask knows what to do with its responses and exceptions.
+                with contextlib.suppress(ImportError):
+                    importlib.import_module("flask")
+            if _is_imported("flask"):
                 self._enter_flask()
         return module
 

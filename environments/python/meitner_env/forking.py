@@ -10,6 +10,7 @@ The waiter is needed because only a child enters a PID namespace. It says how th
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
@@ -17,6 +18,7 @@ import resource
 import signal
 import socket
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -62,9 +64,10 @@ def _become_instance(sandbox: socket.socket) -> None:
     _enter(admission, descriptors)
     for standard in (1, 2):
         os.dup2(descriptors[admission["output"]], standard)
-    ready = descriptors.pop(admission["ready"])
-    for descriptor in descriptors:
-        os.close(descriptor)
+    ready = descriptors[admission["ready"]]
+    _close_all_but({0, 1, 2, ready, sandbox.fileno()})
+    if platform := sys.modules.get("platform"):
+        vars(platform)["_uname_cache"] = None  # It holds the host's name.
     os.environ.clear()
     os.environ.update(admission["variables"], MEITNER_READY_FD=str(ready))
 
@@ -97,6 +100,13 @@ def _enter(admission: dict[str, Any], descriptors: list[int]) -> None:
     os.chdir(admission["working_folder"])
 
 
+def _close_all_but(kept: set[int]) -> None:
+    """Also what a library has opened in the parent, which only running a program would close."""
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept:
+        with contextlib.suppress(OSError):  # The listing's own is closed already.
+            os.close(descriptor)
+
+
 def _join(namespaces: list[int], descriptors: list[int]) -> None:
     for namespace in namespaces:
         _call(_setns, descriptors[namespace], 0)
@@ -108,10 +118,8 @@ def _call(function: Any, *arguments: int | bytes) -> None:
 
 
 def _tell(sandbox: socket.socket, ending: dict[str, Any]) -> None:
-    try:
+    with contextlib.suppress(OSError):  # The sandbox is gone, and needs no answer.
         sandbox.sendall(json.dumps(ending).encode() + b"\n")
-    except OSError:
-        pass  # The sandbox is gone, and needs no answer.
 
 
 def _end(sandbox: socket.socket, ending: dict[str, Any]) -> NoReturn:

@@ -23,8 +23,6 @@ use crate::{
 
 /// Starting a replacement takes CPU, so it waits until the cold start is likely over.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
-/// A new pool's first instance starts alone for this long, as a call may be waiting for it.
-const HEAD_START: Duration = Duration::from_secs(2);
 /// A start that takes longer is waiting for something, and gives its turn to the next.
 const LONGEST_TURN: Duration = Duration::from_secs(3);
 const START_TIMEOUT: Duration = Duration::from_secs(900);
@@ -83,6 +81,11 @@ impl Pool {
     pub fn starting_free_for(&self, function: &Name) -> usize {
         let others = self.claimants.iter().filter(|(name, _)| name != function).map(|(_, count)| count);
         self.starting.len().saturating_sub(others.sum())
+    }
+
+    /// Set while its first instance has a head start.
+    fn alone_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.head_start_until).filter(|time| *time > now && !self.proven)
     }
 
     pub fn problem(&self) -> Option<Problem> {
@@ -150,7 +153,7 @@ impl Driver {
                         proven: false,
                         crashes: (0, String::new()),
                         refill_at: now,
-                        head_start_until: now + HEAD_START,
+                        head_start_until: now + self.common.settings.pool_head_start,
                         growth: 0,
                         in_demand_until: None,
                         last_claim: now,
@@ -185,7 +188,7 @@ impl Driver {
         let resting = quiet_at.is_some_and(|time| time <= now) || pool.template.is_err();
         pool.target = if resting { 0 } else { pool.size().saturating_add(pool.growth) };
         let recheck_at = pool.refused.as_ref().map(|refused| refused.retry_at);
-        let alone_until = Some(pool.head_start_until).filter(|time| *time > now && !pool.proven);
+        let alone_until = pool.alone_until(now);
         for time in [pool.in_demand_until, stable_at, quiet_at, recheck_at, alone_until].into_iter().flatten()
         {
             if time > now {
@@ -240,7 +243,8 @@ impl Driver {
             pool.claimants.insert(place, (tracked.name(), count));
         }
         // Each call that finds a pool in use empty makes it one larger.
-        if before == 0 && count > 0 && pool.target > 0 && pool.starting.len() <= pool.awaited() {
+        let is_in_use = pool.target > 0 && pool.alone_until(Instant::now()).is_none();
+        if before == 0 && count > 0 && is_in_use && pool.starting.len() <= pool.awaited() {
             pool.growth = (pool.growth + 1).min(pool.size().saturating_mul(2)).min(MOST_GROWTH);
         }
         if before != count {

@@ -146,6 +146,25 @@ async fn a_pool_grows_when_found_empty_and_shrinks_back() {
 }
 
 #[tokio::test]
+async fn a_new_pool_starts_one_instance_alone_but_not_for_ever() {
+    for (pool_head_start, starts) in [(Duration::from_secs(3600), 1), (Duration::from_millis(50), 3)] {
+        let world = World::new(3).await;
+        world.function("f", "one", json!({})).await;
+        world.machine.has_image.send_replace(false);
+        let replica = world.replica(true, None, Settings { pool_head_start, ..Settings::default() }).await;
+        let starting = || world.machine.has_image.receiver_count();
+        until("the starts are under way", async || starting() >= starts).await;
+        tokio::join!(replica.call("f"), async {
+            replica.until_waiting("f", 1).await;
+            assert!(starts > 1 || starting() == 1);
+            world.machine.has_image.send_replace(true);
+        });
+        assert_eq!(replica.workloads().pools().await[0].target, 3);
+        until("the pool is full", async || world.machine.warm().len() >= 3).await;
+    }
+}
+
+#[tokio::test]
 async fn a_quiet_tenant_may_let_its_pool_go() {
     let world = World::new(2).await;
     world.function("f", "one", json!({})).await;

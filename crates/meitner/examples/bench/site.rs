@@ -83,19 +83,21 @@ impl Site {
 
     /// Waits until the control plane, and on one machine every instance, has nothing to do.
     pub fn rest(&self) -> Result<()> {
-        self.rest_with(Vec::new())
+        self.rest_with(Vec::new(), Duration::from_millis(if self.is_cluster() { 200 } else { 40 }))
     }
 
-    /// The same for `others` too.
-    pub fn rest_with(&self, others: Vec<u32>) -> Result<()> {
+    /// The same for `others` too, and for this long.
+    pub fn rest_with(&self, others: Vec<u32>, calm: Duration) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(20);
         let roots = [self.processes()?, others].concat();
-        let mut calm_looks = 0;
-        while calm_looks < 4 {
+        let mut last_busy = Instant::now();
+        while last_busy.elapsed() < calm {
             ensure!(Instant::now() < deadline, "the platform does not come to rest");
             sleep(Duration::from_millis(if self.is_cluster() { 50 } else { 10 }));
             let pids = if self.is_cluster() { roots.clone() } else { self.family()? };
-            calm_looks = if pids.into_iter().any(procfs::is_busy) { 0 } else { calm_looks + 1 };
+            if pids.into_iter().any(procfs::is_busy) {
+                last_busy = Instant::now();
+            }
         }
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! A namespace with a Python environment and functions, made of resources that both platforms take.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
@@ -19,6 +21,8 @@ const OURS: &str = "bench";
 const KINDS: [&str; 4] = ["HTTPTrigger", "Function", "Package", "Environment"];
 /// A quota holds either platform to this, as a small node does not survive many more.
 const MAX_PODS: usize = 24;
+/// Longer than an instance idles before it loads Flask, and than a pool waits before it refills.
+const POOL_CALM: Duration = Duration::from_millis(350);
 
 pub struct Tenant<'a> {
     pub site: &'a Site,
@@ -212,7 +216,8 @@ impl<'a> Tenant<'a> {
             })?;
         }
         // A pod is ready once its containers run, which may be long before Python has started in it.
-        self.site.rest_with(pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat())
+        let processes = pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat();
+        self.site.rest_with(processes, POOL_CALM)
     }
 }
 

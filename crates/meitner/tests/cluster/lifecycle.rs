@@ -39,6 +39,25 @@ pub async fn all_executors_go_and_come_back(platform: &Platform) {
     eventually("the Ingress to go", async || check(footprint(&shop).await, has_no_ingress)).await;
 }
 
+/// Whether the agent or the kubelet is first is a matter of chance, so it takes as many pods as it needs.
+pub async fn a_pod_serves_before_the_kubelet_reports_it(platform: &Platform) {
+    const CODE: &str =
+        "import os\ndef main():\n  print('log of', os.uname().nodename)\n  return os.uname().nodename\n";
+    let shop = platform.tenant("early").await;
+    shop.environment("python", 0).await;
+    shop.function("once", "python", CODE, "--onceonly").await;
+    let pod = eventually("a pod to answer before it has an address", async || {
+        let name = shop.call("/once").await.ok();
+        let pod = platform.api.find(&shop.path(&format!("pods/{name}"))).await;
+        check(pod, |pod| pod.as_ref().is_some_and(|pod| pod["status"]["podIP"].is_null())).map(|_| name)
+    })
+    .await;
+    eventually("its log to be kept", async || {
+        check(shop.cli("fn logs --name once").await.ok(), |log| log.contains(&format!("log of {pod}")))
+    })
+    .await;
+}
+
 async fn create_container_function(tenant: &Tenant<'_>) {
     let line = format!(
         "fn run-container -n {} --name image --image {PYTHON} --port 8000 --command python3 --args",

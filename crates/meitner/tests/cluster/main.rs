@@ -20,6 +20,7 @@ use meitner_testkit::setup;
 async fn the_chart_serves_tenants() {
     let platform = &setup!().join_cluster().await;
     chart::upgrade(platform, "watchScope=cluster").await;
+    step("early pod", lifecycle::a_pod_serves_before_the_kubelet_reports_it(platform)).await;
     join!(
         step("lifecycle, cluster scope", lifecycle::all_executors_go_and_come_back(platform)),
         step("one namespace's user", access::rights_in_one_namespace_suffice_there_alone(platform)),

@@ -13,7 +13,7 @@ use crate::{
 
 /// All that a process can see of how it is confined.
 const SURROUNDINGS: &str = r#"
-import os, random, signal, sys
+import os, platform, random, sys
 from pathlib import Path
 
 def writable(path):
@@ -42,6 +42,7 @@ def main():
             "cgroups": cgroups.count(os.uname().nodename.rpartition("-")[2]),
             "landlock": writable("/proc/self/comm"),
             "root": sorted(os.listdir("/")),
+            "knows its name": platform.node() == os.uname().nodename,
             "folder": os.getcwd(),
             "arguments": sys.argv,
             "secret": [file.read_text() for file in Path("/secrets").glob("*/db/password")],

@@ -105,6 +105,20 @@ fn vendored_packages_beat_preinstalled_ones_but_not_the_standard_library() {
 }
 
 #[test]
+fn werkzeug_alone_works_whether_or_not_flask_was_loaded_ahead() {
+    install_libraries(Python);
+    for code in [
+        "from werkzeug.exceptions import abort\ndef main(): abort(418)",
+        "def main():\n  import werkzeug\n  return werkzeug.Response('tea', 418)",
+    ] {
+        for server in [Server::start(Python), Server::preloaded(Python)] {
+            server.load_code(code).expect(200, "");
+            server.get("/").mentions(418, "tea");
+        }
+    }
+}
+
+#[test]
 fn a_stream_is_flushed_piece_by_piece() {
     let code = "import threading
 go = threading.Event()
