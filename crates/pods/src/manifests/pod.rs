@@ -106,7 +106,7 @@ pub(crate) fn runtime_spec(
     let volumes = json!([
         {"name": "userfunc", "emptyDir": {}},
         {"name": "secrets", "emptyDir": {"medium": "Memory"}},
-        {"name": "configmaps", "emptyDir": {}},
+        {"name": "configmaps", "emptyDir": {"medium": "Memory"}},
         {"name": "podinfo", "downwardAPI": {"items": [field("name"), field("namespace")]}},
     ]);
     let mut spec = agent_spec(context, environment, mode, main, volumes);
