@@ -42,7 +42,7 @@ pub struct BareServer {
     pub address: Address,
     code: String,
     pod: Option<String>,
-    _process: Option<Process>,
+    process: Option<Process>,
 }
 
 impl<'a> Mould<'a> {
@@ -78,7 +78,7 @@ impl<'a> Mould<'a> {
                 let address =
                     parse_url(&format!("{}:8888", pod["status"]["podIP"].as_str().unwrap_or_default()))?;
                 let code = "/bare/code.py".to_owned();
-                BareServer { address: Address::Tcp(address), code, pod: Some(name), _process: None }
+                BareServer { address: Address::Tcp(address), code, pod: Some(name), process: None }
             }
             None => {
                 let socket = self.folder.path().join(name);
@@ -88,7 +88,7 @@ impl<'a> Mould<'a> {
                 python.arg("-us").arg(script).env_clear().env("MEITNER_SOCKET", &socket);
                 let code = self.folder.path().join("code.py").display().to_string();
                 let process = Process::start(python.stdout(Stdio::null()))?;
-                BareServer { address: Address::Unix(socket), code, pod: None, _process: Some(process) }
+                BareServer { address: Address::Unix(socket), code, pod: None, process: Some(process) }
             }
         };
         wait::closely("a bare server listens", || Ok(Client::to(&server.address).is_ok()))?;
@@ -116,6 +116,11 @@ impl<'a> Mould<'a> {
 }
 
 impl BareServer {
+    /// `None` for a pod.
+    pub fn process_id(&self) -> Option<u32> {
+        self.process.as_ref().map(Process::id)
+    }
+
     pub fn load_and_call(&self, client: &mut Client) -> Result<()> {
         let request = json!({"filepath": self.code, "functionName": ""}).to_string();
         let status = client.status(&Call::new(&self.address, "POST", "/v2/specialize", &request, ""))?;

@@ -94,7 +94,7 @@ impl Site {
         while last_busy.elapsed() < calm {
             ensure!(Instant::now() < deadline, "the platform does not come to rest");
             sleep(Duration::from_millis(if self.is_cluster() { 50 } else { 10 }));
-            let pids = if self.is_cluster() { roots.clone() } else { self.family()? };
+            let pids = if self.is_cluster() { roots.clone() } else { procfs::family(roots.clone())? };
             if pids.into_iter().any(procfs::is_busy) {
                 last_busy = Instant::now();
             }

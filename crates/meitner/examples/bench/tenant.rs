@@ -208,6 +208,11 @@ impl<'a> Tenant<'a> {
 
     /// Waits until the pool is full again beside `loaded` instances, and the platform rests.
     pub fn settle(&self, loaded: usize) -> Result<()> {
+        self.settle_with(loaded, None)
+    }
+
+    /// The same for a process that is not the platform's.
+    pub fn settle_with(&self, loaded: usize, other: Option<u32>) -> Result<()> {
         let mut pods = Vec::new();
         if self.site.is_cluster() {
             wait::until("the pool is full", || {
@@ -216,7 +221,8 @@ impl<'a> Tenant<'a> {
             })?;
         }
         // A pod is ready once its containers run, which may be long before Python has started in it.
-        let processes = pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat();
+        let mut processes = pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat();
+        processes.extend(other);
         self.site.rest_with(processes, POOL_CALM)
     }
 }

@@ -125,7 +125,7 @@ pub fn bare(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
 
             // This one has waited, as one in a pool has.
             let server = mould.start()?;
-            tenant.settle(0)?;
+            tenant.settle_with(0, server.process_id())?;
             let mut client = Client::to(&server.address)?;
             let start = Instant::now();
             loads.add(server.load_and_call(&mut client), start);
