@@ -19,18 +19,23 @@ use crate::wire::{Call, Client};
 pub struct Tally {
     pub times: Vec<Duration>,
     pub failures: BTreeMap<String, u64>,
+    pub times_to_fail: Vec<Duration>,
 }
 
 impl Tally {
     pub fn add(&mut self, outcome: Result<()>, since: Instant) {
         match outcome {
             Ok(()) => self.times.push(since.elapsed()),
-            Err(error) => *self.failures.entry(error.to_string()).or_default() += 1,
+            Err(error) => {
+                *self.failures.entry(error.to_string()).or_default() += 1;
+                self.times_to_fail.push(since.elapsed());
+            }
         }
     }
 
     pub fn merge(&mut self, other: Tally) {
         self.times.extend(other.times);
+        self.times_to_fail.extend(other.times_to_fail);
         for (cause, count) in other.failures {
             *self.failures.entry(cause).or_default() += count;
         }

@@ -86,8 +86,12 @@ pub fn overload(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
         let length = Duration::from_secs(bench.options.overload_seconds.unwrap_or(bench.size(2, 30, 10)));
         let (tally, took) = load::flat_out(&function.call, bench.size(50, 500, 500), 2_000_000, length)?;
         let (right, failed) = (tally.times.len() as f64, tally.failed() as f64);
-        record.set("overload-rate", right / took.as_secs_f64());
+        // Waiting out a few calls that hang must not lower the rate.
+        record.set("overload-rate", right / took.min(length).as_secs_f64());
         record.set("overload-errors", 100.0 * failed / (right + failed));
-        record.time("overload-p99", &tally, 99)
+        record.count(&tally);
+        // A caller who waits and then gets an error has waited too.
+        record.set("overload-p99", load::percentile(&[tally.times, tally.times_to_fail].concat(), 99)?);
+        Ok(())
     })
 }
