@@ -30,8 +30,6 @@ const START_TIMEOUT: Duration = Duration::from_secs(900);
 const STABLE: Duration = Duration::from_secs(10);
 const CRASH_LOOP: u32 = 3;
 const MOST_GROWTH: usize = 16;
-/// Instances that came too late for their callers stay for the next ones, up to this many.
-const LATECOMERS: usize = 2;
 
 pub struct Warm {
     pub held: Held,
@@ -62,6 +60,9 @@ pub struct Pool {
     refill_at: Instant,
     head_start_until: Instant,
     growth: usize,
+    /// So many instances that come too late for their callers stay for the next ones. Demand wavers
+    /// faster than pods start, and ending a start only to begin it again takes CPU from the calls.
+    most_awaited: usize,
     in_demand_until: Option<Instant>,
     last_claim: Instant,
     pub target: usize,
@@ -134,7 +135,7 @@ impl Driver {
             let pool = match earlier.take_if(|pool| key(&pool.template) == key(&template)) {
                 Some(mut pool) => {
                     if entry.as_ref().is_ok_and(|environment| environment.pool_size() != pool.size()) {
-                        (pool.growth, pool.in_demand_until) = (0, None);
+                        (pool.growth, pool.most_awaited, pool.in_demand_until) = (0, 0, None);
                     }
                     (pool.entry, pool.template, pool.refused) = (entry, template, refused);
                     pool.reported.clear();
@@ -155,6 +156,7 @@ impl Driver {
                         refill_at: now,
                         head_start_until: now + self.common.settings.pool_head_start,
                         growth: 0,
+                        most_awaited: 0,
                         in_demand_until: None,
                         last_claim: now,
                         target: 0,
@@ -177,7 +179,7 @@ impl Driver {
         let Some(pool) = self.pools.get_mut(name) else { return };
         let topic = Topic::Pool(Arc::clone(name));
         if pool.in_demand_until.take_if(|until| *until <= now).is_some() {
-            pool.growth = 0;
+            (pool.growth, pool.most_awaited) = (0, 0);
         }
         let stable_at =
             pool.warm.iter().map(|warm| warm.held.since + STABLE).max().filter(|_| pool.crashes.0 > 0);
@@ -197,8 +199,8 @@ impl Driver {
         }
 
         let wanted = pool.target.saturating_add(pool.awaited());
-        let most =
-            wanted.saturating_add(if pool.in_demand_until.is_some() && !resting { LATECOMERS } else { 0 });
+        let keeps_latecomers = pool.in_demand_until.is_some() && !resting;
+        let most = wanted.saturating_add(if keeps_latecomers { pool.most_awaited } else { 0 });
         pool.starting.truncate(most.saturating_sub(pool.warm.len()).max(pool.awaited()));
         let surplus: Vec<_> = pool.warm.drain(most.min(pool.warm.len())..).collect();
         let short = wanted.saturating_sub(pool.warm.len() + pool.starting.len());
@@ -242,6 +244,7 @@ impl Driver {
             let place = place.filter(|_| !served).unwrap_or(pool.claimants.len());
             pool.claimants.insert(place, (tracked.name(), count));
         }
+        pool.most_awaited = pool.most_awaited.max(pool.awaited());
         // Each call that finds a pool in use empty makes it one larger.
         let is_in_use = pool.target > 0 && pool.alone_until(Instant::now()).is_none();
         if before == 0 && count > 0 && is_in_use && pool.starting.len() <= pool.awaited() {

@@ -146,6 +146,26 @@ async fn a_pool_grows_when_found_empty_and_shrinks_back() {
 }
 
 #[tokio::test]
+async fn starts_under_way_outlast_a_dip_in_demand() {
+    let world = World::new(0).await;
+    world.function("f", "one", json!({"onceOnly": true})).await;
+    world.machine.has_image.send_replace(false);
+    let pool_shrink_after = Duration::from_secs(3600);
+    let settings = Settings { pool_shrink_after, concurrent_starts: 16, ..Settings::default() };
+    let replica = world.replica(true, None, settings).await;
+    tokio::select! {
+        _ = join_all((0..6).map(|_| replica.call("f"))) => panic!("no instance can have started"),
+        () = until("six start", async || world.machine.has_image.receiver_count() == 6) => {}
+    }
+    replica.until_waiting("f", 0).await;
+    assert_eq!(replica.workloads().pools().await[0].starting, 6);
+    world.machine.has_image.send_replace(true);
+    until("all are warm", async || replica.workloads().pools().await[0].warm.len() == 6).await;
+    world.patch("Environment", "env", json!({"spec": {"poolsize": 1}})).await;
+    until("the pool has its new size", async || world.machine.alive().len() == 1).await;
+}
+
+#[tokio::test]
 async fn a_new_pool_starts_one_instance_alone_but_not_for_ever() {
     for (pool_head_start, starts) in [(Duration::from_secs(3600), 1), (Duration::from_millis(50), 3)] {
         let world = World::new(3).await;
