@@ -244,7 +244,7 @@ impl Driver {
             let place = place.filter(|_| !served).unwrap_or(pool.claimants.len());
             pool.claimants.insert(place, (tracked.name(), count));
         }
-        pool.most_awaited = pool.most_awaited.max(pool.awaited());
+        pool.most_awaited = pool.most_awaited.max(pool.awaited()).min(MOST_GROWTH);
         // Each call that finds a pool in use empty makes it one larger.
         let is_in_use = pool.target > 0 && pool.alone_until(Instant::now()).is_none();
         if before == 0 && count > 0 && is_in_use && pool.starting.len() <= pool.awaited() {

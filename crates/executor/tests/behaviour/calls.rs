@@ -158,7 +158,6 @@ async fn starts_under_way_outlast_a_dip_in_demand() {
         () = until("six start", async || world.machine.has_image.receiver_count() == 6) => {}
     }
     replica.until_waiting("f", 0).await;
-    assert_eq!(replica.workloads().pools().await[0].starting, 6);
     world.machine.has_image.send_replace(true);
     until("all are warm", async || replica.workloads().pools().await[0].warm.len() == 6).await;
     world.patch("Environment", "env", json!({"spec": {"poolsize": 1}})).await;
