@@ -148,6 +148,7 @@ pub async fn api_outage(platform: &Platform) -> String {
         until_routed(tenant, &both, path, is_routed).await;
     }
     let applied = back.elapsed();
+    until_nodes_take_pods(platform).await;
     both[1].router.get(&joining.host(), "/hello").await.ok();
     leaving.until_nothing_runs().await;
 
@@ -158,6 +159,19 @@ pub async fn api_outage(platform: &Platform) -> String {
         assert_eq!(both[0].router.get(&tenant.host(), "/hello").await.ok(), pod);
     }
     format!("0 of {calls} calls failed; a cold start on each replica; 4 changes applied within {applied:.1?}")
+}
+
+/// After an outage, Kubernetes takes the nodes for lost until they next report, which can take a minute.
+async fn until_nodes_take_pods(platform: &Platform) {
+    let takes_pods = |node: &Value| {
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        node["spec"]["taints"].is_null()
+            && conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
+    };
+    eventually("the nodes to be ready", async || {
+        check(platform.api.list("/api/v1/nodes").await, |nodes| nodes.iter().all(takes_pods))
+    })
+    .await;
 }
 
 /// The pod that answers now, if it is not among `spent`, which it joins.
