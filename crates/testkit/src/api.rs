@@ -10,6 +10,12 @@ use crate::{Answer, patience};
 
 pub(crate) const CONTROL: &str = "/api/v1/namespaces/meitner/services/https:meitner:control/proxy/v1";
 
+/// Whether an object of any kind has the condition `Ready`.
+pub fn is_ready(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
 /// The path of `functions`, `secrets/token` or the like in a namespace.
 pub fn path(namespace: &str, resource: &str) -> String {
     let group = match resource.split(['/', '?']).next().unwrap_or_default() {

@@ -23,7 +23,7 @@ mod setup;
 mod tenant;
 mod wait;
 
-pub use api::{Api, path};
+pub use api::{Api, is_ready, path};
 pub use calls::{Answer, Router};
 pub use command::Output;
 pub use latch::Latch;

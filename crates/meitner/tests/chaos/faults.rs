@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::{future::join_all, join};
-use meitner_testkit::{Load, Platform, Tenant, check, eventually};
+use meitner_testkit::{Load, Platform, Tenant, check, eventually, is_ready};
 use serde_json::{Value, json};
 use tokio::time::{sleep, sleep_until};
 
@@ -163,11 +163,7 @@ pub async fn api_outage(platform: &Platform) -> String {
 
 /// After an outage, Kubernetes takes the nodes for lost until they next report, which can take a minute.
 async fn until_nodes_take_pods(platform: &Platform) {
-    let takes_pods = |node: &Value| {
-        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-        node["spec"]["taints"].is_null()
-            && conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
-    };
+    let takes_pods = |node: &Value| is_ready(node) && node["spec"]["taints"].is_null();
     eventually("the nodes to be ready", async || {
         check(platform.api.list("/api/v1/nodes").await, |nodes| nodes.iter().all(takes_pods))
     })

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::future::join_all;
-use meitner_testkit::{Answer, Load, Platform, Router, Tenant, check, eventually};
+use meitner_testkit::{Answer, Load, Platform, Router, Tenant, check, eventually, is_ready};
 use serde_json::json;
 
 use crate::replicas::Replica;
@@ -32,10 +32,7 @@ pub async fn open<'a>(
     until_routed(&tenant, replicas, "/hello", true).await;
     // A pod is ready before its runtime listens, and a call that came too early would make the pool grow.
     eventually("the Environment to be ready", async || {
-        let environment = tenant.get("environments/python").await;
-        let mut conditions = environment["status"]["conditions"].as_array().into_iter().flatten();
-        check(conditions.find(|it| it["type"] == "Ready"), |it| it.is_some_and(|it| it["status"] == "True"))
-            .map(drop)
+        check(tenant.get("environments/python").await, is_ready)
     })
     .await;
     until_pool_is_full(&tenant, pool_size).await;
@@ -52,8 +49,7 @@ pub async fn until_pool_is_full(tenant: &Tenant<'_>, size: u32) {
     let unclaimed = tenant.path("pods?labelSelector=managed%3Dtrue");
     eventually("the pool to fill", async || {
         let pods = tenant.platform.api.list(&unclaimed).await;
-        let conditions = pods.iter().filter_map(|pod| pod["status"]["conditions"].as_array()).flatten();
-        let ready = conditions.filter(|it| it["type"] == "Ready" && it["status"] == "True").count();
+        let ready = pods.into_iter().filter(is_ready).count();
         check(ready, |ready| *ready >= size as usize)
     })
     .await;

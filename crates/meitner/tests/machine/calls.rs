@@ -1,7 +1,7 @@
 //! Calls that the shared scenarios leave out.
 
 use futures::future::join_all;
-use meitner_testkit::{Answer, Platform, check, eventually, patience, setup};
+use meitner_testkit::{Answer, Platform, check, eventually, is_ready, patience, setup};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -31,12 +31,8 @@ async fn burst(platform: &Platform) -> (f64, usize) {
         check(Answer::of(tenant.request("PUT", "/hello")).await, |it| it.status == 405)
     })
     .await;
-    eventually("the function to be ready", async || {
-        let mut function = tenant.get("functions/hello").await;
-        let conditions = function["status"]["conditions"].take().as_array().cloned().unwrap_or_default();
-        check(conditions, |all| all.iter().any(|it| it["type"] == "Ready" && it["status"] == "True"))
-    })
-    .await;
+    eventually("the function to be ready", async || check(tenant.get("functions/hello").await, is_ready))
+        .await;
     let cold_starts = async || platform.metrics().await.sum("fission_function_cold_starts_total", &[]);
     assert_eq!(cold_starts().await, 0.0);
 

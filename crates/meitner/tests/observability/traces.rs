@@ -10,7 +10,7 @@ use http::{Request, Response, request::Parts};
 use http_body_util::{BodyExt, Empty};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use meitner_testkit::{Answer, Output, Platform, Tenant, check, eventually, setup};
+use meitner_testkit::{Answer, Output, Platform, Tenant, check, eventually, is_ready, setup};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
@@ -133,9 +133,7 @@ async fn shop(platform: &Platform) -> Tenant<'_> {
     shop.environment("python", 0).await;
     shop.declare_function("context", "python", SHOWS_CONTEXT, json!({"concurrency": 1})).await;
     eventually("the executor to know the function", async || {
-        let is_ready = |it: &Value| it["type"] == "Ready" && it["status"] == "True";
-        let conditions = shop.get("functions/context").await["status"]["conditions"].take();
-        check(conditions, |all| all.as_array().is_some_and(|all| all.iter().any(is_ready)))
+        check(shop.get("functions/context").await, is_ready)
     })
     .await;
     eventually("the function's chain to be whole", async || {
