@@ -34,7 +34,7 @@ const BASICS: &str = "ca-certificates,libgcc-s1,libstdc++6,dash,bash,coreutils,f
 
 impl Options {
     pub fn for_tests(binaries: PathBuf) -> Self {
-        let environments = ["python", "node"].map(str::to_owned).into();
+        let environments = ENVIRONMENTS.map(str::to_owned).into();
         Self { debug: false, binaries: Some(binaries), environments }
     }
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use meitner_lease::{Endpoint, Instances, Lease, Lender, Outcome, Refusal};
+use meitner_lease::{Endpoint, Event, Instances, Lease, Lender, Outcome, Refusal};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     sync::oneshot,
@@ -126,11 +126,11 @@ impl Line {
         Lease::warm(grant.lender)
     }
 
-    async fn wait_for_lease(&self) -> Result<Lease, Refusal> {
+    async fn wait_for_lease(&self, is_handshake: bool) -> Result<Lease, Refusal> {
         let began = Instant::now();
         let mut place = {
             let mut seats = self.seats();
-            if let Some(grant) = seats.take(began) {
+            if let Some(grant) = seats.take(is_handshake, began) {
                 return Ok(self.warm(grant));
             }
             if let Gate::Refusing(refusal) = seats.gate() {
@@ -140,7 +140,7 @@ impl Line {
                 return Err(busy(format!("{} calls are waiting for this function already", seats.waiting())));
             }
             let (sender, answer) = oneshot::channel();
-            Place { line: self, ticket: seats.enqueue(sender, began), answer }
+            Place { line: self, ticket: seats.enqueue(sender, is_handshake, began), answer }
         };
         if !self.paced.load(Relaxed) {
             self.wake_driver();
@@ -180,12 +180,16 @@ fn busy(why: String) -> Refusal {
 
 impl Instances for Line {
     fn try_lease(&self) -> Option<Lease> {
-        let grant = self.seats().take(Instant::now())?;
+        let grant = self.seats().take(false, Instant::now())?;
         Some(self.warm(grant))
     }
 
     fn lease(&self) -> BoxFuture<'_, Result<Lease, Refusal>> {
-        Box::pin(self.wait_for_lease())
+        Box::pin(self.wait_for_lease(false))
+    }
+
+    fn lease_for_socket(&self) -> BoxFuture<'_, Result<Lease, Refusal>> {
+        Box::pin(self.wait_for_lease(true))
     }
 }
 
@@ -225,6 +229,12 @@ struct Door {
 impl Lender for Door {
     fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    fn note(&self, event: Event) {
+        if let Some(line) = self.line.upgrade() {
+            line.seats().note(self.seat, event, Instant::now());
+        }
     }
 
     fn release(self: Arc<Self>, outcome: Outcome) {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use meitner_lease::{Address, Lender, Outcome, Refusal};
+use meitner_lease::{Address, Event, Lender, Outcome, Refusal};
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{agenda::Name, pacing::Demand, snapshot::Histogram};
@@ -41,6 +41,13 @@ pub struct Rules {
     pub start_timeout: Duration,
 }
 
+impl Rules {
+    /// An instance for each WebSocket would keep clients from reaching each other.
+    pub fn gathers_sockets(&self) -> bool {
+        self.calls_each == 1 && !self.once_only
+    }
+}
+
 impl Default for Rules {
     fn default() -> Self {
         let (call_timeout, start_timeout) = (Duration::from_secs(60), Duration::from_secs(120));
@@ -55,7 +62,7 @@ pub enum Standing {
     Held {
         until: Instant,
     },
-    /// May be stuck in an abandoned call; others are used or started instead.
+    /// May still run an abandoned call, so others are used or started. It is replaced at that call's timeout.
     SetAside {
         since: Instant,
         until: Instant,
@@ -77,6 +84,9 @@ pub struct Seat {
     lender: Arc<dyn Lender>,
     /// When its calls in flight began. They are taken to end in order, which keeps the mean right.
     calls: VecDeque<Instant>,
+    sockets: usize,
+    /// When the caller of its only call left.
+    unwanted_since: Option<Instant>,
 }
 
 impl Seat {
@@ -84,8 +94,22 @@ impl Seat {
         self.lender.endpoint().address()
     }
 
+    /// Calls and open WebSockets.
     pub fn in_flight(&self) -> usize {
+        self.calls.len() + self.sockets
+    }
+
+    pub fn calls(&self) -> usize {
         self.calls.len()
+    }
+
+    /// What counts against `calls_each`.
+    fn load(&self, rules: &Rules) -> usize {
+        if rules.gathers_sockets() { self.calls() } else { self.in_flight() }
+    }
+
+    fn has_room(&self, rules: &Rules) -> bool {
+        self.standing == Standing::Serving && self.load(rules) < rules.calls_each
     }
 
     pub fn is_retired(&self) -> bool {
@@ -120,6 +144,8 @@ pub struct Seats {
     pub crashes: u32,
     gate: Gate,
     queue: BTreeMap<u64, oneshot::Sender<Answer>>,
+    /// Handshakes wait for one certain instance, so they must not hold up `queue`.
+    handshakes: BTreeMap<u64, oneshot::Sender<Answer>>,
     ids: u64,
     usual: Option<Duration>,
     /// When a call last finished, or the queue began.
@@ -138,6 +164,7 @@ impl Seats {
             crashes: 0,
             gate,
             queue: BTreeMap::new(),
+            handshakes: BTreeMap::new(),
             ids: 0,
             usual: None,
             moved: now,
@@ -153,6 +180,7 @@ impl Seats {
     /// A refusal reaches those who wait, too.
     pub fn set_gate(&mut self, gate: Gate) {
         if let Gate::Refusing(refusal) = &gate {
+            self.queue.append(&mut self.handshakes);
             for waiter in std::mem::take(&mut self.queue).into_values() {
                 waiter.send(Err(refusal.clone())).ok();
             }
@@ -161,7 +189,7 @@ impl Seats {
     }
 
     pub fn waiting(&self) -> usize {
-        self.queue.len()
+        self.queue.len() + self.handshakes.len()
     }
 
     pub fn serving(&self) -> usize {
@@ -191,6 +219,8 @@ impl Seats {
             served: 0,
             lender: lender(id),
             calls,
+            sockets: 0,
+            unwanted_since: None,
         });
         (self.backlog, self.backlog_counted) = (Duration::ZERO, now);
         self.serve_queue(now);
@@ -200,46 +230,75 @@ impl Seats {
         self.seats.iter_mut().for_each(|seat| seat.retire(now));
     }
 
-    /// Never ahead of a waiter.
-    pub fn take(&mut self, now: Instant) -> Option<Grant> {
-        if self.queue.is_empty() { self.grant(now) } else { None }
+    /// Keeps those with WebSockets, then the oldest.
+    pub fn retire_beyond(&mut self, most: usize, now: Instant) {
+        let mut kept: Vec<_> = self.seats.iter_mut().filter(|seat| !seat.is_retired()).collect();
+        kept.sort_by_key(|seat| (seat.sockets == 0, !seat.is_serving()));
+        kept.into_iter().skip(most).for_each(|seat| seat.retire(now));
+    }
+
+    /// Never ahead of a waiter: none waits while an instance that suits it is free.
+    pub fn take(&mut self, is_handshake: bool, now: Instant) -> Option<Grant> {
+        if !self.queue.is_empty() {
+            return None;
+        }
+        let index = if is_handshake { self.free_seat_for_socket() } else { self.free_seat() }?;
+        Some(self.grant(index, now))
     }
 
     /// Ties go to the oldest instance, so that the others fall idle and can be reaped.
-    fn grant(&mut self, now: Instant) -> Option<Grant> {
-        let Rules { calls_each, once_only, .. } = self.rules;
-        let free = |seat: &&mut Seat| seat.standing == Standing::Serving && seat.in_flight() < calls_each;
-        let seat = self.seats.iter_mut().filter(free).min_by_key(|seat| seat.in_flight())?;
-        seat.calls.push_back(now);
-        seat.served += 1;
-        (seat.last_used, self.last_used) = (now, now);
-        if once_only {
-            seat.retire(now);
-        }
-        Some(Grant { seat: seat.id, lender: Arc::clone(&seat.lender), first: seat.served == 1 })
+    fn free_seat(&self) -> Option<usize> {
+        let free = self.seats.iter().enumerate().filter(|(_, seat)| seat.has_room(&self.rules));
+        free.min_by_key(|(_, seat)| seat.load(&self.rules)).map(|(index, _)| index)
     }
 
-    pub fn enqueue(&mut self, waiter: oneshot::Sender<Answer>, now: Instant) -> u64 {
+    /// The instance that has WebSockets, else the oldest, unless it is busy.
+    fn free_seat_for_socket(&self) -> Option<usize> {
+        if !self.rules.gathers_sockets() {
+            return self.free_seat();
+        }
+        let serving = self.seats.iter().enumerate().filter(|(_, seat)| seat.is_serving());
+        let (index, seat) = serving.min_by_key(|(_, seat)| seat.sockets == 0)?;
+        seat.has_room(&self.rules).then_some(index)
+    }
+
+    fn grant(&mut self, index: usize, now: Instant) -> Grant {
+        let seat = &mut self.seats[index];
+        seat.calls.push_back(now);
+        seat.served += 1;
+        (seat.last_used, self.last_used, seat.unwanted_since) = (now, now, None);
+        if self.rules.once_only {
+            seat.retire(now);
+        }
+        Grant { seat: seat.id, lender: Arc::clone(&seat.lender), first: seat.served == 1 }
+    }
+
+    pub fn enqueue(&mut self, waiter: oneshot::Sender<Answer>, is_handshake: bool, now: Instant) -> u64 {
         self.count_backlog(now);
         if self.queue.is_empty() {
             self.moved = now;
         }
         self.ids += 1;
-        self.queue.insert(self.ids, waiter);
+        let is_apart = is_handshake && self.rules.gathers_sockets();
+        if is_apart { &mut self.handshakes } else { &mut self.queue }.insert(self.ids, waiter);
         self.ids
     }
 
     pub fn leave_queue(&mut self, ticket: u64, now: Instant) {
         self.count_backlog(now);
         self.queue.remove(&ticket);
+        self.handshakes.remove(&ticket);
     }
 
     pub fn serve_queue(&mut self, now: Instant) {
-        while !self.queue.is_empty()
-            && let Some(grant) = self.grant(now)
-        {
+        loop {
+            let call = self.queue.keys().next().and_then(|ticket| Some((*ticket, self.free_seat()?)));
+            let handshake = self.handshakes.keys().next();
+            let handshake = handshake.and_then(|ticket| Some((*ticket, self.free_seat_for_socket()?)));
+            let Some((ticket, index)) = call.into_iter().chain(handshake).min() else { return };
             self.count_backlog(now);
-            if let Some((_, waiter)) = self.queue.pop_first() {
+            let grant = self.grant(index, now);
+            if let Some(waiter) = self.queue.remove(&ticket).or_else(|| self.handshakes.remove(&ticket)) {
                 // A waiter leaves the queue before it stops listening.
                 waiter.send(Ok(grant)).ok();
             }
@@ -254,13 +313,31 @@ impl Seats {
         self.serve_queue(now);
     }
 
+    pub fn note(&mut self, id: u64, event: Event, now: Instant) {
+        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return };
+        match event {
+            Event::CallerLeft => seat.unwanted_since = (seat.in_flight() == 1).then_some(now),
+            Event::Upgraded => {
+                seat.calls.pop_front();
+                seat.sockets += 1;
+                (self.moved, self.crashes) = (now, 0);
+                self.serve_queue(now);
+            }
+        }
+    }
+
     /// True if the instance is out of service now, which the driver must hear of.
     pub fn release(&mut self, id: u64, outcome: Outcome, now: Instant) -> bool {
         let set_aside = |seat: &&Seat| matches!(seat.standing, Standing::SetAside { .. });
         let may_set_aside =
             outcome == Outcome::Abandoned && self.seats.iter().filter(set_aside).count() < MOST_SET_ASIDE;
         let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return false };
-        let began = seat.calls.pop_front().unwrap_or(now);
+        if outcome == Outcome::SocketClosed {
+            seat.sockets = seat.sockets.saturating_sub(1);
+        }
+        let call = if outcome == Outcome::SocketClosed { None } else { seat.calls.pop_front() };
+        let began = call.unwrap_or(now);
+        seat.unwanted_since = None;
         let took = now.saturating_duration_since(began);
         (seat.last_used, self.last_used, self.moved) = (now, now, now);
         match outcome {
@@ -269,23 +346,25 @@ impl Seats {
                 self.durations.record(took);
                 self.crashes = 0;
             }
+            Outcome::SocketClosed => {}
             _ if seat.is_retired() => {}
             Outcome::Broken if self.rules.deployed => seat.standing = Standing::Held { until: now + HOLD },
-            Outcome::TimedOut | Outcome::Abandoned if self.rules.deployed => {}
+            _ if self.rules.deployed => {}
             Outcome::Broken | Outcome::TimedOut => {
                 seat.standing = Standing::Retired { since: now, faulty: true };
                 self.crashes = self.crashes.saturating_add(u32::from(outcome == Outcome::Broken));
             }
             // A runtime that takes several calls at once is not blocked by one.
-            Outcome::Abandoned if self.rules.calls_each > 1 => {}
-            Outcome::Abandoned => {
+            _ if self.rules.calls_each > 1 => {}
+            Outcome::Abandoned | Outcome::Interrupted => {
                 seat.standing = match self.usual {
                     Some(usual) if took < usual * 2 && usual <= QUICK => {
                         Standing::Held { until: began + usual * 2 }
                     }
-                    _ if may_set_aside => {
+                    _ if may_set_aside && seat.sockets == 0 => {
                         Standing::SetAside { since: now, until: began + self.rules.call_timeout }
                     }
+                    _ if outcome == Outcome::Interrupted => Standing::Held { until: now + HOLD },
                     _ => Standing::Held { until: now + took.clamp(HOLD, QUICK * 2) },
                 };
             }
@@ -295,13 +374,14 @@ impl Seats {
         out_of_service
     }
 
-    /// Puts instances whose pause is over back in service, and says when the next one is.
+    /// Ends the pauses that are over, and says when the next one is.
     pub fn end_pauses(&mut self, now: Instant) -> Option<Instant> {
         let mut next = None;
         for seat in &mut self.seats {
             if let Standing::Held { until } | Standing::SetAside { until, .. } = seat.standing {
                 if until <= now {
-                    seat.standing = Standing::Serving;
+                    let overran = Standing::Retired { since: now, faulty: true };
+                    seat.standing = if seat.is_serving() { Standing::Serving } else { overran };
                 } else {
                     next = Some(next.map_or(until, |next: Instant| next.min(until)));
                 }
@@ -311,11 +391,16 @@ impl Seats {
         next
     }
 
-    /// Retires an instance that has been set aside for a while, to make way for a new one.
+    /// Retires an instance that has worked for nobody for a while, to make way for a new one.
     pub fn give_up_on_one(&mut self, now: Instant) -> bool {
-        let stuck = |seat: &&mut Seat| matches!(seat.standing, Standing::SetAside { since, .. } if since + HOLD <= now);
+        let stuck = |seat: &&mut Seat| match seat.standing {
+            Standing::SetAside { since, .. } => since + HOLD <= now,
+            Standing::Serving => seat.unwanted_since.is_some_and(|since| since + HOLD <= now),
+            _ => false,
+        };
         let Some(seat) = self.seats.iter_mut().find(stuck) else { return false };
         seat.standing = Standing::Retired { since: now, faulty: true };
+        seat.calls.clear();
         true
     }
 
@@ -356,10 +441,11 @@ impl Seats {
 
     pub fn demand(&mut self, now: Instant) -> Demand {
         self.count_backlog(now);
-        let waiting = self.queue.len();
+        let waiting = if self.serving() == 0 { self.waiting() } else { self.queue.len() };
+        let serving = self.seats.iter().filter(|seat| seat.is_serving());
         Demand {
             waiting,
-            in_flight: self.seats.iter().filter(|seat| seat.is_serving()).map(Seat::in_flight).sum(),
+            in_flight: serving.map(|seat| seat.load(&self.rules)).sum(),
             serving: self.serving(),
             usual: self.usual.unwrap_or_default(),
             stalled: if waiting > 0 { now.saturating_duration_since(self.moved) } else { Duration::ZERO },

@@ -50,19 +50,6 @@ impl Endpoint {
         &self.authority
     }
 
-    /// Opens a connection for the first request to use. Failing is harmless: that request dials again.
-    pub async fn connect_ahead(&self) {
-        // A server that takes one connection at a time would wait on the first while we used the second.
-        if self.idle.lock().is_empty()
-            && let Ok(connection) = self.connect().await
-        {
-            let mut idle = self.idle.lock();
-            if idle.is_empty() {
-                idle.push(connection);
-            }
-        }
-    }
-
     pub async fn connect(&self) -> io::Result<Connection> {
         tokio::time::timeout(CONNECT_TIMEOUT, Connection::open(&self.address)).await?
     }
@@ -88,10 +75,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_connection_opened_ahead_is_kept_until_the_endpoint_is_dropped() {
+    async fn a_connection_is_kept_until_the_endpoint_is_dropped() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = Endpoint::new(Address::Tcp(listener.local_addr().unwrap()));
-        endpoint.connect_ahead().await;
+        endpoint.keep(endpoint.connect().await.unwrap());
         let (mut accepted, _) = listener.accept().await.unwrap();
         let connection = endpoint.take_idle().unwrap();
         assert!(endpoint.take_idle().is_none());

@@ -29,12 +29,26 @@ pub trait Instances: Send + Sync + 'static {
 
     /// Waits, for a bounded time, for a freed or a new instance. Dropping the future leaves the queue.
     fn lease(&self) -> BoxFuture<'_, Result<Lease, Refusal>>;
+
+    /// The same for a WebSocket's handshake, which should go where the function's other sockets are.
+    fn lease_for_socket(&self) -> BoxFuture<'_, Result<Lease, Refusal>> {
+        self.lease()
+    }
 }
 
 /// An instance as its leases see it.
 pub trait Lender: Send + Sync + 'static {
     fn endpoint(&self) -> &Endpoint;
+    fn note(&self, _event: Event) {}
     fn release(self: Arc<Self>, outcome: Outcome);
+}
+
+/// What became of a request that still holds its lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    CallerLeft,
+    /// It is a WebSocket now, and will end with [`Outcome::SocketClosed`].
+    Upgraded,
 }
 
 /// What a request showed about the instance that took it.
@@ -42,8 +56,11 @@ pub trait Lender: Send + Sync + 'static {
 pub enum Outcome {
     /// It answered, or the request was never sent.
     Fine,
-    /// The caller left while the function was still working.
+    /// The caller left, and nothing shows that the function has stopped working.
     Abandoned,
+    /// The caller left in the middle of a body, and the function was not stuck.
+    Interrupted,
+    SocketClosed,
     /// It overran the function's timeout.
     TimedOut,
     /// It refused the connection or broke off.
@@ -73,6 +90,13 @@ impl Lease {
 
     pub fn endpoint(&self) -> &Endpoint {
         self.lender.endpoint()
+    }
+
+    pub fn note(&mut self, event: Event) {
+        if event == Event::Upgraded {
+            self.outcome = Outcome::SocketClosed;
+        }
+        self.lender.note(event);
     }
 
     /// Sets what the provider is told when the lease is dropped.

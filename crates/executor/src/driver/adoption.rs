@@ -157,7 +157,7 @@ impl Driver {
             });
             let held = Held::new(found.instance, self.budget.take());
             if let Some((tracked, _)) = fitting {
-                self.seat(tracked, held, None);
+                self.seat(tracked, held);
                 self.presume_in_use(&name, now);
             } else if self.leads {
                 self.keep(Arc::clone(function), held);

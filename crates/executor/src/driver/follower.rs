@@ -20,6 +20,8 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Reports {
     sending: Option<Job>,
     last: Option<Instant>,
+    /// The leader did not get the latest report, so the next one waits for its time.
+    failed: bool,
     released: Vec<String>,
     faulty: Vec<String>,
     deployments: HashSet<Name>,
@@ -48,7 +50,8 @@ impl Driver {
     pub fn release_all(&mut self) -> Option<impl Future<Output = Option<PeerResponse>> + use<>> {
         let mut released = std::mem::take(&mut self.reports.released);
         released.extend(self.running.keys().map(ToString::to_string));
-        let report = UseReport { replica: self.common.replica.clone(), released, ..UseReport::default() };
+        let (replica, faulty) = (self.common.replica.clone(), self.reports.faulty.clone());
+        let report = UseReport { replica, released, faulty, ..UseReport::default() };
         (!self.leads && !report.released.is_empty())
             .then(|| self.ask(PeerRequest::Report(report), ATTACH_TIMEOUT))
     }
@@ -90,7 +93,7 @@ impl Driver {
                 let dropped = driver.reports.faulty.contains(&name) || driver.running.contains_key(&*name);
                 if let Some(instance) = attached.filter(|_| !dropped) {
                     driver.reports.released.retain(|released| *released != name);
-                    driver.seat(tracked, Held::new(instance, driver.budget.take()), None);
+                    driver.seat(tracked, Held::new(instance, driver.budget.take()));
                     tracked.ask_after = Instant::now();
                 }
             });
@@ -133,7 +136,7 @@ impl Driver {
         }
         // A release goes out at once, as the leader may be waiting to reuse the place.
         if let Some(due) = reports.last.map(|last| last + interval).filter(|due| *due > now)
-            && reports.released.is_empty()
+            && (reports.released.is_empty() || reports.failed)
         {
             return self.alarms.set(Topic::Report, due);
         }
@@ -148,16 +151,18 @@ impl Driver {
             replica: self.common.replica.clone(),
             held: self.running.keys().map(ToString::to_string).collect(),
             used: self.running.iter().filter(is_used).map(|(name, _)| name.to_string()).collect(),
-            released: std::mem::take(&mut reports.released),
+            released: reports.released.clone(),
             faulty: reports.faulty.clone(),
             deployments: reports.deployments.drain().map(|name| name.to_string()).collect(),
         };
-        let told = report.faulty.len();
+        let told = report.released.clone();
         let send = self.ask(PeerRequest::Report(report), interval.max(ATTACH_TIMEOUT));
         self.reports.sending = Some(self.job(send, move |driver, response| {
-            driver.reports.sending = None;
-            driver.reports.faulty.drain(..told);
+            (driver.reports.sending, driver.reports.failed) = (None, true);
             if let Some(PeerResponse::Noted { retire }) = response {
+                driver.reports.failed = false;
+                driver.reports.released.retain(|name| !told.contains(name));
+                driver.reports.faulty.retain(|name| !told.contains(name));
                 retire.iter().for_each(|name| driver.retire(name, Instant::now()));
             }
             driver.inbox.raise(Topic::Report);

@@ -58,8 +58,8 @@ impl Running {
 
 impl Driver {
     /// Puts a loaded instance in service.
-    pub(super) fn seat(&mut self, tracked: &mut Tracked, held: Held, connected: Option<Arc<Endpoint>>) {
-        let endpoint = connected.unwrap_or_else(|| Arc::new(Endpoint::new(held.instance.address())));
+    pub(super) fn seat(&mut self, tracked: &mut Tracked, held: Held) {
+        let endpoint = Arc::new(Endpoint::new(held.instance.address()));
         tracked.line.add_seat(Arc::clone(&held.name), endpoint);
         (tracked.proved, tracked.failure, tracked.lost) = (true, None, 0);
         self.keep(tracked.name(), held);

@@ -46,7 +46,7 @@ impl Driver {
             let (once_only, serving) = (seats.rules.once_only, seats.serving());
             let known = |name: &str| ask.request.other_than.iter().any(|other| other == name);
             let offers = seats.seats.iter_mut().filter(|seat| seat.is_serving() && !known(&seat.name));
-            let Some(seat) = offers.min_by_key(|seat| seat.in_flight()) else {
+            let Some(seat) = offers.min_by_key(|seat| seat.calls()) else {
                 drop(seats);
                 if serving > 0 && (serving >= most || self.is_at_limit()) {
                     ask.reply.send(PeerResponse::Full).ok();

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_lease::Endpoint;
 use meitner_limits::Permit;
 use meitner_resources::{Environment, ObjectMeta, clamped_seconds};
 use meitner_runtime::{Instance, Problem, Template};
@@ -33,7 +32,6 @@ const MOST_GROWTH: usize = 16;
 
 pub struct Warm {
     pub held: Held,
-    pub endpoint: Arc<Endpoint>,
     _watch: Job,
 }
 
@@ -326,17 +324,12 @@ impl Driver {
     }
 
     pub(super) fn add_warm(&mut self, environment: &Name, held: Held) {
-        let endpoint = Arc::new(Endpoint::new(held.instance.address()));
-        let (ahead, ended) = (Arc::clone(&endpoint), held.instance.ended());
-        let watch = async move {
-            ahead.connect_ahead().await;
-            ended.await
-        };
         let (pool, name) = (Arc::clone(environment), Arc::clone(&held.name));
-        let watch = self.job(watch, move |driver, cause| driver.warm_ended(pool, &name, cause));
+        let watch =
+            self.job(held.instance.ended(), move |driver, cause| driver.warm_ended(pool, &name, cause));
         if let Some(pool) = self.pools.get_mut(environment) {
             pool.proven = true;
-            pool.warm.push(Warm { held, endpoint, _watch: watch });
+            pool.warm.push(Warm { held, _watch: watch });
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_lease::Endpoint;
 use meitner_resources::{ExecutorType, Function};
 use meitner_runtime::{Claim, Problem};
 use tokio::time::{Instant, timeout};
@@ -94,6 +93,7 @@ impl Driver {
         let line = Arc::clone(&tracked.line);
         let mut seats = line.seats();
         seats.end_pauses(now);
+        seats.retire_beyond(bounds.most, now);
         if let Some(time) = seats.reap(tracked.object.idle_timeout(), bounds.kept, now) {
             self.alarms.set(tracked.topic(), time);
         }
@@ -245,7 +245,7 @@ impl Driver {
     }
 
     fn load(&mut self, tracked: &mut Tracked, warm: Warm, claim: Claim) {
-        let Warm { held, endpoint, .. } = warm;
+        let held = warm.held;
         let (instance, function, name) = (Arc::clone(&held.instance), tracked.name(), Arc::clone(&held.name));
         let (progress, limit) =
             (self.progress(tracked.topic(), &tracked.progress), tracked.object.specialization_timeout());
@@ -256,19 +256,12 @@ impl Driver {
             })
         };
         let job = self.job(load, move |driver, result| {
-            driver
-                .with_function(&function, |driver, tracked| driver.loaded(tracked, &name, endpoint, result));
+            driver.with_function(&function, |driver, tracked| driver.loaded(tracked, &name, result));
         });
         tracked.loading.push(Loading { held, _job: job });
     }
 
-    fn loaded(
-        &mut self,
-        tracked: &mut Tracked,
-        name: &Name,
-        endpoint: Arc<Endpoint>,
-        result: Result<(), Problem>,
-    ) {
+    fn loaded(&mut self, tracked: &mut Tracked, name: &Name, result: Result<(), Problem>) {
         let Some(index) = tracked.loading.iter().position(|loading| loading.held.name == *name) else {
             return;
         };
@@ -277,7 +270,7 @@ impl Driver {
         match result {
             Ok(()) => {
                 tracked.cold_starts += 1;
-                self.seat(tracked, held, Some(endpoint));
+                self.seat(tracked, held);
             }
             Err(problem) => {
                 self.stop(held);

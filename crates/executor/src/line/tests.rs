@@ -116,3 +116,39 @@ fn a_name_that_nobody_holds_is_forgotten() {
     drop(line);
     assert!(lines.directory.lock().lines.is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_was_set_aside_is_replaced_at_the_timeout() {
+    let line = line(&["a"]);
+    call(&line, SECOND, Outcome::Abandoned).await;
+    advance(SECOND * 59).await;
+    line.seats().end_pauses(Instant::now());
+    assert_eq!(line.seats().remove_drained(SECOND, Instant::now()).0.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_caller_left_gives_way_at_the_limit() {
+    let line = line(&["a"]);
+    let mut lease = line.try_lease().unwrap();
+    assert!(!line.seats().give_up_on_one(Instant::now() + SECOND));
+    lease.note(Event::CallerLeft);
+    assert!(line.seats().give_up_on_one(Instant::now() + SECOND));
+    assert_eq!(line.seats().remove_drained(SECOND * 60, Instant::now()).0.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn websockets_gather_on_one_instance_and_hold_up_no_call() {
+    let line = line(&["a", "b"]);
+    let mut first = line.lease_for_socket().await.unwrap();
+    let mut second = line.lease_for_socket();
+    assert!((&mut second).now_or_never().is_none());
+    assert_eq!(name(&line.try_lease().unwrap()), "b");
+    first.note(Event::Upgraded);
+    let mut second = second.await.unwrap();
+    second.note(Event::Upgraded);
+    assert_eq!([name(&first), name(&second), name(&line.try_lease().unwrap())], ["a"; 3]);
+    line.seats().reap(SECOND, 0, Instant::now() + SECOND * 600);
+    assert_eq!(line.seats().serving(), 1);
+    drop((first, second));
+    assert_eq!(line.seats().in_flight(), 0);
+}

@@ -128,3 +128,18 @@ async fn a_handle_follows_its_name_through_deletion() {
     world.condition("Function", "f", "Ready", "Available").await;
     assert_eq!(world.pod(&handle.lease().await.unwrap()).code(), "two");
 }
+
+#[tokio::test]
+async fn a_lowered_concurrency_drains_the_instances_beyond_it() {
+    let world = World::new(0).await;
+    world.function("f", "one", json!({})).await;
+    let replica = world.serve().await;
+    let busy = futures::future::join_all((0..3).map(|_| replica.call("f"))).await;
+    world.patch("Function", "f", json!({"spec": {"requestsPerPod": 1000, "concurrency": 1}})).await;
+    world.condition("Function", "f", "Ready", "Available").await;
+    let later = futures::future::join_all((0..6).map(|_| replica.call("f"))).await;
+    assert!(later.iter().all(|lease| world.pod(lease).name == world.pod(&later[0]).name));
+    assert_eq!(world.machine.loaded(), 3);
+    drop(busy);
+    until("one is left", async || world.machine.loaded() == 1).await;
+}

@@ -187,3 +187,18 @@ async fn a_follower_wakes_a_deployment() {
     follower.call("f").await;
     until("it is at zero again", async || deployment.state.borrow().replicas == 0).await;
 }
+
+#[tokio::test]
+async fn a_fault_is_reported_again_until_the_leader_hears_of_it() {
+    let world = World::new(1).await;
+    world.function("f", "one", json!({"retainPods": 1})).await;
+    let (_leader, follower, wire) = pair(&world, OFTEN).await;
+    let mut lease = follower.call("f").await;
+    let faulty = world.pod(&lease);
+    let leader = wire.0.lock().take();
+    lease.set_outcome(Outcome::TimedOut);
+    drop(lease);
+    until("a report of it has failed", async || *wire.1.lock() > 0).await;
+    *wire.0.lock() = leader;
+    until("it is stopped", async || faulty.gone.is_cancelled()).await;
+}

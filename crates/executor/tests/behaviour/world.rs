@@ -38,9 +38,9 @@ pub fn newdeploy(min: u32, max: u32) -> Value {
     }}})
 }
 
-/// Carries requests, as JSON, to the replica that it points at.
+/// Carries requests, as JSON, to the replica that it points at, and counts the reports of faults that it lost.
 #[derive(Default)]
-pub struct Wire(pub Mutex<Option<(Executor, Tenancy)>>);
+pub struct Wire(pub Mutex<Option<(Executor, Tenancy)>>, pub Mutex<usize>);
 
 impl Peers for Wire {
     fn ask_leader<'a>(
@@ -49,7 +49,11 @@ impl Peers for Wire {
         request: PeerRequest,
     ) -> BoxFuture<'a, Result<PeerResponse, String>> {
         Box::pin(async move {
-            let (executor, tenancy) = self.0.lock().clone().ok_or("no leader")?;
+            let Some((executor, tenancy)) = self.0.lock().clone() else {
+                *self.1.lock() +=
+                    usize::from(matches!(request, PeerRequest::Report(it) if !it.faulty.is_empty()));
+                return Err("no leader".into());
+            };
             let tenant = tenancy.tenant_even_if_leaving(tenant).ok_or("no such tenant")?;
             let response =
                 executor.handle_peer(&tenant, serde_json::from_value(json!(request)).unwrap()).await;

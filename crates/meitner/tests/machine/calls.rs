@@ -1,28 +1,15 @@
 //! Calls that the shared scenarios leave out.
 
 use futures::future::join_all;
-use meitner_testkit::{Answer, Platform, check, eventually, is_ready, patience, setup};
+use meitner_testkit::{Answer, check, eventually, is_ready, patience, setup};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::HELLO;
 
 #[tokio::test]
-async fn a_hundred_first_calls_at_once_share_a_few_instances() {
-    // When the machine stalls, calls look slow and each rightly gets an instance, so there are several tries.
-    let mut tries = Vec::new();
-    for _ in 0..5 {
-        let (loaded, running) = burst(&setup!().start().await).await;
-        if loaded <= 60.0 && running <= 75 {
-            return;
-        }
-        tries.push(format!("{loaded} loaded, {running} running"));
-    }
-    panic!("{tries:?}");
-}
-
-/// Makes a function's first hundred calls, and gives how many instances loaded it and how many run.
-async fn burst(platform: &Platform) -> (f64, usize) {
+async fn a_hundred_first_calls_at_once_are_all_answered() {
+    let platform = setup!().start().await;
     let tenant = platform.tenant("burst").await;
     tenant.cli("env create --name python --image ghcr.io/fission/python-env").await.ok();
     tenant.declare_function("hello", "python", HELLO, json!({})).await;
@@ -39,9 +26,6 @@ async fn burst(platform: &Platform) -> (f64, usize) {
     for answer in join_all((0..100).map(|_| tenant.call("/hello"))).await {
         assert_eq!(answer.ok(), "hello");
     }
-    // A scrape leaves out an executor that answers late.
-    let loaded = eventually("a cold start", async || check(cold_starts().await, |count| *count >= 1.0)).await;
-    (loaded, tenant.instances().await.len())
 }
 
 #[tokio::test]
@@ -56,26 +40,41 @@ async fn a_library_of_fissions_image_is_installed_when_a_function_needs_it() {
 }
 
 #[tokio::test]
-async fn a_websocket_carries_messages_both_ways() {
+async fn a_websocket_carries_messages_both_ways_and_reaches_the_other_clients() {
     let platform = setup!().start().await;
     let tenant = platform.tenant("chat").await;
-    tenant.environment("python", 0).await;
-    let code = "def main(ws, clients):\n    while text := ws.receive(): ws.send(text.upper())";
+    tenant.environment("python", 1).await;
+    let code = "
+def main(ws, clients):
+    ws.send('!')
+    while text := ws.receive():
+        for client in list(clients): client.send(text.upper())";
     tenant.function("shout", "python", code, "").await;
 
-    let request =
-        (tenant.request("GET", "/shout").header("connection", "upgrade").header("upgrade", "websocket"))
-            .header("sec-websocket-version", "13")
-            .header("sec-websocket-key", "dGhlIHNhbXBsZSBub25jZQ==");
-    let response = request.send().await.unwrap();
-    assert_eq!(response.status(), 101);
-    assert_eq!(response.headers()["sec-websocket-accept"], "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
-    let mut socket = response.upgrade().await.unwrap();
-    for letter in [b'a', b'b'] {
+    let connect = async || {
+        let request =
+            (tenant.request("GET", "/shout").header("connection", "upgrade").header("upgrade", "websocket"))
+                .header("sec-websocket-version", "13")
+                .header("sec-websocket-key", "dGhlIHNhbXBsZSBub25jZQ==");
+        let response = request.send().await.unwrap();
+        assert_eq!(response.status(), 101);
+        assert_eq!(response.headers()["sec-websocket-accept"], "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
+        let mut socket = response.upgrade().await.unwrap();
+        receive(&mut socket, b'!').await;
+        socket
+    };
+    let mut sockets = join_all((0..5).map(|_| connect())).await;
+    for (sender, letter) in [(0, b'a'), (4, b'b')] {
         // A text frame of one byte, with a mask of zeros.
-        socket.write_all(&[0x81, 0x81, 0, 0, 0, 0, letter]).await.unwrap();
-        let mut frame = [0; 3];
-        tokio::time::timeout(patience(), socket.read_exact(&mut frame)).await.unwrap().unwrap();
-        assert_eq!(frame, [0x81, 1, letter.to_ascii_uppercase()]);
+        sockets[sender].write_all(&[0x81, 0x81, 0, 0, 0, 0, letter]).await.unwrap();
+        for socket in &mut sockets {
+            receive(socket, letter.to_ascii_uppercase()).await;
+        }
     }
+}
+
+async fn receive(socket: &mut reqwest::Upgraded, letter: u8) {
+    let mut frame = [0; 3];
+    tokio::time::timeout(patience(), socket.read_exact(&mut frame)).await.unwrap().unwrap();
+    assert_eq!(frame, [0x81, 1, letter]);
 }

@@ -3,6 +3,8 @@
 
 mod builds;
 mod calls;
+mod first_calls;
+mod hang_ups;
 mod serving;
 mod tenants;
 

@@ -5,6 +5,7 @@
 mod calls;
 mod changes;
 mod faults;
+mod languages;
 mod packages;
 mod walk_through;
 

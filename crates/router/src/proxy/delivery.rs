@@ -1,15 +1,16 @@
 //! Gets a request to an instance, and decides when it may be sent again.
 
-use std::{future::poll_fn, io, task::Poll, time::Duration};
+use std::{future::poll_fn, io, sync::Arc, task::Poll, time::Duration};
 
 use http::HeaderMap;
 use meitner_lease::{Instances, Lease, Outcome};
 use tokio::time::Instant;
 
-use super::Tally;
+use super::{Tally, hang_up::Unanswered};
 use crate::{
     Failure, Reason,
     route::Patience,
+    tenant::Gate,
     upstream::{Exchange, Fault, Head, Upload},
 };
 
@@ -32,7 +33,9 @@ enum Miss {
 }
 
 pub(super) struct Delivery<'a, 'b> {
+    pub gate: &'a Arc<Gate>,
     pub patience: Patience,
+    pub websocket: bool,
     /// Whether HTTP lets the request be sent twice.
     pub repeatable: bool,
     /// Receives the response's fields.
@@ -51,9 +54,12 @@ impl Delivery<'_, '_> {
         }
         let mut tries = 0;
         loop {
-            let lease = match instances.try_lease() {
-                Some(lease) => lease,
-                None => instances.lease().await?,
+            let lease = if self.websocket {
+                instances.lease_for_socket().await?
+            } else if let Some(lease) = instances.try_lease() {
+                lease
+            } else {
+                instances.lease().await?
             };
             tries += 1;
             match self.send(lease, upload).await {
@@ -108,36 +114,34 @@ impl Delivery<'_, '_> {
             };
             connection.timer.as_mut().reset(sent_at + allowed);
             upload.restart(lease.endpoint().authority());
-            let mut exchange = Exchange::new(connection, upload);
-            let head = poll_fn(|cx| {
-                let head = exchange.poll_head(cx, self.headers).map(Some);
-                if !exchange.upload.nothing_sent() {
-                    lease.set_outcome(Outcome::Abandoned);
-                }
-                match head {
-                    Poll::Pending => exchange.connection.timer.as_mut().poll(cx).map(|()| None),
-                    ready => ready,
-                }
+            let mut call = Unanswered { gate: self.gate, parts: None };
+            let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
+            let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {
+                Poll::Pending => exchange.connection.timer.as_mut().poll(cx).map(|()| None),
+                ready => ready.map(Some),
             });
-            let fault = match head.await {
+            let head = head.await;
+            let late = |what| Err(Miss::Final(overrun.because(format_args!("{what} within {allowed:?}"))));
+            // A slow or broken caller counts as one that left, and so gets no instance replaced.
+            match &head {
+                Some(Err(fault @ Fault::Caller(_))) => {
+                    return Err(Miss::Final(Reason::BadRequest.because(fault)));
+                }
+                None if exchange.upload.awaits_caller() => return late("the request's body did not arrive"),
+                _ => {}
+            }
+            let exchange;
+            (exchange, lease) = call.into_parts();
+            let fault = match head {
                 Some(Ok(head)) => {
                     return Ok(Answer { head, exchange, lease, patience: self.patience, sent_at });
                 }
                 Some(Err(fault)) => fault,
                 None => {
-                    // A slow caller must not get an instance replaced.
-                    let late = if exchange.upload.awaits_caller() {
-                        "the request's body did not arrive"
-                    } else {
-                        lease.set_outcome(Outcome::TimedOut);
-                        "the function did not answer"
-                    };
-                    return Err(Miss::Final(overrun.because(format_args!("{late} within {allowed:?}"))));
+                    lease.set_outcome(Outcome::TimedOut);
+                    return late("the function did not answer");
                 }
             };
-            if let Fault::Caller(_) = fault {
-                return Err(Miss::Final(Reason::BadRequest.because(fault)));
-            }
             let failure = Reason::FunctionError.because(fault);
             let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.heard);
             upload = exchange.upload;

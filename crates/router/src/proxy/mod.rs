@@ -1,6 +1,7 @@
 //! Takes one request to an instance and brings its response back.
 
 mod delivery;
+mod hang_up;
 mod path;
 mod request;
 mod tally;
@@ -81,8 +82,8 @@ async fn exchange(
     // The request's header map is spent, and its memory serves the response.
     let mut headers = std::mem::take(&mut parts.headers);
     headers.clear();
-    let mut delivery =
-        Delivery { patience, repeatable: parts.method.is_safe(), headers: &mut headers, tally };
+    let (repeatable, websocket) = (parts.method.is_safe(), upgrade.is_some());
+    let mut delivery = Delivery { gate, patience, repeatable, websocket, headers: &mut headers, tally };
     let mut answer = delivery.deliver(&*call.callee.instances, upload).await?;
 
     let status = answer.head.status;

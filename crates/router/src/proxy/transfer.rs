@@ -14,7 +14,7 @@ use meitner_lease::Outcome;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::delivery::Answer;
+use super::{delivery::Answer, hang_up};
 use crate::{
     Body, Failure, Reason,
     route::Patience,
@@ -46,6 +46,7 @@ pub(super) fn body(gate: &Arc<Gate>, mut answer: Answer, ticket: Ticket, headers
         Patience::Timeout(timeout) if is_events => (timeout.max(LEAST_EVENT_SILENCE), None),
         Patience::Timeout(timeout) => (timeout, None),
     };
+    answer.lease.set_outcome(Outcome::Interrupted);
     let mut flow = Flow { answer, silence, deadline, waker: None, _ticket: ticket };
     flow.wind_timer(Instant::now());
     let transfer = Arc::new(Transfer(Mutex::new(Some(flow))));
@@ -177,5 +178,9 @@ impl http_body::Body for Streamed {
 impl Drop for Streamed {
     fn drop(&mut self) {
         self.gate.remove_transfer(self.key);
+        let flow = self.transfer.0.lock().take();
+        if let Some(Flow { answer: Answer { exchange, lease, .. }, .. }) = flow {
+            hang_up::follow(&self.gate, exchange, lease, true);
+        }
     }
 }

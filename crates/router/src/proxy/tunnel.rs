@@ -5,7 +5,7 @@ use std::{pin::pin, time::Duration};
 use http::{HeaderMap, HeaderValue, header};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use meitner_lease::{Connection, Outcome};
+use meitner_lease::{Connection, Event};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, split},
     time::{timeout, timeout_at},
@@ -35,13 +35,13 @@ pub(super) fn open(
     };
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+    lease.note(Event::Upgraded);
     gate.scope.spawn(async move {
         let pump = pump(caller, exchange.connection);
         match patience {
             Patience::Streaming { max: Some(max), .. } => drop(timeout_at(sent_at + max, pump).await),
             _ => pump.await,
         }
-        lease.set_outcome(Outcome::Fine);
         drop((lease, ticket));
     });
     Ok(())

@@ -8,12 +8,16 @@ use std::{
 use meitner_limits::{Admission, TenantLimits};
 use meitner_tenancy::Scope;
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::{
     sync::{CancellationToken, WaitForCancellationFuture},
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
 use crate::{Failure, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
+
+/// Each holds a connection to an instance, and no caller's connection bounds them.
+const MAX_FOLLOWED_HANG_UPS: usize = 512;
 
 pub(crate) struct Gate {
     pub scope: Scope,
@@ -22,6 +26,7 @@ pub(crate) struct Gate {
     pub spans: Option<Arc<dyn SpanSink>>,
     in_flight: TaskTracker,
     cut: CancellationToken,
+    hang_ups: Arc<Semaphore>,
     transfers: Mutex<HashMap<usize, Weak<Transfer>>>,
 }
 
@@ -44,6 +49,7 @@ impl Gate {
             spans: settings.spans.clone(),
             in_flight: TaskTracker::new(),
             cut: CancellationToken::new(),
+            hang_ups: Arc::new(Semaphore::new(MAX_FOLLOWED_HANG_UPS)),
             transfers: Mutex::default(),
         }
     }
@@ -55,6 +61,10 @@ impl Gate {
             return Err(removed());
         }
         Ok(Ticket { _admission: self.limits.admit()?, _token: token })
+    }
+
+    pub fn follow_hang_up(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.hang_ups).try_acquire_owned().ok().filter(|_| !self.cut.is_cancelled())
     }
 
     /// Lets no more in, and waits for those in flight.

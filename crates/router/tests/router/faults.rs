@@ -115,10 +115,12 @@ async fn timeouts_blame_the_instance_unless_the_caller_is_slow() {
         (world.start("POST /fed", &["Content-Length: 9"], "half").await, "504 function_timeout"),
         (world.start("GET /quiet", &[], "").await, "504 stream_idle"),
     ];
-    for (mut caller, failure) in callers {
-        assert_eq!(caller.message().await.failure(), failure);
-    }
-    assert_eq!([slow.pool.outcomes(1).await, fed.pool.outcomes(1).await], [[TimedOut], [Abandoned]]);
+    tokio::join!(async { drop(fed.accept().await.rest().await) }, async {
+        for (mut caller, failure) in callers {
+            assert_eq!(caller.message().await.failure(), failure);
+        }
+    });
+    assert_eq!([slow.pool.outcomes(1).await, fed.pool.outcomes(1).await], [[TimedOut], [Interrupted]]);
 }
 
 #[tokio::test]
@@ -130,6 +132,25 @@ async fn a_caller_who_hangs_up_frees_the_lease_and_is_counted() {
     function.message().await;
     drop(caller);
     assert_eq!(function.rest().await, "");
+    drop(function);
     assert_eq!(instance.pool.outcomes(1).await, [Abandoned]);
     assert_eq!(world.of("shop").metrics().series[0].calls[0].code, 499);
+}
+
+#[tokio::test]
+async fn a_call_whose_caller_left_holds_its_lease_until_it_answers_or_overruns() {
+    let world = World::new().await;
+    for (name, timeout, answer, outcome) in
+        [("done", 600, "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n", Fine), ("stuck", 1, "", TimedOut)]
+    {
+        let route = json!({"relativeurl": format!("/{name}")});
+        let instance = world.instance(name, json!({"functionTimeout": timeout}), route).await;
+        let caller = world.start(&format!("GET /{name}"), &[], "").await;
+        let mut function = instance.accept().await;
+        function.message().await;
+        drop(caller);
+        assert_eq!(function.rest().await, "");
+        function.send(answer).await;
+        assert_eq!(instance.pool.outcomes(1).await, [outcome]);
+    }
 }

@@ -98,7 +98,7 @@ async fn a_websocket_is_tunnelled_and_no_other_upgrade() {
     drop(caller);
     assert_eq!(function.rest().await, "");
     drop(function);
-    assert_eq!(instance.pool.outcomes(1).await, [Fine]);
+    assert_eq!(instance.pool.outcomes(1).await, [SocketClosed]);
 
     let mut caller = world.start("GET /f", &["Connection: Upgrade", "Upgrade: h2c"], "").await;
     let mut function = instance.accept().await;

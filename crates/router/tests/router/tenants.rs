@@ -190,7 +190,11 @@ async fn the_drain_deadline_cuts_even_a_body_that_nobody_reads() {
     world.set_managed("shop", false).await;
     assert_eq!(waiting.message().await.failure(), "503 tenant_unavailable");
     assert_eq!(function.rest().await, "");
-    assert_eq!(instance.pool.outcomes(2).await, [Outcome::Abandoned; 2]);
+    let outcomes = instance.pool.outcomes(2).await;
+    assert!(
+        outcomes.contains(&Outcome::Abandoned) && outcomes.contains(&Outcome::Interrupted),
+        "{outcomes:?}"
+    );
     assert!(unread.collect().await.is_err());
     assert_eq!(shop.invoke("f", "/", http::Request::new(Empty::<Bytes>::new())).await.status(), 503);
 }

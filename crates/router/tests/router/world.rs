@@ -73,7 +73,9 @@ impl Instances for Lending {
     }
 
     fn lease(&self) -> BoxFuture<'_, Result<Lease, Refusal>> {
-        Box::pin(async { Err(self.0.refusal.lock().clone().unwrap_or(Refusal::Gone)) })
+        Box::pin(async {
+            self.try_lease().ok_or_else(|| self.0.refusal.lock().clone().unwrap_or(Refusal::Gone))
+        })
     }
 }
 
