@@ -122,6 +122,12 @@ fn check_rule(rule: Rule, value: &Value, old: Option<&Value>, path: &str, found:
                 format!("is immutable; keep {old}, or delete the object and create it again"),
             )
         })),
+        (Rule::NotNegative, _) if old == Some(value) => {}
+        (Rule::NotNegative, Value::Object(entries)) => {
+            for (key, value) in entries {
+                check_rule(rule, value, old.and_then(|old| old.get(key)), &format!("{path}.{key}"), found);
+            }
+        }
         (_, Value::Array(items)) => {
             let mut seen = HashSet::new();
             for (index, item) in items.iter().enumerate() {
@@ -145,6 +151,10 @@ fn scalar_problem(rule: Rule, value: &Value) -> Option<String> {
         (Rule::OneOf(choices), Some(text), _) if !choices.contains(&text) => Some(not_one_of(text, choices)),
         (Rule::Min(min), _, Some(number)) if number < min => Some(format!("is {number}; use {min} or more")),
         (Rule::Max(max), _, Some(number)) if number > max => Some(format!("is {number}; use {max} or less")),
+        (Rule::NotNegative, _, Some(number @ ..0)) => Some(format!("is {number}; use 0 or more")),
+        (Rule::NotNegative, Some(text), _) if text.starts_with('-') => {
+            Some(format!("is {text:?}; remove the minus sign"))
+        }
         (Rule::Label, Some(text), _) => check_label(text).err(),
         (Rule::NotEmpty, Some(""), _) => Some("is empty; give a value".to_owned()),
         (Rule::Pattern(pattern, meaning), Some(text), _) if !matches(pattern, text) => {

@@ -140,6 +140,11 @@ fn add_rule(schema: &mut Value, rule: Rule) {
         Rule::OneOf(choices) => schema["enum"] = json!(choices),
         Rule::Min(min) => schema["minimum"] = min.into(),
         Rule::Max(max) => schema["maximum"] = max.into(),
+        Rule::NotNegative => match schema["type"].as_str() {
+            Some("object") => add_rule(&mut schema["additionalProperties"], rule),
+            Some("string") => schema["pattern"] = "^([^-]|$)".into(),
+            _ => schema["minimum"] = 0.into(),
+        },
         Rule::Label => {
             schema["maxLength"] = 63.into();
             schema["pattern"] = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$".into();

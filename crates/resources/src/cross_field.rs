@@ -49,13 +49,6 @@ pub(crate) const CROSS_FIELD_RULES: &[CrossFieldRule] = &[
     },
     CrossFieldRule {
         on: "ExecutionStrategy",
-        field: "MinScale",
-        message: "must be 0 or more",
-        cel: if_scaled!("!has(self.MinScale) || self.MinScale >= 0"),
-        holds: |strategy| !is_scaled(strategy) || number(strategy, "MinScale") >= 0,
-    },
-    CrossFieldRule {
-        on: "ExecutionStrategy",
         field: "MaxScale",
         message: "must be at least 1 and at least MinScale for newdeploy and container functions",
         cel: if_scaled!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::environment::count;
-use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, Min, OneOf, Pattern, SafePod};
+use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, Min, NotNegative, OneOf, Pattern, SafePod};
 use crate::{EnvironmentRef, Function, Resources, clamped_seconds};
 
 objects! {
@@ -17,17 +17,17 @@ objects! {
         pub resources: Resources = Always "resources";
         pub invoke_strategy: InvokeStrategy = Required "InvokeStrategy";
         /// Seconds that a request may take; 60 if unset.
-        pub function_timeout: i64 = Optional "functionTimeout";
+        pub function_timeout: i64 = Optional "functionTimeout" [NotNegative];
         /// Seconds before an idle instance is stopped; 120 if unset (containers: 60).
-        pub idle_timeout: Option<i64> = Optional "idletimeout";
+        pub idle_timeout: Option<i64> = Optional "idletimeout" [NotNegative];
         /// The most instances; 500 if unset.
-        pub concurrency: i64 = Optional "concurrency";
+        pub concurrency: i64 = Optional "concurrency" [NotNegative];
         /// Simultaneous requests per instance; 1 if unset.
-        pub requests_per_pod: i64 = Optional "requestsPerPod";
+        pub requests_per_pod: i64 = Optional "requestsPerPod" [NotNegative];
         /// An instance serves one request only.
         pub once_only: bool = Optional "onceOnly";
         /// Instances that are kept when idle.
-        pub retain_pods: i64 = Optional "retainPods";
+        pub retain_pods: i64 = Optional "retainPods" [NotNegative];
         /// The pod of a container function.
         pub podspec: Option<Value> = Optional "podspec" [SafePod];
         /// If present, functionTimeout does not limit the response.
@@ -62,11 +62,11 @@ objects! {
     pub struct ExecutionStrategy {
         /// poolmgr if unset.
         pub executor_type: String = Always "ExecutorType" [OneOf(&["", "poolmgr", "newdeploy", "container"])];
-        pub min_scale: i64 = Always "MinScale";
-        pub max_scale: i64 = Always "MaxScale";
-        pub target_cpu_percent: i64 = Always "TargetCPUPercent";
+        pub min_scale: i64 = Always "MinScale" [NotNegative];
+        pub max_scale: i64 = Always "MaxScale" [NotNegative];
+        pub target_cpu_percent: i64 = Always "TargetCPUPercent" [NotNegative];
         /// Seconds that loading the function may take; at least 120.
-        pub specialization_timeout: i64 = Always "SpecializationTimeout";
+        pub specialization_timeout: i64 = Always "SpecializationTimeout" [NotNegative];
         pub hpa_metrics: Vec<Value> = Optional "hpaMetrics";
         pub hpa_behavior: Option<Value> = Optional "hpaBehavior";
     }

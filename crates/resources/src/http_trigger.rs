@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::schema::Rule::{self, Max, Min, OneOf, Pattern, RoutePath, Set};
+use crate::schema::Rule::{self, Max, Min, NotNegative, OneOf, Pattern, RoutePath, Set};
 use crate::{FunctionRef, HttpTrigger, parse_go_duration};
 
 const METHODS_OR_NONE: &[&str] =
@@ -76,7 +76,7 @@ objects! {
         pub expose_headers: Vec<String> = Optional "exposeHeaders" [Set];
         pub allow_credentials: bool = Optional "allowCredentials";
         /// A duration such as 10m.
-        pub max_age: String = Optional "maxAge";
+        pub max_age: String = Optional "maxAge" [NotNegative];
     }
 }
 

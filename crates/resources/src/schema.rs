@@ -52,6 +52,9 @@ pub enum Rule {
     OneOf(&'static [&'static str]),
     Min(i64),
     Max(i64),
+    /// A count, or a duration as a number or as text; in a map, each value. Fission and earlier releases stored
+    /// negative ones, so an unchanged value passes, as in Kubernetes' validation ratcheting.
+    NotNegative,
     /// A DNS-1123 label.
     Label,
     NotEmpty,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, OneOf};
+use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, NotNegative, OneOf};
 use crate::{CanaryConfig, Condition, TimeTrigger, parse_go_duration};
 
 /// What a watch trigger can watch; `spec.type` is one of these in any case.
@@ -17,7 +17,7 @@ objects! {
         pub type_: String = Required "type" [OneOf(&["name", "function-weights"])];
         pub name: String = Required "name";
         /// Each function's share of the requests.
-        pub function_weights: BTreeMap<String, i64> = Always "functionweights";
+        pub function_weights: BTreeMap<String, i64> = Always "functionweights" [NotNegative];
     }
 
     pub struct TimeTriggerSpec {
@@ -44,12 +44,12 @@ objects! {
         pub topic: String = Required "topic";
         pub response_topic: String = Optional "respTopic";
         pub error_topic: String = Always "errorTopic";
-        pub max_retries: i64 = Always "maxRetries";
+        pub max_retries: i64 = Always "maxRetries" [NotNegative];
         pub content_type: String = Always "contentType";
-        pub polling_interval: Option<i64> = Optional "pollingInterval";
-        pub cooldown_period: Option<i64> = Optional "cooldownPeriod";
-        pub min_replica_count: Option<i64> = Optional "minReplicaCount";
-        pub max_replica_count: Option<i64> = Optional "maxReplicaCount";
+        pub polling_interval: Option<i64> = Optional "pollingInterval" [NotNegative];
+        pub cooldown_period: Option<i64> = Optional "cooldownPeriod" [NotNegative];
+        pub min_replica_count: Option<i64> = Optional "minReplicaCount" [NotNegative];
+        pub max_replica_count: Option<i64> = Optional "maxReplicaCount" [NotNegative];
         pub metadata: BTreeMap<String, String> = Always "metadata";
         pub secret: String = Optional "secret";
         pub podspec: Option<Value> = Optional "podspec";
@@ -61,11 +61,11 @@ objects! {
         pub new_function: String = Required "newfunction";
         pub old_function: String = Required "oldfunction";
         /// Percentage points moved per step.
-        pub weight_increment: i64 = Always "weightincrement";
+        pub weight_increment: i64 = Always "weightincrement" [NotNegative];
         /// The length of a step, such as 2m.
-        pub duration: String = Always "duration";
+        pub duration: String = Always "duration" [NotNegative];
         /// The percentage of failures above which the rollout is undone.
-        pub failure_threshold: i64 = Always "failurethreshold";
+        pub failure_threshold: i64 = Always "failurethreshold" [NotNegative];
         pub failure_type: String = Always "failureType";
     }
 

@@ -24,8 +24,15 @@ pub(crate) fn violations(
 ) -> Vec<Violation> {
     let mut checker = Checker { metadata, found: Vec::new() };
     checker.name(kind);
-    admit::check(kind.spec, &mut spec, None, "spec", &mut checker.found);
+    // A stored object keeps working with the values that were admitted at the time.
+    let stored = metadata.uid.is_some().then(|| spec.clone());
+    let mut by_schema = Vec::new();
+    admit::check(kind.spec, &mut spec, stored.as_ref(), "spec", &mut by_schema);
+    let named = checker.found.len();
     object.check(&mut checker);
+    // Where both refuse a field, the kind's own rule is the narrower.
+    by_schema.retain(|violation| checker.found.iter().all(|other| other.field != violation.field));
+    checker.found.splice(named..named, by_schema);
     checker.found
 }
 

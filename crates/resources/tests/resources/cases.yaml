@@ -47,6 +47,15 @@ Function:
   cases:
     - [secrets, [{namespace: "", name: a}], nobody]
     - [streaming, {}, nobody]
+    - [idletimeout, 0, nobody]
+    - [functionTimeout, -1, schema]
+    - [idletimeout, -1, schema]
+    - [concurrency, -1, schema]
+    - [requestsPerPod, -1, schema]
+    - [retainPods, -1, schema]
+    - [InvokeStrategy.ExecutionStrategy.MaxScale, -1, schema]
+    - [InvokeStrategy.ExecutionStrategy.TargetCPUPercent, -1, schema]
+    - [InvokeStrategy.ExecutionStrategy.SpecializationTimeout, -1, schema]
     - [InvokeStrategy.ExecutionStrategy, {MinScale: 0, MaxScale: 0}, nobody]
     - [InvokeStrategy.ExecutionStrategy, {ExecutorType: newdeploy, MaxScale: 1}, nobody]
     - [InvokeStrategy.ExecutionStrategy.ExecutorType, pool, schema]
@@ -86,6 +95,8 @@ HTTPTrigger:
     - [corsConfig, {allowOrigins: ["*"], allowCredentials: true}, schema, corsConfig.allowCredentials]
     - [corsConfig.allowOrigins, ["https://example.com/"], validate, "corsConfig.allowOrigins[0]"]
     - [corsConfig.maxAge, 1d, validate]
+    - [corsConfig.maxAge, -1m, schema]
+    - [functionref.functionweights.a, -1, schema]
     - [functionref.type, function-weights, validate, functionref.functionweights]
 TimeTrigger:
   spec: {cron: "@hourly", functionref: {type: name, name: hello}}
@@ -102,11 +113,19 @@ MessageQueueTrigger:
   spec: {topic: jobs, messageQueueType: kafka, functionref: {type: name, name: hello}}
   cases:
     - [messageQueueType, nats-streaming, validate]
+    - [maxRetries, -1, schema]
+    - [pollingInterval, -1, schema]
+    - [cooldownPeriod, -1, schema]
+    - [minReplicaCount, -1, schema]
+    - [maxReplicaCount, -1, schema]
 CanaryConfig:
   spec: {trigger: a, newfunction: b, oldfunction: c, weightincrement: 20, duration: 2m}
   cases:
     - [duration, 0s, validate]
     - [weightincrement, 0, validate]
+    - [weightincrement, -1, schema]
+    - [failurethreshold, -1, schema]
+    - [duration, -2m, schema]
 FissionTenant:
   spec: {namespace: team}
   cases:

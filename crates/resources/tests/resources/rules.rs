@@ -56,6 +56,26 @@ fn an_environment_keeps_its_version() {
 }
 
 #[test]
+fn a_negative_count_that_is_already_stored_keeps_working_and_can_be_corrected() {
+    let with = |concurrency: i64| {
+        let mut function = object(&json!({
+            "environment": {"namespace": "", "name": "e"},
+            "package": {"packageref": {"name": "p"}},
+            "InvokeStrategy": {},
+            "concurrency": concurrency,
+        }));
+        function["metadata"]["uid"] = "1".into();
+        function
+    };
+    let stored = Function::from_json(with(-1)).unwrap();
+    assert_eq!((stored.validate(), stored.concurrency()), (vec![], 500));
+    // Writes of the status or of finalizers carry the spec as it is.
+    assert_eq!(admit("Function", &mut with(-1), Some(&with(-1))), Ok(()));
+    assert_eq!(admit("Function", &mut with(5), Some(&with(-1))), Ok(()));
+    assert_eq!(fields(admit("Function", &mut with(-2), Some(&with(-1))).unwrap_err()), ["spec.concurrency"]);
+}
+
+#[test]
 fn a_literal_may_have_256_kib() {
     let with = |size: usize| {
         let mut package = Package::new("a", PackageSpec::default());

@@ -529,16 +529,20 @@ spec:
                         type: string
                       MaxScale:
                         format: int64
+                        minimum: 0
                         type: integer
                       MinScale:
                         format: int64
+                        minimum: 0
                         type: integer
                       SpecializationTimeout:
                         description: Seconds that loading the function may take; at least 120.
                         format: int64
+                        minimum: 0
                         type: integer
                       TargetCPUPercent:
                         format: int64
+                        minimum: 0
                         type: integer
                       hpaBehavior:
                         type: object
@@ -551,9 +555,6 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-validations:
-                    - fieldPath: .MinScale
-                      message: must be 0 or more
-                      rule: "!has(self.ExecutorType) || !(self.ExecutorType in ['newdeploy', 'container']) || !has(self.MinScale) || self.MinScale >= 0"
                     - fieldPath: .MaxScale
                       message: must be at least 1 and at least MinScale for newdeploy and container functions
                       rule: "!has(self.ExecutorType) || !(self.ExecutorType in ['newdeploy', 'container']) || (has(self.MaxScale) && self.MaxScale > 0 && (!has(self.MinScale) || self.MaxScale >= self.MinScale))"
@@ -570,6 +571,7 @@ spec:
               concurrency:
                 description: The most instances; 500 if unset.
                 format: int64
+                minimum: 0
                 type: integer
               configmaps:
                 items:
@@ -606,10 +608,12 @@ spec:
               functionTimeout:
                 description: Seconds that a request may take; 60 if unset.
                 format: int64
+                minimum: 0
                 type: integer
               idletimeout:
                 description: "Seconds before an idle instance is stopped; 120 if unset (containers: 60)."
                 format: int64
+                minimum: 0
                 type: integer
               onceOnly:
                 description: An instance serves one request only.
@@ -666,6 +670,7 @@ spec:
               requestsPerPod:
                 description: Simultaneous requests per instance; 1 if unset.
                 format: int64
+                minimum: 0
                 type: integer
               resources:
                 properties:
@@ -684,6 +689,7 @@ spec:
               retainPods:
                 description: Instances that are kept when idle.
                 format: int64
+                minimum: 0
                 type: integer
               secrets:
                 items:
@@ -855,6 +861,7 @@ spec:
                     x-kubernetes-list-type: set
                   maxAge:
                     description: A duration such as 10m.
+                    pattern: ^([^-]|$)
                     type: string
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -869,6 +876,7 @@ spec:
                   functionweights:
                     additionalProperties:
                       format: int64
+                      minimum: 0
                       type: integer
                     description: Each function's share of the requests.
                     type: object
@@ -1110,6 +1118,7 @@ spec:
                   functionweights:
                     additionalProperties:
                       format: int64
+                      minimum: 0
                       type: integer
                     description: Each function's share of the requests.
                     type: object
@@ -1216,6 +1225,7 @@ spec:
                   functionweights:
                     additionalProperties:
                       format: int64
+                      minimum: 0
                       type: integer
                     description: Each function's share of the requests.
                     type: object
@@ -1332,6 +1342,7 @@ spec:
                 type: string
               cooldownPeriod:
                 format: int64
+                minimum: 0
                 type: integer
               errorTopic:
                 type: string
@@ -1340,6 +1351,7 @@ spec:
                   functionweights:
                     additionalProperties:
                       format: int64
+                      minimum: 0
                       type: integer
                     description: Each function's share of the requests.
                     type: object
@@ -1363,9 +1375,11 @@ spec:
                     self.name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
               maxReplicaCount:
                 format: int64
+                minimum: 0
                 type: integer
               maxRetries:
                 format: int64
+                minimum: 0
                 type: integer
               messageQueueType:
                 type: string
@@ -1375,6 +1389,7 @@ spec:
                 type: object
               minReplicaCount:
                 format: int64
+                minimum: 0
                 type: integer
               mqtkind:
                 type: string
@@ -1383,6 +1398,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               pollingInterval:
                 format: int64
+                minimum: 0
                 type: integer
               respTopic:
                 type: string
@@ -1468,12 +1484,14 @@ spec:
             properties:
               duration:
                 description: The length of a step, such as 2m.
+                pattern: ^([^-]|$)
                 type: string
               failureType:
                 type: string
               failurethreshold:
                 description: The percentage of failures above which the rollout is undone.
                 format: int64
+                minimum: 0
                 type: integer
               newfunction:
                 type: string
@@ -1485,6 +1503,7 @@ spec:
               weightincrement:
                 description: Percentage points moved per step.
                 format: int64
+                minimum: 0
                 type: integer
             required:
             - trigger
