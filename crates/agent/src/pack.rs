@@ -34,17 +34,30 @@ pub enum PackError {
 }
 
 /// Writes to `output` a zip of a folder's children or of a single file; with `keep_archive`, the file itself.
+/// A folder's children go into `enclosing`, which may be empty.
 ///
 /// Nothing may be changing `result` meanwhile. A failure leaves no `output`.
-pub fn pack(result: &Path, output: &Path, keep_archive: bool, limits: Limits) -> Result<(), PackError> {
-    let packed = write(result, output, keep_archive, limits);
+pub fn pack(
+    result: &Path,
+    enclosing: &Path,
+    output: &Path,
+    keep_archive: bool,
+    limits: Limits,
+) -> Result<(), PackError> {
+    let packed = write(result, enclosing, output, keep_archive, limits);
     if packed.is_err() {
         let _ = fs::remove_file(output);
     }
     packed
 }
 
-fn write(result: &Path, output: &Path, keep_archive: bool, limits: Limits) -> Result<(), PackError> {
+fn write(
+    result: &Path,
+    enclosing: &Path,
+    output: &Path,
+    keep_archive: bool,
+    limits: Limits,
+) -> Result<(), PackError> {
     let metadata = fs::symlink_metadata(result).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => PackError::Missing,
         _ => error.into(),
@@ -61,7 +74,8 @@ fn write(result: &Path, output: &Path, keep_archive: bool, limits: Limits) -> Re
         io::copy(&mut open(result)?.take(limits.archive_bytes.saturating_add(1)), &mut file)?;
     } else {
         let zip = ZipWriter::new(BufWriter::new(&file));
-        let mut packer = Packer { zip, root: result, limits, bytes: 0, entries: 0 };
+        let enclosing = if metadata.is_dir() { enclosing } else { Path::new("") };
+        let mut packer = Packer { zip, root: result, enclosing, limits, bytes: 0, entries: 0 };
         // A stack in place of recursion: the build chooses the depth.
         let mut waiting = Vec::new();
         if metadata.is_dir() {
@@ -88,6 +102,7 @@ fn write(result: &Path, output: &Path, keep_archive: bool, limits: Limits) -> Re
 struct Packer<'a> {
     zip: ZipWriter<BufWriter<&'a File>>,
     root: &'a Path,
+    enclosing: &'a Path,
     limits: Limits,
     bytes: u64,
     entries: u64,
@@ -117,20 +132,21 @@ impl Packer<'_> {
             .compression_method(CompressionMethod::Deflated)
             .last_modified_time(DateTime::default())
             .unix_permissions(if executable { 0o755 } else { 0o644 });
+        let entry = self.enclosing.join(name).display().to_string();
         if metadata.is_dir() {
-            self.zip.add_directory(name, options)?;
+            self.zip.add_directory(entry, options)?;
         } else if metadata.is_symlink() {
             let target = fs::read_link(path)?.display().to_string();
             let Some(plain) = inside_target(name, &target, |other| self.root.join(other).is_symlink()) else {
                 return Err(PackError::EscapingLink { name: name.to_owned(), target });
             };
-            self.zip.add_symlink(name, plain, options)?;
+            self.zip.add_symlink(entry, plain, options)?;
         } else if metadata.is_file() {
             self.bytes = self.bytes.saturating_add(metadata.len());
             if self.bytes > self.limits.unpacked_bytes {
                 return Err(PackError::TooLarge(self.limits.unpacked_bytes, "unpacked bytes"));
             }
-            self.zip.start_file(name, options.large_file(metadata.len() >= 1 << 31))?;
+            self.zip.start_file(entry, options.large_file(metadata.len() >= 1 << 31))?;
             io::copy(&mut open(path)?.take(metadata.len()), &mut self.zip)?;
         } else {
             return Err(PackError::Unsupported(name.to_owned()));

@@ -112,7 +112,7 @@ mod tests {
         let [file, zip, unpacked, kept] =
             ["file", "zip", "unpacked", "kept"].map(|name| folder.path().join(name));
         fs::write(&file, "code").unwrap();
-        pack(&file, &zip, false, Limits::default()).unwrap();
+        pack(&file, Path::new(""), &zip, false, Limits::default()).unwrap();
         place_code(&zip, &unpacked, false, Limits::default()).unwrap();
         place_code(&zip, &kept, true, Limits::default()).unwrap();
         assert_eq!(fs::read(unpacked.join("file")).unwrap(), b"code");

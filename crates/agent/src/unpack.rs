@@ -152,8 +152,9 @@ impl Tree<'_> {
         for index in 0..archive.len() {
             let name = entry_name(archive, index)?;
             let path = inside_path(&name)?;
-            // Finder adds this folder of resource forks, whose `._x.py` files trip up loaders.
-            if path.is_empty() || path.split('/').next() == Some("__MACOSX") {
+            // Finder adds its view settings and resource forks, whose `._x.py` files trip up loaders.
+            let is_finders = path.split('/').any(|part| matches!(part, "__MACOSX" | ".DS_Store"));
+            if path.is_empty() || is_finders {
                 continue;
             }
             let mut entry = archive.by_index(index).map_err(|error| bad_entry(&name, error))?;

@@ -1,7 +1,7 @@
 //! One tenant's builds. Each is a process of its own, so there is no idle builder to stop.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -12,8 +12,8 @@ use futures::future::BoxFuture;
 use meitner_agent::{
     build_command,
     pack::pack,
-    place::place_code,
     sandbox::protocol::{Ending, Plan},
+    source::place_source,
     unpack::UnpackError,
 };
 use meitner_runtime::{BuildJob, Code, Problem, TenantBuilders};
@@ -60,14 +60,17 @@ impl Builders {
         }
     }
 
-    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<Ending, Problem> {
-        let mut plan = self.plan(job, folder).await?;
+    /// Also returns the source's enclosing folder.
+    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Ending, PathBuf), Problem> {
+        let command = build_command::split(&job.command).map_err(build_failed)?;
+        let mut plan = self.plan(job, command.clone(), folder).await?;
         let in_use = self.home_in_use.clone().read_owned().await;
         let (machine, own, home, source) =
             (self.machine.clone(), folder.clone(), self.home.clone(), job.source.clone());
-        let prepared =
-            blocking(move || prepare(&machine, &own.path, &home, &source)).await.map_err(machine_problem)?;
-        let source_is_folder = prepared.map_err(|error| match error {
+        let prepared = blocking(move || prepare(&machine, &own.path, &home, &source, &command))
+            .await
+            .map_err(machine_problem)?;
+        let (source_is_folder, enclosing) = prepared.map_err(|error| match error {
             UnpackError::Io(error) => machine_problem(error),
             refused => build_failed(refused),
         })?;
@@ -81,13 +84,17 @@ impl Builders {
         });
         let process =
             self.machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: self.owner, output });
-        Ok(process.ended().await)
+        Ok((process.ended().await, enclosing))
     }
 
     /// Its working folder is the root that the build sees.
-    async fn plan(&self, job: &BuildJob, folder: &Scratch) -> Result<Plan, Problem> {
+    async fn plan(
+        &self,
+        job: &BuildJob,
+        (program, arguments): (String, Vec<String>),
+        folder: &Scratch,
+    ) -> Result<Plan, Problem> {
         let container = Container::of_builder(&job.environment)?;
-        let (program, arguments) = build_command::split(&job.command).map_err(build_failed)?;
         let kind = container.kind;
         let launch = self.machine.launch(move |servers| servers.build_launch(kind)).await?;
         let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, &container);
@@ -136,7 +143,7 @@ impl TenantBuilders for Builders {
     fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             let folder = Arc::new(Scratch::within(&self.machine.run));
-            let ending = self.run(&job, &folder).await?;
+            let (ending, enclosing) = self.run(&job, &folder).await?;
             self.trim_home().await.map_err(machine_problem)?;
             if ending != Ending::Exited(0) {
                 return Err(build_failed(format!(
@@ -149,7 +156,7 @@ impl TenantBuilders for Builders {
                 (job.environment.spec.keep_archive, self.machine.settings.archive_limits);
             let packed = blocking(move || {
                 let folder = folder;
-                pack(&folder.path.join(RESULT), &job.output, keep_archive, limits)
+                pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, limits)
             });
             packed.await.map_err(machine_problem)?.map_err(build_failed)
         })
@@ -168,8 +175,14 @@ impl TenantBuilders for Builders {
     }
 }
 
-/// True if the source is a folder.
-fn prepare(machine: &Machine, folder: &Path, home: &Path, source: &Code) -> Result<bool, UnpackError> {
+/// Says whether the source is a folder, and which folder enclosed it.
+fn prepare(
+    machine: &Machine,
+    folder: &Path,
+    home: &Path,
+    source: &Code,
+    (program, arguments): &(String, Vec<String>),
+) -> Result<(bool, PathBuf), UnpackError> {
     let user = machine.user();
     for path in [&folder.join(PACKAGES), &folder.join("tmp"), home] {
         folders::create_for(path, user)?;
@@ -177,9 +190,9 @@ fn prepare(machine: &Machine, folder: &Path, home: &Path, source: &Code) -> Resu
     // Marks the cache as in use, for the clearing at start.
     File::open(home)?.set_modified(SystemTime::now())?;
     let target = folder.join(SOURCE);
-    place_code(&source.path, &target, false, machine.settings.archive_limits)?;
+    let enclosing = place_source(&source.path, &target, program, arguments, machine.settings.archive_limits)?;
     folders::hand_over(&target, user)?;
-    Ok(fs::metadata(target)?.is_dir())
+    Ok((target.is_dir(), enclosing))
 }
 
 fn build_failed(cause: impl ToString) -> Problem {

@@ -1,8 +1,13 @@
 //! One tenant's code, unpacked once for each content.
 
-use std::{collections::VecDeque, path::Path, sync::Arc, sync::OnceLock};
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+    sync::Arc,
+    sync::OnceLock,
+};
 
-use meitner_agent::{place::place_code, unpack::UnpackError};
+use meitner_agent::{enclosing, place::place_code, unpack::UnpackError};
 use meitner_runtime::{Code, Problem};
 use parking_lot::Mutex;
 
@@ -34,6 +39,12 @@ pub struct Unpacked {
 impl Unpacked {
     pub fn name(&self) -> &str {
         &self.place.id
+    }
+
+    /// What to load, for an instance that sees this code at `seen_at`.
+    pub fn to_load(&self, mut seen_at: PathBuf, entry_point: &str) -> PathBuf {
+        seen_at.extend(&enclosing::of_deployment(&self.place.path, entry_point));
+        seen_at
     }
 }
 

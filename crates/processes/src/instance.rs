@@ -159,11 +159,16 @@ impl ProcessInstance {
     async fn specialize(&self, claim: &Claim) -> Result<Result<(), SpecializeError>, Problem> {
         let Ok(stream) = UnixStream::connect(&self.socket).await else { return Err(self.lost().await) };
         let version = self.environment.spec.version;
+        let entry_point = if version < 2 { "" } else { claim.function.entry_point() };
+        let mut path = code_path(&self.root, version);
+        if let Some(code) = self.code.get() {
+            path = code.to_load(path, entry_point);
+        }
         let call = Specialize {
             // Version 1's call names no path, so it serves only where the code is at `/userfunc`.
             environment_version: if self.root == Path::new("/") { version } else { version.max(2) },
-            code_path: &code_path(&self.root, version),
-            entry_point: if version < 2 { "" } else { claim.function.entry_point() },
+            code_path: &path,
+            entry_point,
             function_metadata: &serde_json::to_value(&claim.function.metadata).unwrap_or_default(),
         };
         Ok(specialize(stream, &call).await)

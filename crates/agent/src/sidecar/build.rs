@@ -22,7 +22,7 @@ use super::{
     session::Reporter,
     wire::{self, Build, Report},
 };
-use crate::{build_command, pack::pack, place::place_code, unpack::Limits};
+use crate::{build_command, pack::pack, source::place_source, unpack::Limits};
 
 /// The shared volume, below the root.
 pub const PACKAGES: &str = "packages";
@@ -81,8 +81,8 @@ impl Builder {
 
     async fn run(&self, job: &Job, order: Build, reporter: &Reporter) -> io::Result<()> {
         let (program, arguments) = build_command::split(&order.command).map_err(io::Error::other)?;
-        let prepared = job.clone();
-        spawn_blocking(move || prepared.prepare()).await??;
+        let (prepared, command) = (job.clone(), (program.clone(), arguments.clone()));
+        let enclosing = spawn_blocking(move || prepared.prepare(&command.0, &command.1)).await??;
         fs::write(job.file("script"), job.script(&program, &arguments))?;
         fs::rename(job.file("script"), self.packages.join("job"))?;
         match job.follow(reporter).await?.trim() {
@@ -99,7 +99,8 @@ impl Builder {
             }
         }
         let (built, result) = (job.deploy(), job.file("result"));
-        let packed = spawn_blocking(move || pack(&built, &result, order.keep_archive, Limits::default()));
+        let packed =
+            spawn_blocking(move || pack(&built, &enclosing, &result, order.keep_archive, Limits::default()));
         packed.await?.map_err(io::Error::other)
     }
 }
@@ -118,12 +119,15 @@ impl Job {
         self.file("deploy")
     }
 
-    fn prepare(&self) -> io::Result<()> {
-        place_code(&self.file("archive"), &self.source(), false, Limits::default())
-            .map_err(io::Error::other)?;
+    /// Returns the source's enclosing folder.
+    fn prepare(&self, program: &str, arguments: &[String]) -> io::Result<PathBuf> {
+        let enclosing =
+            place_source(&self.file("archive"), &self.source(), program, arguments, Limits::default())
+                .map_err(io::Error::other)?;
         fs::remove_file(self.file("archive"))?;
         fs::write(self.file("log"), "")?;
-        open_to_all(&self.folder)
+        open_to_all(&self.folder)?;
+        Ok(enclosing)
     }
 
     /// The two containers may run as different users, so the builder's side opens up and clears away its own files.

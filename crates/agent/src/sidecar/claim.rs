@@ -20,6 +20,7 @@ use super::{
     wire::{self, Claim, Holder, Load, Phase, State},
 };
 use crate::{
+    enclosing,
     place::{CONFIGS, SECRETS, code_path, place_code, place_files},
     specialize::{Specialize, SpecializeError, specialize},
     unpack::Limits,
@@ -135,9 +136,13 @@ impl Function {
             Err(error) => return Phase::Lost(format!("the runtime no longer listens: {error}")),
         };
         let _ = stream.set_nodelay(true);
+        let code = code_path(&self.root, load.environment_version);
         let call = Specialize {
             environment_version: load.environment_version,
-            code_path: &code_path(&self.root, load.environment_version),
+            code_path: &code
+                .iter()
+                .chain(&enclosing::of_deployment(&code, &load.entry_point))
+                .collect::<PathBuf>(),
             entry_point: &load.entry_point,
             function_metadata: &load.function_metadata,
         };

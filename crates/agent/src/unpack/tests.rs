@@ -110,7 +110,7 @@ fn packing_gives_the_same_bytes_whatever_the_order_and_times() {
         let (folder, root) = unpacked(&zip_of(entries), Limits::default()).unwrap();
         let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
         File::open(root.join("main.py")).unwrap().set_modified(time).unwrap();
-        pack(&root, &folder.path().join("zip"), false, Limits::default()).unwrap();
+        pack(&root, Path::new(""), &folder.path().join("zip"), false, Limits::default()).unwrap();
         fs::read(folder.path().join("zip")).unwrap()
     };
     let packed = repack(ORDINARY, 1_000_000_000);

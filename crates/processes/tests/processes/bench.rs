@@ -55,7 +55,7 @@ impl Bench {
                 fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
             }
         }
-        pack(&tree, &zip, false, Limits::default()).unwrap();
+        pack(&tree, "".as_ref(), &zip, false, Limits::default()).unwrap();
         self.file(fs::read(zip).unwrap())
     }
 
