@@ -23,11 +23,11 @@ pub enum Error {
     /// Nothing was changed.
     #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
     Invalid(Vec<Problem>),
-    #[error("{} is not a spec folder; run `meitner spec init`, or name the folder with --specdir", .0.display())]
+    #[error("{path} is not a spec folder; run `meitner spec init --specdir {path}`, or name another with --specdir", path = .0.display())]
     NoFolder(PathBuf),
     #[error("{} exists already; to start again, delete it first", .0.display())]
     Initialized(PathBuf),
-    #[error("{} has no DeploymentConfig with a uid, so it owns nothing; run `meitner spec init`", .0.display())]
+    #[error("{path} has no DeploymentConfig with a uid, so it owns nothing; run `meitner spec init --specdir {path}`", path = .0.display())]
     NoOwner(PathBuf),
     #[error("cannot write the spec: {0}")]
     Unwritable(String),

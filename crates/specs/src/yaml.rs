@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::{Spanned, UserMessageFormatter};
+use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
 
 pub(crate) enum Node {
     Scalar(Value),
@@ -70,13 +70,16 @@ impl Chunk {
         let options = serde_saphyr::options! { legacy_octal_numbers: true, with_snippet: false };
         serde_saphyr::from_str_with_options(&self.text, options).map_err(|error| {
             let line = self.lines_before + error.location().map_or(1, |location| location.line().max(1));
-            let message = error.render_with_formatter(&UserMessageFormatter);
+            if is_too_complex(&error) {
+                let cure = "split the document, nest it less deeply, or use fewer aliases";
+                return (line, format!("is too large or too complex; {cure}"));
+            }
             if let Some(index) = self.text.lines().position(|line| line.contains('\u{a0}')) {
                 let message = "is not valid YAML: it has a no-break space; type a plain one";
                 return (self.lines_before + index as u64 + 1, message.to_owned());
             }
-            // The parser's own line count starts at this document.
-            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            // Without the parser's own line count, which starts at this document.
+            let cause = UserMessageFormatter.format_message(&error);
             (
                 line,
                 format!("is not valid YAML: {cause}; indent with spaces, and quote values with * : # or @"),
@@ -93,6 +96,18 @@ impl Chunk {
         let span = node.defined.span();
         let start = usize::try_from(span.byte_offset()?).ok()?;
         self.text.get(start..start.checked_add(usize::try_from(span.byte_len()?).ok()?)?)
+    }
+}
+
+fn is_too_complex(error: &Error) -> bool {
+    match error {
+        Error::AliasError { error, .. } => is_too_complex(error),
+        Error::Budget { .. }
+        | Error::AliasReplayCounterOverflow { .. }
+        | Error::AliasReplayLimitExceeded { .. }
+        | Error::AliasExpansionLimitExceeded { .. }
+        | Error::AliasReplayStackDepthExceeded { .. } => true,
+        _ => false,
     }
 }
 
