@@ -151,6 +151,7 @@ fn no_code() -> Verdict {
 
 fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Problem> {
     let name = &package.spec.environment.name;
+    let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
     let Some(environment) = &facts.environment else {
         let message = format!("Environment {name:?} is not found; create it, and the build will start");
         return Err(Problem::new("EnvironmentNotFound", message));
@@ -160,13 +161,16 @@ fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Pro
             ..=1 => "version 1 cannot have one, so create it again with --version 3 and --builder IMAGE"
                 .to_owned(),
             _ => format!(
-                "add one with `meitner env update --name {name} --builder IMAGE`, or give the code with --deploy"
+                "add one with `meitner env update --name {name} --builder IMAGE -n {namespace}`, or give the code with --deploy"
             ),
         };
         return Err(Problem::new("NoBuilder", format!("Environment {name:?} has no builder; {cure}")));
     }
     if facts.max_builds == Some(0) {
-        let message = "the tenant's limit meitner/max-builds is 0; have it raised, and the build will start";
+        let message = format!(
+            "the tenant's limit meitner/max-builds is 0; the build starts once an operator raises it \
+             with `meitner tenant set {namespace} --max-builds N`"
+        );
         return Err(Problem::new("BuildsNotAllowed", message));
     }
     Ok(environment.clone())

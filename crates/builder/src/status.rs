@@ -51,7 +51,12 @@ impl Verdict {
             Some(shown) if shown.status == "False" && shown.reason != INVALID => {
                 Self::new(BuildStatus::Failed, &shown.reason, &shown.message)
             }
-            _ => Self::new(BuildStatus::Failed, "BuildFailed", "the build failed; see `meitner pkg info`"),
+            _ => {
+                let [name, namespace] = [&package.metadata.name, &package.metadata.namespace]
+                    .map(|it| it.as_deref().unwrap_or_default());
+                let message = format!("the build failed; see `meitner pkg log --name {name} -n {namespace}`");
+                Self::new(BuildStatus::Failed, "BuildFailed", &message)
+            }
         }
     }
 
