@@ -64,7 +64,7 @@ pub fn object(kind: &Kind, namespace: &str, name: &str) -> String {
 
 impl Api {
     pub fn new(config: &kube::Config) -> Result<Self> {
-        let client = kube::Client::try_from(config.clone()).context("cannot use the kubeconfig")?;
+        let client = meitner_tenancy::client(config.clone()).context("cannot use the kubeconfig")?;
         Ok(Self { client, server: config.cluster_url.to_string() })
     }
 

@@ -141,11 +141,18 @@ fn under_working_directory(input: &str) -> Result<String> {
     Ok(relative.to_string_lossy().into_owned())
 }
 
+/// A client for `url` that follows the proxy variables, except to this machine.
+pub fn web_client(url: &str) -> Result<reqwest::Client> {
+    let is_local =
+        reqwest::Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(meitner_tenancy::is_loopback));
+    let builder = reqwest::Client::builder().read_timeout(Duration::from_secs(60));
+    Ok(if is_local { builder.no_proxy() } else { builder }.build()?)
+}
+
 pub async fn download(
     url: &str,
 ) -> Result<impl Stream<Item = std::io::Result<bytes::Bytes>> + Unpin + use<>> {
-    let client = reqwest::Client::builder().read_timeout(Duration::from_secs(60)).build()?;
-    let response = client.get(url).send().await.and_then(reqwest::Response::error_for_status);
+    let response = web_client(url)?.get(url).send().await.and_then(reqwest::Response::error_for_status);
     Ok(response.context("cannot download the archive")?.bytes_stream().map_err(std::io::Error::other))
 }
 

@@ -8,8 +8,6 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use kube::client::ConfigExt;
 use meitner_protocol::{OPERATOR_ACCOUNT, TENANT_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -17,7 +15,7 @@ use tokio_util::{
     codec::{FramedRead, LinesCodec},
     io::StreamReader,
 };
-use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+use tower::ServiceExt;
 
 use crate::api::{Api, Refused, refusal_code, segment};
 
@@ -28,7 +26,7 @@ const LONGEST_LINE: usize = 1 << 20;
 
 /// Not a `kube::Client`, whose request bodies cannot stream.
 pub struct Control {
-    service: BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>,
+    service: meitner_tenancy::Transport,
     api: Api,
     install_namespace: String,
     /// The token last used, with the tenant that it was got for.
@@ -79,15 +77,8 @@ pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Res
 
 impl Control {
     pub fn new(config: &kube::Config, api: Api, install_namespace: String) -> Result<Self> {
-        let client = Client::builder(TokioExecutor::new()).build(config.rustls_https_connector()?);
-        let service = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
-            .option_layer(config.auth_layer()?)
-            .layer(config.extra_headers_layer()?)
-            .map_err(BoxError::from)
-            .service(client);
         Ok(Self {
-            service: BoxCloneSyncService::new(service),
+            service: meitner_tenancy::transport(config)?,
             api,
             install_namespace,
             token: Mutex::default(),

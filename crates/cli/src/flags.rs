@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource, value_parser};
 
 pub fn text(name: &'static str, help: &'static str) -> Arg {
@@ -106,10 +106,34 @@ impl<'a> Flags<'a> {
         values.filter(|_| self.with_defaults || self.given(name)).into_iter().flatten().cloned().collect()
     }
 
-    /// The values of a repeated `KEY=VALUE` flag.
-    pub fn pairs(self, name: &str) -> Result<BTreeMap<String, String>> {
-        self.all(name).iter().map(|pair| split_pair(name, pair, '=')).collect()
+    /// Applies a repeated flag of [`changes`] to a map, whose other keys stay.
+    pub fn merge(self, name: &str, map: &mut BTreeMap<String, String>) -> Result<()> {
+        self.all(name).iter().try_for_each(|change| merge(name, change, map))
     }
+}
+
+/// A repeated flag that takes `KEY=VALUE` to set a key, and as in kubectl `KEY-` to remove it.
+pub fn changes(name: &'static str, help: &'static str) -> Arg {
+    repeated(name, help).value_name("KEY=VALUE|KEY-")
+}
+
+/// The key, and its value unless it is to be removed.
+pub fn split_change(flag: &str, change: &str) -> Result<(String, Option<String>)> {
+    match change.trim().strip_suffix('-').filter(|key| !key.is_empty() && !key.contains('=')) {
+        Some(key) => Ok((key.to_owned(), None)),
+        None => match split_pair(flag, change, '=') {
+            Ok((key, value)) => Ok((key, Some(value))),
+            Err(_) => bail!("--{flag} takes KEY=VALUE, or KEY- to remove one, not {change:?}"),
+        },
+    }
+}
+
+pub fn merge(flag: &str, change: &str, map: &mut BTreeMap<String, String>) -> Result<()> {
+    match split_change(flag, change)? {
+        (key, Some(value)) => map.insert(key, value),
+        (key, None) => map.remove(&key),
+    };
+    Ok(())
 }
 
 pub fn split_pair(flag: &str, pair: &str, separator: char) -> Result<(String, String)> {

@@ -7,6 +7,7 @@ mod api;
 mod code;
 mod commands;
 mod control;
+mod dependents;
 mod flags;
 mod objects;
 mod readiness;

@@ -11,7 +11,8 @@ use serde_json::Value;
 
 use crate::{
     api::{self, found, refusal_code},
-    flags::{self, Flags, output_format, repeated, split_pair, switch, text, verb},
+    dependents,
+    flags::{self, Flags, changes, output_format, switch, text, verb},
     output,
     readiness::{self, condition},
     session::Session,
@@ -75,8 +76,8 @@ pub fn save_flags() -> [Arg; 3] {
 
 pub fn metadata_flags() -> [Arg; 2] {
     [
-        text("labels", "Labels, as a=b,c=d; replaces all"),
-        repeated("annotation", "An annotation KEY=VALUE; replaces all"),
+        text("labels", "Labels to set, as a=b,c=d; a- removes one"),
+        changes("annotation", "An annotation to set or remove"),
     ]
 }
 
@@ -122,11 +123,12 @@ pub fn named(name: &str, namespace: &str) -> ObjectMeta {
 
 fn set_metadata(flags: Flags, metadata: &mut ObjectMeta) -> Result<()> {
     if let Some(labels) = flags.get::<String>("labels") {
-        let pairs = labels.split(',').filter(|pair| !pair.is_empty());
-        metadata.labels = Some(pairs.map(|pair| split_pair("labels", pair, '=')).collect::<Result<_>>()?);
+        for change in labels.split(',').filter(|change| !change.is_empty()) {
+            flags::merge("labels", change, metadata.labels.get_or_insert_default())?;
+        }
     }
     if flags.given("annotation") {
-        metadata.annotations = Some(flags.pairs("annotation")?);
+        flags.merge("annotation", metadata.annotations.get_or_insert_default())?;
     }
     Ok(())
 }
@@ -153,7 +155,7 @@ pub async fn store<K: Object>(session: &Session<'_>, object: &K) -> Result<K> {
         session.api().await?.send(Method::POST, &api::collection(K::KIND, namespace), Some(&document)).await;
     let stored = stored.map_err(|error| match refusal_code(&error) {
         Some(404) => error
-            .context(format!("cannot create it; `meitner tenant enable {namespace}` makes the namespace")),
+            .context(format!("cannot create it; check -n, or have an operator make the namespace with `meitner tenant enable {namespace}`")),
         Some(409) => error.context("cannot create it; use `update`, or another name"),
         _ => error,
     })?;
@@ -252,11 +254,24 @@ pub async fn delete<K: Object>(session: &Session<'_>, name: &str) -> Result<()> 
     let namespace = session.namespace().await?;
     let deleted = found(session.api().await?.delete(&api::object(K::KIND, &namespace, name)).await)?;
     match deleted {
-        Some(()) => say!("{} '{name}' deleted", K::NOUN),
+        Some(()) => {
+            say!("{} '{name}' deleted", K::NOUN);
+            match dependents::of::<K>(session, name).await {
+                Ok(left) if left.is_empty() => {}
+                Ok(left) => warn!("these still refer to it; create it again, or run their commands:{left}"),
+                Err(error) => warn!("cannot tell what still refers to it: {error:#}"),
+            }
+        }
         None if session.flags.is_on("ignorenotfound") => {}
         None => bail!("{} '{name}' in namespace {namespace} not found", K::NOUN),
     }
     Ok(())
+}
+
+/// Refuses to delete what functions use.
+pub async fn refuse_in_use<K: Object>(session: &Session<'_>, name: &str) -> Result<()> {
+    let users = dependents::of::<K>(session, name).await?;
+    bail!("{} '{name}' is used by these; delete them first, or add --force:{users}", K::NOUN)
 }
 
 pub fn duration(flags: Flags, flag: &str) -> Result<Duration> {

@@ -42,6 +42,21 @@ impl<'a> Session<'a> {
         self.flags.is_on("spec") || self.flags.is_on("dry")
     }
 
+    /// A command to print, in backticks, that reaches the same server and namespace as this one.
+    pub async fn cure(&self, command: &str) -> String {
+        let namespace = self.namespace().await.unwrap_or_default();
+        let mut line = format!("meitner {command}");
+        if !namespace.is_empty() {
+            line += &format!(" -n {namespace}");
+        }
+        for flag in ["kubeconfig", "kube-context", "meitner-namespace"] {
+            if self.flags.given(flag) {
+                line += &format!(" --{flag} {}", self.flags.text(flag));
+            }
+        }
+        format!("`{line}`")
+    }
+
     /// For a spec, only what the flag says: `spec apply` fills in the rest.
     pub async fn namespace(&self) -> Result<String> {
         let flag = self.flags.text("namespace");

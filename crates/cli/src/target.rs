@@ -84,9 +84,5 @@ pub async fn config(flags: Flags<'_>) -> Result<Config> {
 
 fn tuned(mut config: Config) -> Config {
     config.connect_timeout = Some(Duration::from_secs(10));
-    config.default_retry = false;
-    if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
-        config.proxy_url = None;
-    }
     config
 }

@@ -5,19 +5,9 @@ use std::{error::Error, time::Duration};
 use bytes::Bytes;
 use http::{Method, Request, header};
 use http_body_util::{BodyExt, Limited};
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
-};
-use kube::{
-    Client, Config,
-    client::{Body, ConfigExt},
-    core::ApiResource,
-};
+use kube::{Client, Config, client::Body, core::ApiResource};
 use serde_json::Value;
-use tower::ServiceBuilder;
-
-use crate::BoxError;
+use tower::ServiceExt;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 const MAX_ANSWER_BYTES: usize = 1 << 30;
@@ -25,31 +15,11 @@ const MAX_REFUSAL_BYTES: usize = 64 << 10;
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-/// Builds a client with `TCP_NODELAY` and TCP keepalive, and without kube's hidden retries.
-///
-/// A configuration that names a proxy gets kube's own connector, also without retries.
-pub fn client(mut config: Config) -> Result<Client, kube::Error> {
-    if config.proxy_url.is_some() {
-        config.default_retry = false;
-        return Client::try_from(config);
-    }
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(config.connect_timeout);
-    tcp.set_keepalive(Some(Duration::from_secs(15)));
-    tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
-    tcp.set_keepalive_retries(Some(3));
-    let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        .pool_max_idle_per_host(32)
-        .build(config.rustls_https_connector_with_connector(tcp)?);
-    let service = ServiceBuilder::new()
-        .layer(config.base_uri_layer())
-        .option_layer(config.auth_layer()?)
-        .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http);
+/// Builds a client on [`crate::transport()`].
+pub fn client(config: Config) -> Result<Client, kube::Error> {
+    let service = crate::transport(&config)?.map_request(|request: Request<Body>| {
+        request.map(|body| body.map_err(std::io::Error::other).boxed_unsync())
+    });
     Ok(Client::new(service, config.default_namespace))
 }
 

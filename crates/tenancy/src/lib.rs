@@ -34,6 +34,7 @@ mod store;
 mod subscriber;
 mod tasks;
 mod tenant;
+mod transport;
 
 pub use api::{ApiError, client};
 pub use backoff::Backoff;
@@ -49,3 +50,4 @@ pub use scope::Scope;
 pub use settings::{RemovalStrategy, Settings, WatchScope};
 pub use subscriber::{BoxError, Stage, Subscriber};
 pub use tenant::Tenant;
+pub use transport::{Transport, is_loopback, transport};

@@ -56,10 +56,14 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
     if verb == "create" {
         let name = session.flags.text("httptrigger");
         let trigger: HttpTrigger = objects::fetch(session, &name).await?;
-        for function in ["newfunction", "oldfunction"].map(|flag| session.flags.text(flag)) {
+        let [new, old] = ["newfunction", "oldfunction"].map(|flag| session.flags.text(flag));
+        let cure =
+            format!("route update --name {name} --function {new} --weight 0 --function {old} --weight 100");
+        for function in [new, old] {
             ensure!(
                 trigger.spec.function_ref.function_weights.contains_key(&function),
-                "route '{name}' has no weight for function '{function}'; give it one with `meitner route update`"
+                "route '{name}' has no weight for function '{function}'; give it one with {}",
+                session.cure(&cure).await
             );
         }
     }

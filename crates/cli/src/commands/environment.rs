@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{function_runs::print_instances, pod_resources};
 use crate::{
     control::Route,
-    flags::{self, Flags, group, number, repeated, switch, text, verb},
+    flags::{self, Flags, changes, group, number, split_change, switch, text, verb},
     objects::{self, Object, object},
     session::Session,
 };
@@ -35,8 +35,8 @@ fn settings() -> Vec<Arg> {
         text("imagepullsecret", "The Secret for pulling the images"),
         switch("keeparchive", "Hand archives to the runtime without unpacking them"),
         switch("externalnetwork", "Only has an effect in Fission with Istio"),
-        repeated("runtime-env", "A variable KEY=VALUE for functions"),
-        repeated("builder-env", "A variable KEY=VALUE for builds"),
+        changes("runtime-env", "A variable of functions to set or remove"),
+        changes("builder-env", "A variable of builds to set or remove"),
     ];
     own.into_iter().chain(pod_resources::flags()).chain(objects::metadata_flags()).collect()
 }
@@ -67,15 +67,8 @@ pub fn command() -> Command {
 pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
     let (flags, name) = (session.flags, session.flags.text("name"));
     match verb {
-        "delete" if !flags.is_on("force") => {
-            let users: Vec<String> =
-                users(session, &name).await?.iter().map(|it| it.name().to_owned()).collect();
-            ensure!(
-                users.is_empty(),
-                "environment '{name}' is used by {}; delete those first, or add --force",
-                users.join(", ")
-            );
-            objects::delete::<Environment>(session, &name).await
+        "delete" if !flags.is_on("force") && !users(session, &name).await?.is_empty() => {
+            objects::refuse_in_use::<Environment>(session, &name).await
         }
         "pods" => pods(session, &name).await,
         _ => objects::run_with(verb, session, configure).await,
@@ -116,11 +109,19 @@ fn set_variables(
     container: &mut Option<Value>,
 ) -> Result<()> {
     if flags.given(flag) {
-        let variables =
-            flags.pairs(flag)?.into_iter().map(|(name, value)| json!({"name": name, "value": value}));
         let mut changed =
             container.take().filter(Value::is_object).unwrap_or_else(|| json!({"name": container_name}));
-        changed["env"] = variables.collect();
+        // The order stays, since a value may refer to an earlier variable.
+        let mut variables = changed["env"].as_array().cloned().unwrap_or_default();
+        for change in flags.all(flag) {
+            let (name, value) = split_change(flag, &change)?;
+            let place = variables.iter().position(|old| old["name"] == name).unwrap_or(variables.len());
+            variables.retain(|old| old["name"] != name);
+            if let Some(value) = value {
+                variables.insert(place, json!({"name": name, "value": value}));
+            }
+        }
+        changed["env"] = variables.into();
         *container = Some(changed);
     }
     Ok(())

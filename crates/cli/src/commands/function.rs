@@ -75,7 +75,7 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             let change = |flags: Flags, function: &mut Function| {
                 ensure!(
                     function.executor_type() == ExecutorType::Container,
-                    "it is not a container; use `fn update`"
+                    "it is not a container; use `update` in place of `update-container`"
                 );
                 settings::set_for_container(flags, function)
             };
@@ -85,7 +85,8 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             let function: Function = objects::fetch(session, &session.flags.text("name")).await?;
             ensure!(
                 function.executor_type() != ExecutorType::Container,
-                "a container has no code to print; use `fn getmeta`"
+                "a container has no code to print; use {}",
+                session.cure(&format!("fn getmeta --name {}", function.name())).await
             );
             let package: Package = objects::fetch(session, function.package_name()).await?;
             package::save(session, &package.spec.deployment).await
@@ -121,7 +122,7 @@ fn print_metadata(function: &Function) {
 fn refuse_code_beside_package(flags: Flags) -> Result<()> {
     match flags.first_given(&code::INPUTS).filter(|_| flags.given("pkgname")) {
         Some(flag) => {
-            bail!("give either --pkgname or --{flag}; `meitner pkg update` changes a package's code")
+            bail!("give either --pkgname or --{flag}")
         }
         None => Ok(()),
     }
@@ -136,7 +137,9 @@ async fn create(session: &Session<'_>) -> Result<()> {
     let route = route_to(flags, &function)?;
     if !session.is_offline() {
         let exists = found(session.api().await?.get::<serde_json::Value>(&function.path()).await)?.is_some();
-        ensure!(!exists, "function '{}' already exists; change it with `meitner fn update`", function.name());
+        let name = function.name();
+        let update = format!("fn update --name {name}");
+        ensure!(!exists, "function '{name}' already exists; change it with {}", session.cure(&update).await);
         if let Some(route) = &route {
             route::refuse_duplicate(session, route).await?;
         }
@@ -215,7 +218,10 @@ async fn update(session: &Session<'_>) -> Result<()> {
     let (flags, name) = (session.flags.without_defaults(), session.flags.text("name"));
     refuse_code_beside_package(flags)?;
     let mut trial: Function = objects::fetch(session, &name).await?;
-    ensure!(trial.executor_type() != ExecutorType::Container, "it is a container; use `fn update-container`");
+    ensure!(
+        trial.executor_type() != ExecutorType::Container,
+        "it is a container; use `update-container` in place of `update`"
+    );
     // A bad flag must be refused before the package changes.
     settings::set_for_code(flags, &mut trial)?;
     settings::warn_of_unused(flags, &trial);

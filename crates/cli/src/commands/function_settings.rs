@@ -109,7 +109,10 @@ pub fn set_for_container(flags: Flags, function: &mut Function) -> Result<()> {
     }
     if let Some(port) = flags.get::<i64>("port") {
         ensure!((1..=65535).contains(&port), "--port must be from 1 to 65535");
-        container["ports"] = json!([{"name": "http-env", "containerPort": port}]);
+        if !container["ports"][0].is_object() {
+            container["ports"] = json!([{"name": "http-env"}]);
+        }
+        container["ports"][0]["containerPort"] = port.into();
     }
     for field in ["command", "args"] {
         if let Some(words) = flags.get::<String>(field) {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Command;
 use http::Method;
 use meitner_resources::{Archive, Environment, Function, ObjectMeta, Package, kubify};
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::archive;
 use crate::{
+    api::found,
     code::{self, Code},
     control,
     flags::{self, group, output_format, switch, text, verb},
@@ -78,14 +79,8 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             }
             Ok(())
         }
-        "delete" if !flags.is_on("force") => {
-            let users = users(session, &name).await?;
-            ensure!(
-                users.is_empty(),
-                "package '{name}' is used by {}; delete those first, or add --force",
-                users.join(", ")
-            );
-            objects::delete::<Package>(session, &name).await
+        "delete" if !flags.is_on("force") && !users(session, &name).await?.is_empty() => {
+            objects::refuse_in_use::<Package>(session, &name).await
         }
         _ => objects::run::<Package>(verb, session).await,
     }
@@ -125,9 +120,11 @@ pub async fn new(session: &Session<'_>, metadata: ObjectMeta) -> Result<(Package
     );
     ensure!(flags.given("env"), "name its environment with --env");
     if !session.is_offline() {
-        objects::fetch::<Environment>(session, &flags.text("env"))
-            .await
-            .context("`meitner env create` makes an environment")?;
+        let name = flags.text("env");
+        if found(objects::fetch::<Environment>(session, &name).await)?.is_none() {
+            let cure = session.cure(&format!("env create --name {name} --image IMAGE")).await;
+            bail!("environment '{name}' is not found; make it with {cure}");
+        }
     }
     let code = Code::gather(session).await?;
     let mut package = Package { metadata, ..Package::default() };
@@ -250,7 +247,8 @@ async fn log(session: &Session<'_>, name: &str) -> Result<()> {
         }
         ensure!(
             pace.pause().await,
-            "package '{name}' is due for a build, but none runs; see `meitner pkg info`"
+            "package '{name}' is due for a build, but none runs; see {}",
+            session.cure(&format!("pkg info --name {name}")).await
         );
     };
     if !followed {
@@ -267,7 +265,8 @@ async fn rebuild(session: &Session<'_>, name: &str) -> Result<()> {
     let package: Package = objects::fetch(session, name).await?;
     ensure!(
         !package.spec.source.is_empty(),
-        "package '{name}' has no source to build; give it one with `pkg update --src`"
+        "package '{name}' has no source to build; give it one with {}",
+        session.cure(&format!("pkg update --name {name} --src FILES")).await
     );
     ask_for_build(session, &package).await?;
     readiness::settle(session, &package).await
@@ -285,7 +284,7 @@ pub async fn save(session: &Session<'_>, archive: &Archive) -> Result<()> {
     let file = session.flags.text("output");
     ensure!(!archive.is_empty(), "the package has no such archive");
     if let Some(oci) = &archive.oci {
-        anyhow::bail!("the code is in the image {}; pull it from there", printable(&oci.image));
+        bail!("the code is in the image {}; pull it from there", printable(&oci.image));
     }
     if !archive.literal.is_empty() {
         return archive::save(&file, futures::stream::iter([Ok(archive.literal.clone().into())])).await;

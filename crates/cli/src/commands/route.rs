@@ -7,7 +7,7 @@ use meitner_resources::{FunctionRef, GatewayParentRef, HttpTrigger};
 
 use crate::{
     control::Route,
-    flags::{self, Flags, group, repeated, split_pair, switch, text, verb},
+    flags::{self, Flags, changes, group, repeated, split_pair, switch, text, verb},
     objects::{self, Object, object},
     output::printable,
     session::Session,
@@ -45,12 +45,12 @@ fn settings() -> Vec<Arg> {
         text("host", "Match this Host header only"),
         switch("createingress", "Make an Ingress"),
         text("ingressrule", "The Ingress's HOST=PATH; - resets it"),
-        repeated("ingressannotation", "An annotation KEY=VALUE for the Ingress; - resets them"),
+        changes("ingressannotation", "An annotation of the Ingress to set or remove; - removes all"),
         text("ingresstls", "The Ingress's TLS Secret; - resets it"),
         text("route-provider", "Make an Ingress or an HTTPRoute").value_parser(["ingress", "gateway"]),
         repeated("route-host", "A host name for it"),
         text("route-path", "Its path"),
-        repeated("route-annotation", "An annotation KEY=VALUE for it"),
+        changes("route-annotation", "An annotation of it to set or remove"),
         text("route-tls", "Its TLS Secret (ingress)"),
         repeated("gateway", "A parent [NAMESPACE/]NAME (gateway)"),
     ];
@@ -119,10 +119,11 @@ pub async fn refuse_duplicate(session: &Session<'_>, new: &HttpTrigger) -> Resul
     };
     match objects::fetch_all::<HttpTrigger>(session).await?.iter().find(is_twin) {
         Some(old) => bail!(
-            "route '{}' already exists for {} {}; change it with `meitner route update`",
+            "route '{}' already exists for {} {}; change it with {}",
             old.name(),
             new.methods().join(","),
-            new.path()
+            new.path(),
+            session.cure(&format!("route update --name {}", old.name())).await
         ),
         None => Ok(()),
     }
@@ -194,7 +195,7 @@ fn set_ingress(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
     match &flags.all("ingressannotation")[..] {
         [] => {}
         [only] if only == "-" => ingress.annotations.clear(),
-        _ => ingress.annotations.extend(flags.pairs("ingressannotation")?),
+        _ => flags.merge("ingressannotation", &mut ingress.annotations)?,
     }
     if let Some(secret) = flags.get::<String>("ingresstls") {
         ingress.tls = if secret == "-" { String::new() } else { secret };
@@ -219,7 +220,7 @@ fn set_route_config(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
     flags.set("route-provider", &mut config.provider);
     flags.set("route-path", &mut config.path);
     flags.set("route-tls", &mut config.tls);
-    config.annotations.extend(flags.pairs("route-annotation")?);
+    flags.merge("route-annotation", &mut config.annotations)?;
     if flags.given("route-host") {
         config.hostnames = flags.all("route-host");
     }

@@ -138,7 +138,7 @@ async fn log_in(session: &Session<'_>) -> Result<()> {
     let url = format!("{}{}", router.trim_end_matches('/'), flags.text("authuri"));
     let credentials = json!({"username": flags.text("username"), "password": flags.text("password")});
     let request =
-        reqwest::Client::builder().build()?.post(&url).json(&credentials).timeout(Duration::from_secs(30));
+        crate::code::web_client(&url)?.post(&url).json(&credentials).timeout(Duration::from_secs(30));
     let response = request.send().await.with_context(|| format!("cannot reach the router at {url}"))?;
     match response.status().as_u16() {
         200 | 201 => {}

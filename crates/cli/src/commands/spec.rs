@@ -124,7 +124,7 @@ pub fn find_package(flags: Flags, name: &str) -> Result<Package> {
     let specs = Specs::read(&folder(flags), None)?;
     let found = specs.find(Package::KIND.kind, name);
     let found = found.with_context(|| {
-        format!("package '{name}' is not in the specs; add it with `meitner pkg create --spec`")
+        format!("package '{name}' is not in the specs; add it with `meitner pkg create --spec --name {name} --env ENV --src FILES`")
     })?;
     Ok(Package::from_json(found.value.clone())?)
 }
@@ -256,7 +256,7 @@ async fn list(session: &Session<'_>) -> Result<()> {
         Some(uid) => (uid, [namespace].into()),
         None => {
             let specs = read(flags, &namespace)?;
-            let uid = specs.uid().context("the folder has no DeploymentConfig; run `meitner spec init`")?;
+            let uid = specs.uid().ok_or_else(|| meitner_specs::Error::NoOwner(folder(session.flags)))?;
             (uid.to_owned(), specs.namespaces())
         }
     };

@@ -8,7 +8,7 @@ use meitner_resources::{FunctionRef, KubernetesWatchTrigger, MessageQueueTrigger
 
 use super::route::functions;
 use crate::{
-    flags::{self, Flags, group, number, repeated, split_pair, text, verb},
+    flags::{self, Flags, changes, group, number, split_pair, text, verb},
     objects::{self, object},
     session::Session,
 };
@@ -75,7 +75,7 @@ pub fn commands() -> [Command; 3] {
         number("cooldownperiod", "Seconds before scaling to zero").default_value("300"),
         number("minreplicacount", "The fewest consumers").default_value("0"),
         number("maxreplicacount", "The most consumers").default_value("100"),
-        repeated("metadata", "A setting KEY=VALUE for the scaler"),
+        changes("metadata", "A setting of the scaler to set or remove"),
         text("secret", "The Secret with the scaler's credentials"),
     ];
     [
@@ -154,8 +154,7 @@ pub async fn run_queue(verb: &str, session: &Session<'_>) -> Result<()> {
         spec.cooldown_period = flags.get("cooldownperiod").or(spec.cooldown_period);
         spec.min_replica_count = flags.get("minreplicacount").or(spec.min_replica_count);
         spec.max_replica_count = flags.get("maxreplicacount").or(spec.max_replica_count);
-        spec.metadata.extend(flags.pairs("metadata")?);
-        Ok(())
+        flags.merge("metadata", &mut spec.metadata)
     };
     objects::run_with(verb, session, configure).await
 }

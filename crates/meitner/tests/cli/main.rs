@@ -1,14 +1,17 @@
 //! The `meitner` command against a real server, in the shapes of Fission's guides.
 #![allow(clippy::unwrap_used)]
 
+mod folders;
 mod functions;
 mod general;
 mod packages;
+mod proxies;
 mod routes;
 mod safeguards;
 mod specs;
 mod tenants;
 mod triggers;
+mod updates;
 
 use meitner_testkit::{Output, Platform, Tenant};
 use serde_json::Value;

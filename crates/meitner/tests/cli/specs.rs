@@ -179,3 +179,17 @@ async fn watching_applies_each_change_and_outlasts_a_mistake() {
     platform.setup.write("app/app.py", answering("two"));
     shop.until_answers("/app", "two").await;
 }
+
+#[tokio::test]
+async fn yaml_that_is_too_complex_gets_a_whole_message() {
+    let setup = setup!();
+    let doubling: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
+    for text in [format!("a0: &a0 [x]\n{doubling}"), format!("a: {}{}", "[".repeat(200), "]".repeat(200))] {
+        setup.write("specs/app.yaml", text);
+        let mut command = setup.command(&setup.binary);
+        command.args(["spec", "validate"]);
+        let cure =
+            "is too large or too complex; split the document, nest it less deeply, or use fewer aliases";
+        refused(meitner_testkit::Output::of(command).await, cure);
+    }
+}
