@@ -1,4 +1,4 @@
-//! Builds with this machine's toolchains, and a large archive.
+//! A large archive, and builds that are cut short.
 
 use std::{
     fs,
@@ -6,43 +6,6 @@ use std::{
 };
 
 use meitner_testkit::{Platform, Tenant, check, eventually, setup, zip};
-
-async fn example_builds_and_answers(language: &str, expected: &str) -> Platform {
-    let platform = setup!().start().await;
-    let tenant = platform.tenant("example").await;
-    tenant.environment(language, 0).await;
-    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../examples/{language}-dependency"));
-    let mut sources = String::new();
-    for file in fs::read_dir(example).unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
-        platform.setup.write(file.file_name(), fs::read(file.path()).unwrap());
-        sources += &format!(" --src {}", file.file_name().display());
-    }
-    tenant.cli(&format!("fn create --name example --env {language} --url /example {sources}")).await.ok();
-    assert_eq!(tenant.call("/example").await.ok(), expected);
-    drop(tenant);
-    platform
-}
-
-#[tokio::test]
-async fn a_go_function_with_a_dependency() {
-    let platform = example_builds_and_answers("go", "1,234,567\n").await;
-    // Compiling Go's standard library is slow, and the tests of meitner-servers can use this result.
-    let home = fs::read_dir(platform.setup.data_dir.join("build-caches")).unwrap().flatten();
-    for cache in home.map(|home| home.path().join(".cache/go-build/.")).filter(|cache| cache.exists()) {
-        let shared = concat!(env!("CARGO_TARGET_TMPDIR"), "/go-cache");
-        platform.run("cp", &["-Rn", cache.to_str().unwrap(), shared]).await;
-    }
-}
-
-#[tokio::test]
-async fn a_node_function_with_a_dependency() {
-    example_builds_and_answers("node", "1.18MB\n").await;
-}
-
-#[tokio::test]
-async fn a_python_function_with_a_dependency() {
-    example_builds_and_answers("python", "1,234,567\n").await;
-}
 
 #[tokio::test]
 async fn a_large_archive_is_streamed_and_fetched_once() {

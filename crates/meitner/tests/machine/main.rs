@@ -3,6 +3,7 @@
 
 mod builds;
 mod calls;
+mod examples;
 mod first_calls;
 mod hang_ups;
 mod serving;
