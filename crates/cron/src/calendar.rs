@@ -42,13 +42,24 @@ impl Calendar {
         })
     }
 
-    /// Searches each stretch of constant UTC offset in turn, so clock changes need no special case.
+    /// Searches each stretch of constant UTC offset in turn.
     pub fn first_from(&self, mut start: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let last_year = zone.to_datetime(start).year() + HORIZON_YEARS;
+        let is_hourly = self.hour.has_all(&HOUR);
         loop {
             let offset = zone.to_offset(start);
-            let found =
-                offset.to_timestamp(self.first_on_wall(offset.to_datetime(start), last_year)?).ok()?;
+            let mut wall = offset.to_datetime(start);
+            if !is_hourly && let Some((change, left_at)) = last_change(zone, start) {
+                // A time that the clock skipped is made up for at once.
+                if change == start && self.first_on_wall(left_at, last_year)? < wall {
+                    return Some(start);
+                }
+                // One that it repeats has fired already. A range of minutes is a rate, and goes on.
+                if !self.minute.has_range {
+                    wall = wall.max(left_at);
+                }
+            }
+            let found = offset.to_timestamp(self.first_on_wall(wall, last_year)?).ok()?;
             match zone.following(start).next().map(|change| change.timestamp()) {
                 Some(change) if start < change && change <= found => start = change,
                 _ => return Some(found),
@@ -82,4 +93,11 @@ impl Calendar {
         let both = self.day.is_wildcard || self.weekday.is_wildcard;
         self.month.has(date.month()) && if both { day && weekday } else { day || weekday }
     }
+}
+
+/// The zone's last change up to the whole second `time`, and what the clock showed as it was changed.
+fn last_change(zone: &TimeZone, time: Timestamp) -> Option<(Timestamp, DateTime)> {
+    let second = SignedDuration::from_secs(1);
+    let change = zone.preceding(time.checked_add(second).ok()?).next()?.timestamp();
+    Some((change, zone.to_offset(change.checked_sub(second).ok()?).to_datetime(change)))
 }

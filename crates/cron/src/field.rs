@@ -26,6 +26,8 @@ pub(crate) struct Field {
     values: u64,
     /// Written as `*` or `?` without a step above 1.
     pub is_wildcard: bool,
+    /// Written with a `*`, a range or a step, rather than as single values.
+    pub has_range: bool,
 }
 
 impl Field {
@@ -42,6 +44,10 @@ impl Field {
 
     pub fn has(self, value: i8) -> bool {
         self.values >> value & 1 == 1
+    }
+
+    pub fn has_all(self, unit: &Unit) -> bool {
+        self.values.count_ones() > unit.max - unit.min
     }
 
     fn add(&mut self, item: &str, unit: &Unit) -> Result<(), String> {
@@ -63,6 +69,7 @@ impl Field {
         if first > last {
             return Err(format!("the range {range:?} runs backwards; write it as two ranges"));
         }
+        self.has_range |= first < last;
         for value in (first..=last).step_by(stride) {
             self.values |= 1 << value;
         }

@@ -8,8 +8,8 @@
 //! | An interval, in whole seconds | `@every 1h30m` |
 //! | Any of these in a time zone other than UTC | `CRON_TZ=Europe/Vienna 0 6 * * *` |
 //!
-//! A schedule follows the wall clock: a time that daylight saving skips does not fire that day, and
-//! one that it repeats fires twice.
+//! Unlike there, a time of day that daylight saving skips fires when the clock jumps, and one that it
+//! repeats fires once. Schedules for every hour, or for a range of minutes, go on through a repeated hour.
 
 mod calendar;
 mod field;

@@ -20,6 +20,63 @@ fn agrees_with_robfig() {
     assert!(different.is_empty(), "{different:#?}");
 }
 
+/// Each case is a schedule, a start, and the hours and minutes in UTC of the next firings.
+fn assert_times(zone: &str, day: &str, cases: &[(&str, &str, &str)]) {
+    for (text, start, expected) in cases {
+        let all = firings(&format!("TZ={zone} {text}"), &format!("{day}T{start}Z"));
+        let times: Vec<&str> = all.split(' ').map(|time| &time[8..16]).collect();
+        assert_eq!(times.join(" "), *expected, "{text} in {zone} from {day} {start}");
+    }
+}
+
+#[test]
+fn a_skipped_time_of_day_fires_when_the_clock_jumps() {
+    // At 01:00 UTC, 02:00 becomes 03:00.
+    let cases = [
+        ("30 2 * * *", "00:00:00", "31T01:00 01T00:30 02T00:30"),
+        ("30 2 * * *", "00:59:59", "31T01:00 01T00:30 02T00:30"),
+        ("30 2 * * *", "01:00:00", "01T00:30 02T00:30 03T00:30"),
+        ("30 2 * * mon", "00:00:00", "01T00:30 08T00:30 15T00:30"),
+        ("0 2,3 * * *", "00:00:00", "31T01:00 01T00:00 01T01:00"),
+        ("0 */2 * * *", "00:00:00", "31T01:00 31T02:00 31T04:00"),
+        ("*/20 2 * * *", "00:00:00", "31T01:00 01T00:00 01T00:20"),
+        ("30 * * * *", "00:00:00", "31T00:30 31T01:30 31T02:30"),
+        ("* * * * *", "00:58:00", "31T00:59 31T01:00 31T01:01"),
+    ];
+    // The later year is past the zone's listed changes, where its rule takes over.
+    for day in ["2024-03-31", "2052-03-31"] {
+        assert_times("Europe/Vienna", day, &cases);
+    }
+    assert_times("America/Sao_Paulo", "2018-11-04", &[("@daily", "01:45:00", "04T03:00 05T02:00 06T02:00")]);
+    assert_times(
+        "Australia/Lord_Howe",
+        "2024-10-05",
+        &[("15 2 * * *", "12:00:00", "05T15:30 06T15:15 07T15:15")],
+    );
+}
+
+#[test]
+fn a_repeated_time_of_day_fires_once_and_a_frequent_schedule_does_not_pause() {
+    // At 01:00 UTC, 03:00 becomes 02:00.
+    let cases = [
+        ("30 2 * * *", "00:00:00", "27T00:30 28T01:30 29T01:30"),
+        ("30 2 * * *", "01:10:00", "28T01:30 29T01:30 30T01:30"),
+        ("0,30 2,3 * * *", "00:00:00", "27T00:30 27T02:00 27T02:30"),
+        ("0 */2 * * *", "00:00:00", "27T03:00 27T05:00 27T07:00"),
+        ("*/30 0-6 * * *", "00:00:00", "27T00:30 27T01:00 27T01:30"),
+        ("30 0-23 * * *", "00:00:00", "27T00:30 27T01:30 27T02:30"),
+        ("* * * * *", "00:58:00", "27T00:59 27T01:00 27T01:01"),
+    ];
+    for day in ["2024-10-27", "2052-10-27"] {
+        assert_times("Europe/Vienna", day, &cases);
+    }
+    assert_times(
+        "America/Sao_Paulo",
+        "2018-02-18",
+        &[("30 23 * * *", "00:45:00", "18T01:30 19T02:30 20T02:30")],
+    );
+}
+
 #[test]
 fn finds_a_leap_day_across_a_century() {
     assert!(firings("0 0 29 2 *", "2096-03-01T00:00:00Z").starts_with("2104-02-29T00:00:00Z"));
