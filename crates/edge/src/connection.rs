@@ -25,6 +25,8 @@ use crate::{BoxError, Limits, RequestBody};
 
 /// A shorter wait is ordinary latency, such as a newcomer whose request has not been read yet.
 const EVICTABLE_AFTER: Duration = Duration::from_millis(500);
+/// A closed connection keeps its descriptor until its task has ended, so newcomers must not outrun that.
+const MAX_CLOSING: usize = 8;
 
 /// Dropping it closes the connection.
 struct Open {
@@ -100,7 +102,8 @@ impl Connections {
 
     /// Whether one more connection fits, if need be at the expense of a waiting one.
     pub fn make_room(&mut self) -> bool {
-        self.open.len() < self.limits.max_connections || self.evict()
+        let closing = self.tasks.len().saturating_sub(self.open.len());
+        closing < MAX_CLOSING && (self.open.len() < self.limits.capacity() || self.evict())
     }
 
     /// Closes the connection that loses least by it; false if all are at work.

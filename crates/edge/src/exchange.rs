@@ -82,7 +82,7 @@ where
         let hold = Some(Hold::new(&self.activity));
         self.activity.headers.clear();
         let declares_length = self.activity.declares_length.swap(false, Relaxed);
-        if let Some(reason) = framing::refusal(request.headers(), declares_length) {
+        if let Some(reason) = framing::refusal(&request, declares_length) {
             return Answer::Refused { reason };
         }
         let request = request.map(|incoming| {

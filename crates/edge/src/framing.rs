@@ -1,10 +1,13 @@
 //! Refuses requests that two parsers could read differently.
 
-use http::HeaderMap;
+use std::net::Ipv6Addr;
+
 use http::header::{HOST, TRANSFER_ENCODING};
+use http::{Request, Version};
 
 /// Why a request must not be served, beyond what hyper itself refuses.
-pub(crate) fn refusal(headers: &HeaderMap, declares_length: bool) -> Option<&'static str> {
+pub(crate) fn refusal<B>(request: &Request<B>, declares_length: bool) -> Option<&'static str> {
+    let headers = request.headers();
     let mut encodings = headers.get_all(TRANSFER_ENCODING).iter();
     if let Some(encoding) = encodings.next() {
         if declares_length {
@@ -14,7 +17,28 @@ pub(crate) fn refusal(headers: &HeaderMap, declares_length: bool) -> Option<&'st
             return Some("the only supported Transfer-Encoding is chunked\n");
         }
     }
-    headers.get_all(HOST).iter().nth(1).map(|_| "send one Host header only\n")
+    let mut hosts = headers.get_all(HOST).iter();
+    let host = hosts.next();
+    if hosts.next().is_some() || host.is_none() && request.version() != Version::HTTP_10 {
+        return Some("send exactly one Host header\n");
+    }
+    let is_valid = host.is_none_or(|host| host.to_str().is_ok_and(is_host))
+        && request.uri().authority().is_none_or(|authority| is_host(authority.as_str()));
+    (!is_valid).then_some("the host must be a name or an IP address, with an optional :port\n")
+}
+
+/// Stricter than `http::uri::Authority`, which allows user names, commas and any text as a port.
+/// Functions build URLs from it.
+fn is_host(text: &str) -> bool {
+    let (name, port) = text.rsplit_once(':').filter(|_| !text.ends_with(']')).unwrap_or((text, ""));
+    let is_name = match name.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => {
+            !name.is_empty()
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte))
+        }
+    };
+    is_name && (port.is_empty() || !port.starts_with('+') && port.parse::<u16>().is_ok())
 }
 
 const CONTENT_LENGTH: &[u8] = b"content-length:";

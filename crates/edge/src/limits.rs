@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
+
 /// What one listener grants its callers. A request may also have at most 100 header fields.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -8,6 +10,9 @@ pub struct Limits {
     /// Open connections, upgraded ones included. When full, the longest-idle one makes room, or else one
     /// whose caller stalls or trickles a body. Default 10,000.
     pub max_connections: usize,
+    /// It is also full once it holds one in this many of the file descriptors that the process may have.
+    /// Default 3, as a proxied call needs a second connection and the rest of the server needs some too.
+    pub descriptor_share: u64,
     /// For the TLS handshake, and from the first byte of a request to the end of its headers. Default 10 s.
     pub header_timeout: Duration,
     /// Between requests. Default 120 s, longer than clients keep theirs, so that they close first.
@@ -27,6 +32,7 @@ impl Default for Limits {
         Self {
             max_header_bytes: 64 * 1024,
             max_connections: 10_000,
+            descriptor_share: 3,
             header_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(120),
             stall_timeout: Duration::from_secs(60),
@@ -37,6 +43,14 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// Asks the system each time, because `prlimit` can change the limit of a running process.
+    pub(crate) fn capacity(&self) -> usize {
+        let share =
+            getrlimit(Resource::Nofile).current.and_then(|all| all.checked_div(self.descriptor_share));
+        let share = share.and_then(|share| usize::try_from(share).ok()).unwrap_or(usize::MAX);
+        self.max_connections.min(share.max(1))
+    }
+
     /// Often enough that no timeout is overrun by more than a quarter.
     pub(crate) fn sweep_period(&self) -> Duration {
         let shortest = self.header_timeout.min(self.idle_timeout).min(self.stall_timeout);

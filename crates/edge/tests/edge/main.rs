@@ -28,6 +28,7 @@ const NEVER: Duration = Duration::from_secs(3600);
 const PATIENT: Limits = Limits {
     max_header_bytes: 1024,
     max_connections: 100,
+    descriptor_share: 1,
     header_timeout: NEVER,
     idle_timeout: NEVER,
     stall_timeout: NEVER,
@@ -138,7 +139,7 @@ impl Caller {
 }
 
 fn get(path: &str) -> String {
-    format!("GET {path} HTTP/1.1\r\n\r\n")
+    format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n")
 }
 
 #[tokio::test]
@@ -158,9 +159,11 @@ async fn one_connection_carries_requests_of_any_framing_and_knows_its_peer() {
     let server = Server::start(PATIENT);
     let mut caller = server.send(&get("/peer")).await;
     caller.until(&format!("{}.", caller.0.local_addr().unwrap())).await;
-    caller.send("POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi").await;
+    caller.send("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nhi").await;
     caller.until("2 bytes.").await;
-    caller.send("POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n").await;
+    caller
+        .send("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n")
+        .await;
     caller.until("3 bytes.").await;
 }
 
@@ -173,14 +176,36 @@ async fn ambiguous_or_oversized_heads_are_refused() {
         ("Content-Length: 5\r\nContent-Length: 4", "400"),
         ("Transfer-Encoding: gzip, chunked", "400"),
         ("Transfer-Encoding : chunked", "400"),
-        ("Host: a\r\nHost: b", "400"),
         (&format!("Cookie: {}", "x".repeat(2000)), "431"),
     ];
     for (headers, code) in cases {
-        let answer =
-            server.send(&format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n0\r\n\r\n")).await.rest().await;
+        let answer = server
+            .send(&format!("POST / HTTP/1.1\r\nHost: a\r\n{headers}\r\n\r\n0\r\n\r\n"))
+            .await
+            .rest()
+            .await;
         assert!(answer.starts_with(&format!("HTTP/1.1 {code}")), "{headers}: {answer}");
     }
+}
+
+#[tokio::test]
+async fn a_request_needs_one_valid_host() {
+    let server = Server::start(PATIENT);
+    let status = async |head: &str| server.send(&format!("GET {head}\r\n\r\n")).await.until("\r\n").await;
+    for head in
+        ["/ HTTP/1.1", "http://a/ HTTP/1.1", "/ HTTP/1.1\r\nHost: a\r\nHost: a", "http://me@a/ HTTP/1.0"]
+    {
+        assert!(status(head).await.contains(" 400 "), "{head}");
+    }
+    for host in
+        ["", ":80", "a b", "a,b", "a/b", "me@a", "a:b", "a:1:2", "a:+1", "a:65536", "[::1", "[a]", "::1", "é"]
+    {
+        assert!(status(&format!("/ HTTP/1.1\r\nHost: {host}")).await.contains(" 400 "), "{host}");
+    }
+    for host in ["a", "A-b_c.example.:8888", "a:", "127.0.0.1:1", "[::1]", "[::1]:80"] {
+        assert!(status(&format!("/ HTTP/1.1\r\nHost: {host}")).await.contains(" 200 "), "{host}");
+    }
+    assert!(status("/ HTTP/1.0").await.contains(" 200 "));
 }
 
 #[tokio::test]
@@ -188,7 +213,10 @@ async fn a_caller_that_keeps_the_server_waiting_is_closed() {
     let cases = [
         (Limits { idle_timeout: SHORT, ..PATIENT }, ""),
         (Limits { header_timeout: SHORT, ..PATIENT }, "GET / HTTP/1.1\r\nHost"),
-        (Limits { stall_timeout: SHORT, ..PATIENT }, "POST / HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"),
+        (
+            Limits { stall_timeout: SHORT, ..PATIENT },
+            "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\nhalf",
+        ),
     ];
     for (limits, sent) in cases {
         let server = Server::start(limits);
@@ -227,7 +255,7 @@ async fn when_full_an_idle_connection_makes_room_and_a_busy_one_stays() {
 #[tokio::test]
 async fn when_full_a_caller_that_trickles_its_body_makes_room() {
     let server = Server::start(Limits { max_connections: 1, ..PATIENT });
-    let mut trickler = server.send("POST / HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n").await;
+    let mut trickler = server.send("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n").await;
     server.handler.entered.notified().await;
     let until_closed = async {
         while trickler.0.write_all(b"x").await.is_ok() {
@@ -275,7 +303,7 @@ async fn the_drain_deadline_ends_requests_and_upgraded_connections() {
     let stuck = server.send(&get("/held")).await;
     server.handler.entered.notified().await;
     let mut tunnel =
-        server.send("GET /tunnel HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n").await;
+        server.send("GET /tunnel HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n").await;
     assert!(tunnel.until("\r\n\r\n").await.starts_with("HTTP/1.1 101"));
     tunnel.send("ping").await;
     tunnel.until("ping").await;

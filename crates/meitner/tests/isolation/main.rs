@@ -3,6 +3,7 @@
 
 mod control;
 mod credentials;
+mod descriptors;
 mod edge;
 mod hosts;
 mod limits;
