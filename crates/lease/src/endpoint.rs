@@ -28,26 +28,16 @@ impl fmt::Display for Address {
 /// Dropping it closes its connections.
 pub struct Endpoint {
     address: Address,
-    authority: Box<str>,
     idle: Mutex<Vec<Connection>>,
 }
 
 impl Endpoint {
     pub fn new(address: Address) -> Self {
-        let authority = match &address {
-            Address::Tcp(address) => address.to_string().into(),
-            Address::Unix(_) => "localhost".into(),
-        };
-        Self { address, authority, idle: Mutex::default() }
+        Self { address, idle: Mutex::default() }
     }
 
     pub fn address(&self) -> &Address {
         &self.address
-    }
-
-    /// The `Host` header of requests to it.
-    pub fn authority(&self) -> &str {
-        &self.authority
     }
 
     pub async fn connect(&self) -> io::Result<Connection> {

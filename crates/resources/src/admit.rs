@@ -14,8 +14,8 @@ use crate::{Kind, Violation, check_label, pod_safety};
 pub(crate) const QUANTITY: &str =
     r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$";
 pub(crate) const RESERVED_PATHS: &[&str] = &["/router-healthz", "/readyz", "/_version", "/auth/login"];
-pub(crate) const ROUTE_PATH_RULE: &str = "must start with /, be longer than /, have no .. segment, and not be \
-    /router-healthz, /readyz, /_version, /auth/login or under /fission-function/";
+pub(crate) const ROUTE_PATH_RULE: &str = "must start with /, have no .. segment, and not be /router-healthz, \
+    /readyz, /_version, /auth/login or under /fission-function/; only a prefix may be / alone";
 
 /// Drops nulls from `new`, fills in the schema's defaults and checks the schema's rules. `old` is the
 /// stored object in an update. A `kind` (or plural) that is not of `fission.io` passes untouched.
@@ -160,7 +160,8 @@ fn scalar_problem(rule: Rule, value: &Value) -> Option<String> {
         (Rule::Pattern(pattern, meaning), Some(text), _) if !matches(pattern, text) => {
             Some(format!("is {text:?}; use {meaning}"))
         }
-        (Rule::RoutePath, Some(text), _) if !text.is_empty() && !is_route_path(text) => {
+        (Rule::RoutePrefix, Some("/"), _) => None,
+        (Rule::RoutePath | Rule::RoutePrefix, Some(text), _) if !text.is_empty() && !is_route_path(text) => {
             Some(format!("is {text:?}, but {ROUTE_PATH_RULE}"))
         }
         _ => None,

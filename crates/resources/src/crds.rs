@@ -151,9 +151,10 @@ fn add_rule(schema: &mut Value, rule: Rule) {
         }
         Rule::NotEmpty => schema["minLength"] = 1.into(),
         Rule::Pattern(pattern, _) => schema["pattern"] = pattern.into(),
-        Rule::RoutePath => {
+        Rule::RoutePath | Rule::RoutePrefix => {
+            let root = if matches!(rule, Rule::RoutePath) { "'/', " } else { "" };
             let rule = format!(
-                "self == '' || (self.startsWith('/') && !(self in ['/', '{}']) && !self.contains('/../') \
+                "self == '' || (self.startsWith('/') && !(self in [{root}'{}']) && !self.contains('/../') \
                  && !self.endsWith('/..') && !self.startsWith('/fission-function/'))",
                 RESERVED_PATHS.join("', '")
             );

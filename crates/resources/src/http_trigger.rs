@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::schema::Rule::{self, Max, Min, NotNegative, OneOf, Pattern, RoutePath, Set};
+use crate::schema::Rule::{self, Max, Min, NotNegative, OneOf, Pattern, RoutePath, RoutePrefix, Set};
 use crate::{FunctionRef, HttpTrigger, parse_go_duration};
 
 const METHODS_OR_NONE: &[&str] =
@@ -26,7 +26,7 @@ objects! {
         /// The whole path, with {name} and {name:regexp} templates.
         pub relative_url: String = Always "relativeurl" [RoutePath];
         /// The start of the path. It wins over relativeurl.
-        pub prefix: Option<String> = Optional "prefix" [RoutePath];
+        pub prefix: Option<String> = Optional "prefix" [RoutePrefix];
         /// Forward the path with the prefix still on.
         pub keep_prefix: bool = Optional "keepPrefix";
         pub methods: Vec<String> = Optional "methods" [OneOf(HTTP_METHODS), Set];

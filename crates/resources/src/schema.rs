@@ -62,6 +62,8 @@ pub enum Rule {
     Pattern(&'static str, &'static str),
     /// A path that a trigger may claim, or the empty string.
     RoutePath,
+    /// The same, or `/`.
+    RoutePrefix,
     /// Stored when the key is absent.
     DefaultsTo(&'static str),
     Immutable,

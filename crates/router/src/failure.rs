@@ -74,6 +74,27 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// For a call that the router did not take. `retry_after` tells it from one that was cut off.
+    pub(crate) fn turned_away(self) -> Self {
+        Self { retry_after: Some(OverLimit::RETRY_AFTER), ..self }
+    }
+
+    /// Whether the function cannot have run, and a later try may get through.
+    pub fn is_retryable(&self) -> bool {
+        match self.reason {
+            Reason::FunctionNotFound
+            | Reason::RateLimited
+            | Reason::TooManyInFlight
+            | Reason::TooManyInstances
+            | Reason::CapacityExceeded
+            | Reason::SpecializationFailed
+            | Reason::ConnectionRefused
+            | Reason::DialError => true,
+            Reason::TenantUnavailable => self.retry_after.is_some(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn into_response(
         self,
         request_id: &HeaderValue,

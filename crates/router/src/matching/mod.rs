@@ -37,6 +37,8 @@ pub(crate) enum Standing<T> {
     ForeignHost,
     /// Its host is nobody's, and there is no shared table.
     UngrantedHost,
+    /// Its host is nobody's, and it is the prefix `/`.
+    RootOnSharedHost,
     /// A rule of the same tenant has this method.
     Beaten(Method, Arc<Rule<T>>),
     /// Another tenant has this method in the shared table.
@@ -48,10 +50,14 @@ impl<T> Tables<T> {
         Self { hosts: Hosts::new(domain), index: Index::default(), shared }
     }
 
-    /// A rule is in its tenant's table and in the shared one. Which is asked depends on the host's owner
-    /// at the time of the request, so a change of owner moves no rule.
+    fn is_shared(&self, rule: &Rule<T>) -> bool {
+        self.shared && !rule.is_root()
+    }
+
+    /// A rule is in its tenant's table and, if it is shared, in the shared one. Which is asked depends on the
+    /// host's owner at the time of the request, so a change of owner moves no rule.
     fn tables_of<'a>(&self, rule: &'a Rule<T>) -> impl Iterator<Item = TableId<'a>> {
-        let members = [Some(rule.member.id)].into_iter().chain(self.shared.then_some(None));
+        let members = [Some(rule.member.id)].into_iter().chain(self.is_shared(rule).then_some(None));
         members.map(|member| TableId { member, host: rule.host.as_deref() })
     }
 
@@ -83,12 +89,12 @@ impl<T> Tables<T> {
         }
     }
 
-    /// Whether the member's routes could answer at this host, or at hosts under this `*.` wildcard.
-    pub fn may_use(&self, member: &Member, host: &str) -> bool {
+    /// Whether the rule could answer at this host, or at hosts under this `*.` wildcard.
+    pub fn may_use(&self, rule: &Rule<T>, host: &str) -> bool {
         match self.hosts.ownership(host) {
-            Ownership::Member(id) => id == member.id,
+            Ownership::Member(id) => id == rule.member.id,
             Ownership::Vacant => false,
-            Ownership::Open => self.shared,
+            Ownership::Open => self.is_shared(rule),
         }
     }
 
@@ -99,7 +105,8 @@ impl<T> Tables<T> {
             Some(Ownership::Member(id)) if id == rule.member.id => false,
             Some(Ownership::Member(_) | Ownership::Vacant) => return Standing::ForeignHost,
             Some(Ownership::Open) if !self.shared => return Standing::UngrantedHost,
-            Some(Ownership::Open) | None => self.shared,
+            Some(Ownership::Open) if rule.is_root() => return Standing::RootOnSharedHost,
+            Some(Ownership::Open) | None => self.is_shared(rule),
         };
         let rival = |member| {
             let table = TableId { member, host };

@@ -1,7 +1,7 @@
 //! What matching knows of a route, and of the tenant that has it.
 
 use std::{
-    cmp::{Ordering, Reverse},
+    cmp::Ordering,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,7 +11,7 @@ use std::{
 use http::Method;
 use tokio::sync::Notify;
 
-use super::Template;
+use super::{PathKind, Template};
 
 fn next_serial() -> u64 {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -47,12 +47,15 @@ pub(crate) struct Rule<T> {
 }
 
 impl<T> Rule<T> {
+    /// The prefix `/` would take every free path, so it answers only at hosts that its tenant owns.
+    pub fn is_root(&self) -> bool {
+        self.template.kind() == PathKind::Prefix && &*self.path == "/"
+    }
+
     fn rank(&self) -> impl Ord {
-        let kind = self.template.kind();
-        let prefix_length = if kind == super::PathKind::Prefix { self.path.len() } else { 0 };
         // The address tells the two versions of an edited route apart while both are in the index.
         let identity = std::ptr::from_ref(self);
-        (kind, Reverse(prefix_length), self.created, &self.member.name, &self.name, identity)
+        (self.template.precedence(), self.created, &self.member.name, &self.name, identity)
     }
 }
 

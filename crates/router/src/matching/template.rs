@@ -1,6 +1,6 @@
 //! Route templates: literal text with `{name}` and `{name:regex}` variables.
 
-use std::ops::Range;
+use std::{cmp::Reverse, ops::Range};
 
 use regex::bytes::{Regex, RegexBuilder};
 
@@ -49,8 +49,49 @@ enum Piece<'a> {
     Variable { name: &'a str, pattern: Option<&'a str> },
 }
 
+/// Of two templates that match a path, the lesser wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Precedence {
+    /// As on Fission, whole paths are all equal, whatever their variables.
+    Whole,
+    /// A prefix, or a path that ends in a catch-all. The counts leave the catch-all out.
+    Open { text: Reverse<usize>, variables: Reverse<usize>, patterns: Reverse<usize>, kind: PathKind },
+}
+
+impl Precedence {
+    fn of(pieces: &[Piece<'_>], kind: PathKind) -> Self {
+        let pieces = match pieces {
+            [before @ .., Piece::Variable { pattern: Some(pattern), .. }, Piece::Text("")]
+                if is_catch_all(pattern) =>
+            {
+                before
+            }
+            _ if kind == PathKind::Exact => return Self::Whole,
+            _ => pieces,
+        };
+        let (mut text, mut variables, mut patterns) = (0, 0, 0);
+        for piece in pieces {
+            match piece {
+                Piece::Text(literal) => text += literal.len(),
+                Piece::Variable { pattern, .. } => {
+                    variables += 1;
+                    patterns += usize::from(pattern.is_some());
+                }
+            }
+        }
+        Self::Open { text: Reverse(text), variables: Reverse(variables), patterns: Reverse(patterns), kind }
+    }
+}
+
+/// Whether a pattern takes the rest of an ordinary path, as `.*` and `[a-z/]+` do.
+fn is_catch_all(pattern: &str) -> bool {
+    let whole = compile(&format!("^(?:{})$", from_go_syntax(pattern)), MAX_COMPILED_BYTES);
+    whole.is_ok_and(|whole| whole.is_match(b"a/b/c/d"))
+}
+
 #[derive(Debug)]
 pub struct Template {
+    precedence: Precedence,
     kind: PathKind,
     /// The template without its variables' names. Equal shapes match the same paths.
     shape: Box<str>,
@@ -92,6 +133,7 @@ impl Template {
         let regex = if decisive { None } else { Some(compile_pieces(&pieces, kind, text.ends_with('/'))?) };
         let (regex, regex_size) = regex.map_or((None, 0), |(regex, size)| (Some(regex), size));
         Ok(Self {
+            precedence: Precedence::of(&pieces, kind),
             kind,
             shape: shape.into(),
             names: names.into(),
@@ -103,6 +145,10 @@ impl Template {
 
     pub fn kind(&self) -> PathKind {
         self.kind
+    }
+
+    pub(crate) fn precedence(&self) -> Precedence {
+        self.precedence
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

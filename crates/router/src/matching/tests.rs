@@ -1,7 +1,5 @@
 //! The tables against a matcher that is too simple to be wrong.
 
-use std::cmp::Reverse;
-
 use fastrand::Rng;
 use futures::FutureExt;
 
@@ -51,14 +49,11 @@ fn naive_find(
 ) -> Result<String, u16> {
     let owner = if host == "given.example" { Some("t1") } else { host.strip_suffix(".localhost") };
     let visible = rules.iter().filter(|rule| {
-        owner.map_or(shared, |owner| *rule.member.name == *owner)
+        owner.map_or(shared && !rule.is_root(), |owner| *rule.member.name == *owner)
             && rule.host.as_deref().is_none_or(|named| named == host)
             && naive_match(&rule.path, path, rule.template.kind(), false)
     });
-    let order = |rule: &&TestRule| {
-        let is_prefix = rule.template.kind() == PathKind::Prefix;
-        (is_prefix, Reverse(if is_prefix { rule.path.len() } else { 0 }), rule.created)
-    };
+    let order = |rule: &&TestRule| (rule.template.precedence(), rule.created);
     let best = |named: bool| {
         let fitting =
             visible.clone().filter(|rule| rule.host.is_some() == named && rule.methods.contains(method));

@@ -113,7 +113,7 @@ impl Delivery<'_, '_> {
                 }
             };
             connection.timer.as_mut().reset(sent_at + allowed);
-            upload.restart(lease.endpoint().authority());
+            upload.restart();
             let mut call = Unanswered { gate: self.gate, parts: None };
             let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
             let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {

@@ -31,7 +31,7 @@ impl Encoding {
         }
         // As on Fission, a prefix is trimmed as plain text, so one with variables stays on.
         let trimmed = !route.action.keep_prefix && matched.starts_with(route.path.as_bytes());
-        if !trimmed {
+        if !trimmed || route.is_root() {
             return sent.into();
         }
         let slash = usize::from(matched.get(route.path.len()) == Some(&b'/'));
@@ -49,6 +49,16 @@ impl Encoding {
             None => format!("/{}", sent.get(end..).unwrap_or_default()).into(),
         }
     }
+}
+
+/// The start of the path `sent` that is missing from `forwarded`, without the slashes at its start.
+pub(super) fn stripped<'a>(sent: &'a str, forwarded: &str) -> &'a str {
+    let start = sent.strip_suffix(forwarded).unwrap_or_else(|| {
+        // The function's first slash was not sent, or was sent encoded.
+        let start = sent.strip_suffix(forwarded.get(1..).unwrap_or_default()).unwrap_or_default();
+        start.strip_suffix("%2F").or_else(|| start.strip_suffix("%2f")).unwrap_or(start)
+    });
+    start.trim_start_matches(['/', '\\'])
 }
 
 /// Whether any environment server could take `path` for its own `/specialize` or `/v2/specialize`.

@@ -5,7 +5,7 @@ use std::io::Write;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts};
 
-use super::{Call, Caller};
+use super::{Call, Caller, path::stripped};
 use crate::{
     RequestBody, TraceContext,
     upstream::{Upload, is_hop_by_hop, tokens},
@@ -66,9 +66,25 @@ fn push(head: &mut Vec<u8>, parts: &[&[u8]]) {
     parts.iter().for_each(|part| head.extend_from_slice(part));
 }
 
-/// What follows `x-fission-`. WSGI servers take `_` for `-`, so that spelling counts too.
-fn fission_field(name: &str) -> Option<&str> {
-    name.strip_prefix('x')?.strip_prefix(['-', '_'])?.strip_prefix("fission")?.strip_prefix(['-', '_'])
+/// What follows `x-<family>-`. WSGI servers take `_` for `-`, so that spelling counts too.
+fn field_of<'a>(family: &str, name: &'a str) -> Option<&'a str> {
+    name.strip_prefix('x')?.strip_prefix(['-', '_'])?.strip_prefix(family)?.strip_prefix(['-', '_'])
+}
+
+/// The `proto` that the first proxy put in a `Forwarded` field.
+fn proto_parameter(forwarded: &[u8]) -> Option<&[u8]> {
+    let first = str::from_utf8(tokens(forwarded).next()?).ok()?;
+    let mut pairs = first.split(';').filter_map(|pair| pair.trim().split_once('='));
+    pairs
+        .find(|(name, _)| name.eq_ignore_ascii_case("proto"))
+        .map(|(_, value)| value.trim_matches('"').as_bytes())
+}
+
+/// The listener has no TLS, so only a proxy in front can know of it. Some say `wss` for a WebSocket.
+fn scheme(proto: Option<&[u8]>) -> &'static [u8] {
+    let is_secure =
+        proto.is_some_and(|it| it.eq_ignore_ascii_case(b"https") || it.eq_ignore_ascii_case(b"wss"));
+    if is_secure { b"https" } else { b"http" }
 }
 
 /// What the router adds of its own.
@@ -90,31 +106,42 @@ pub(super) fn upload(
     if let Some(query) = parts.uri.query() {
         push(&mut head, &[b"?", query.as_bytes()]);
     }
-    head.extend_from_slice(b" HTTP/1.1\r\nHost: ");
-    let host_at = head.len();
-    head.extend_from_slice(b"\r\n");
+    let host = match call.caller {
+        Caller::Public { host, .. } => host.as_bytes(),
+        Caller::InProcess => parts.headers.get(header::HOST).map(HeaderValue::as_bytes).unwrap_or_default(),
+    };
+    push(&mut head, &[b" HTTP/1.1\r\nHost: ", if host.is_empty() { b"localhost" } else { host }, b"\r\n"]);
 
     let is_public = matches!(call.caller, Caller::Public { .. });
     let mut connection = parts.headers.get_all(header::CONNECTION).iter();
     let names_fields = connection.any(|value| !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"));
     let (mut forwarded, mut forwarded_for) = (false, Vec::new());
+    let (mut proto, mut forwarded_proto) = (None, None);
     for (name, value) in &parts.headers {
         let name = name.as_str();
         let passes = match name {
-            "host" | "content-length" | "expect" => false,
+            "host" | "content-length" | "expect" | "x-forwarded-prefix" => false,
             "traceparent" => add.span.is_none(),
             _ if is_hop_by_hop(name) || names_fields && connection_names(&parts.headers, name) => false,
             "x-forwarded-for" if is_public => {
                 push(&mut forwarded_for, &[value.as_bytes(), b", "]);
                 false
             }
-            // It would be joined to the real one, after the peer's address.
-            "x_forwarded_for" | "x-forwarded_for" | "x_forwarded-for" => false,
-            "forwarded" | "x-forwarded-host" => {
+            "x-forwarded-proto" => {
+                proto = proto.or(tokens(value.as_bytes()).next());
+                false
+            }
+            "forwarded" => {
+                (forwarded, forwarded_proto) = (true, forwarded_proto.or(proto_parameter(value.as_bytes())));
+                true
+            }
+            "x-forwarded-host" => {
                 forwarded = true;
                 true
             }
-            _ => fission_field(name).is_none_or(|field| {
+            // A WSGI server would join such a spelling to the real field.
+            _ if field_of("forwarded", name).is_some() && name.contains('_') => false,
+            _ => field_of("fission", name).is_none_or(|field| {
                 !is_public && !["function", "full", "request"].iter().any(|own| field.starts_with(own))
             }),
         };
@@ -126,10 +153,15 @@ pub(super) fn upload(
     let full_url = parts.uri.path_and_query().map_or("/", |target| target.as_str());
     push(&mut head, &[add.function_fields, b"X-Fission-Full-Url: ", full_url.as_bytes()]);
     push(&mut head, &[b"\r\nX-Fission-Request-Id: ", add.request_id.as_bytes(), b"\r\n"]);
-    if let Caller::Public { peer, host, template, matched } = call.caller {
+    push(&mut head, &[b"X-Forwarded-Proto: ", scheme(proto.or(forwarded_proto)), b"\r\n"]);
+    if let Caller::Public { peer, template, matched, .. } = call.caller {
+        // With one slash only: a redirect to `//name/…` would lead to the host of that name.
+        let prefix = stripped(parts.uri.path(), call.path);
+        if !prefix.is_empty() {
+            push(&mut head, &[b"X-Forwarded-Prefix: /", prefix.as_bytes(), b"\r\n"]);
+        }
         push(&mut head, &[b"X-Forwarded-For: ", &forwarded_for, peer.as_bytes(), b"\r\n"]);
         if !forwarded {
-            let host = host.as_bytes();
             push(&mut head, &[b"Forwarded: host=", host, b";\r\nX-Forwarded-Host: ", host, b"\r\n"]);
         }
         let ranges = template.names().next().and_then(|_| template.captures(matched));
@@ -152,5 +184,5 @@ pub(super) fn upload(
     if body.is_none() && matches!(parts.method, Method::POST | Method::PUT | Method::PATCH) {
         head.extend_from_slice(b"Content-Length: 0\r\n");
     }
-    Upload::new(head, host_at, body)
+    Upload::new(head, body)
 }

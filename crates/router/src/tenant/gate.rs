@@ -58,7 +58,7 @@ impl Gate {
         // The token comes first: a drain then either waits for this request or has turned it away.
         let token = self.in_flight.token();
         if self.in_flight.is_closed() {
-            return Err(removed());
+            return Err(removed().turned_away());
         }
         Ok(Ticket { _admission: self.limits.admit()?, _token: token })
     }

@@ -89,10 +89,9 @@ impl TenantRouter {
                 self.tenant.name()
             ))),
             Ok(None) => Err(removed()),
-            Err(_) => {
-                Err(Reason::TenantUnavailable
-                    .because("the router has not onboarded the tenant; see its status"))
-            }
+            Err(_) => Err(Reason::TenantUnavailable
+                .because("the router has not onboarded the tenant; see its status")
+                .turned_away()),
         }
     }
 

@@ -222,8 +222,9 @@ impl Table {
                     &own_address,
                 )
             });
-            let verdict = match entry.trigger.exposed_hosts().find(|host| !tables.may_use(&self.member, host))
-            {
+            let is_barred =
+                |host: &&str| entry.route.as_ref().is_ok_and(|route| !tables.may_use(route, host));
+            let verdict = match entry.trigger.exposed_hosts().find(is_barred) {
                 Some(host) if verdict.is_admitted() => Verdict::not_exposed(host),
                 _ => verdict,
             };

@@ -53,6 +53,10 @@ impl Verdict {
                 "HostNotOwned",
                 format!("This server answers only hosts that a tenant owns. {grant} to add it to meitner/hosts."),
             ),
+            Standing::RootOnSharedHost => Self::refused(
+                "HostNotOwned",
+                format!("The prefix / answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
+            ),
             Standing::Beaten(method, winner) => Self::refused(
                 "RouteConflict",
                 format!("The older route {:?} has the same path and answers {method}. Change or delete one.", winner.name),

@@ -2,7 +2,6 @@
 
 use std::{
     io::Write,
-    ops::Range,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -23,8 +22,8 @@ const SMALL_BODY: u64 = 8 * 1024;
 pub(crate) struct Upload {
     outgoing: Vec<u8>,
     written: usize,
-    /// Where the Host header's value is, as long as `outgoing` starts with the request's first byte.
-    host: Option<Range<usize>>,
+    /// Whether `outgoing` still starts with the request's first byte.
+    from_start: bool,
     /// `None` once all of it is in `outgoing`.
     body: Option<RequestBody>,
     frame: Bytes,
@@ -36,8 +35,8 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
-    /// `head` lacks the framing header and the blank line; the Host's value belongs at `host_at`.
-    pub fn new(mut head: Vec<u8>, host_at: usize, body: Option<RequestBody>) -> Self {
+    /// `head` lacks the framing header and the blank line.
+    pub fn new(mut head: Vec<u8>, body: Option<RequestBody>) -> Self {
         let remaining = body.as_ref().map_or(Some(0), |body| body.size_hint().exact());
         match remaining {
             _ if body.is_none() => {}
@@ -46,11 +45,10 @@ impl Upload {
         }
         head.extend_from_slice(b"\r\n");
         let hold_back = remaining.is_some_and(|length| length <= SMALL_BODY);
-        let host = Some(host_at..host_at);
         Self {
             outgoing: head,
             written: 0,
-            host,
+            from_start: true,
             body,
             frame: Bytes::new(),
             remaining,
@@ -60,20 +58,18 @@ impl Upload {
     }
 
     pub fn can_restart(&self) -> bool {
-        self.host.is_some()
+        self.from_start
     }
 
-    /// Begins, or begins again, for the instance at `authority`.
-    pub fn restart(&mut self, authority: &str) {
-        if let Some(host) = &mut self.host {
-            self.outgoing.splice(host.clone(), authority.bytes());
-            host.end = host.start + authority.len();
+    /// Begins, or begins again.
+    pub fn restart(&mut self) {
+        if self.from_start {
             (self.written, self.refused) = (0, false);
         }
     }
 
     pub fn nothing_sent(&self) -> bool {
-        self.written == 0 && self.host.is_some()
+        self.written == 0 && self.from_start
     }
 
     pub fn is_complete(&self) -> bool {
@@ -119,7 +115,7 @@ impl Upload {
                     break;
                 }
                 self.outgoing.clear();
-                (self.written, self.host, self.hold_back) = (0, None, false);
+                (self.written, self.from_start, self.hold_back) = (0, false, false);
             }
             if !self.frame.is_empty() {
                 self.copy_from_frame()?;

@@ -79,6 +79,44 @@ async fn prefixes_are_trimmed_and_never_expose_specialize() {
 }
 
 #[tokio::test]
+async fn a_function_can_rebuild_the_callers_url() {
+    let world = World::new().await;
+    world.echo("shop", "f").await;
+    let to_f = json!({"type": "name", "name": "f"});
+    world.route("shop", "f", json!({"prefix": "/api"})).await;
+    world.route("shop", "tree", json!({"prefix": "/tree/", "functionref": to_f})).await;
+    world.route("shop", "keep", json!({"prefix": "/v2", "keepPrefix": true, "functionref": to_f})).await;
+    world.route("shop", "page", json!({"relativeurl": "/{name:.*}.html", "functionref": to_f})).await;
+    let forged = ["X-Forwarded-Prefix: /forged", "X_Forwarded_Prefix: /forged", "X_Forwarded-Proto: forged"];
+    for (path, prefix) in [
+        ("/api", "/api"),
+        ("/api/", "/api"),
+        ("/%61pi/a/b?x", "/%61pi"),
+        ("/api%2Fa", "/api"),
+        ("/tree/a", "/tree"),
+        ("/v2/a", ""),
+        ("/a%20b.html", "/a%20b.html"),
+        ("//a.html", "/a.html"),
+    ] {
+        let seen = world.echoed(&format!("GET Shop.localhost:81{path}"), &forged).await;
+        let fields = ["host", "x-forwarded-proto", "x-forwarded-prefix"].map(|name| seen.field(name));
+        assert_eq!(fields, ["Shop.localhost:81", "http", prefix], "{path}");
+        assert_eq!(seen.head.contains("X-Forwarded-Prefix"), !prefix.is_empty(), "{path}");
+        assert!(!seen.head.contains("forged"), "{}", seen.head);
+    }
+    for (sent, scheme) in [
+        ("X-Forwarded-Proto: HTTPS, http", "https"),
+        ("X-Forwarded-Proto: wss", "https"),
+        ("X-Forwarded-Proto: other", "http"),
+        ("Forwarded: for=192.0.2.1;Proto=\"https\", proto=http", "https"),
+    ] {
+        let seen = world.echoed("GET /api", &[sent]).await;
+        assert_eq!(seen.field("x-forwarded-proto"), scheme, "{sent}");
+        assert_eq!(seen.head.to_lowercase().matches("x-forwarded-proto").count(), 1);
+    }
+}
+
+#[tokio::test]
 async fn encoded_paths_can_be_matched_as_sent() {
     let world =
         World::with(Settings { use_encoded_path: true, ..Settings::default() }, Duration::ZERO, |_| ()).await;

@@ -3,6 +3,7 @@
 mod faults;
 mod forwarding;
 mod own_paths;
+mod precedence;
 mod streams;
 mod tenants;
 mod wire;

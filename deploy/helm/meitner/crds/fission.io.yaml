@@ -955,10 +955,10 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: >-
-                    must start with /, be longer than /, have no .. segment, and not be
-                    /router-healthz, /readyz, /_version, /auth/login or under /fission-function/
+                    must start with /, have no .. segment, and not be /router-healthz, /readyz,
+                    /_version, /auth/login or under /fission-function/; only a prefix may be / alone
                   rule: >-
-                    self == '' || (self.startsWith('/') && !(self in ['/', '/router-healthz',
+                    self == '' || (self.startsWith('/') && !(self in ['/router-healthz',
                     '/readyz', '/_version', '/auth/login']) && !self.contains('/../') &&
                     !self.endsWith('/..') && !self.startsWith('/fission-function/'))
               relativeurl:
@@ -966,8 +966,8 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: >-
-                    must start with /, be longer than /, have no .. segment, and not be
-                    /router-healthz, /readyz, /_version, /auth/login or under /fission-function/
+                    must start with /, have no .. segment, and not be /router-healthz, /readyz,
+                    /_version, /auth/login or under /fission-function/; only a prefix may be / alone
                   rule: >-
                     self == '' || (self.startsWith('/') && !(self in ['/', '/router-healthz',
                     '/readyz', '/_version', '/auth/login']) && !self.contains('/../') &&
