@@ -27,6 +27,8 @@ const UNDER_WAY: &[&str] = &["Starting", "Progressing", "BuildPending", "BuildRu
 /// Reasons that only warn: a script's next commands may well cure them, or Fission's CLI lets them pass.
 const TOLERATED: &[&str] = &[
     "FunctionNotFound",
+    "CallFailed",
+    "NotReached",
     "SecretNotFound",
     "ConfigMapNotFound",
     "EnvironmentNotFound",

@@ -12,7 +12,8 @@ use futures::future::BoxFuture;
 use meitner_executor::{PeerRequest, PeerResponse, Peers};
 use meitner_pods::Authority;
 use meitner_protocol::TOKEN_HEADER;
-use meitner_tenancy::Leadership;
+use meitner_router::Totals;
+use meitner_tenancy::{BoxError, Leadership};
 use parking_lot::Mutex;
 use ring::hmac;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
@@ -114,5 +115,21 @@ impl Peers for Leader {
         request: PeerRequest,
     ) -> BoxFuture<'a, Result<PeerResponse, String>> {
         Box::pin(async move { self.ask(tenant, &request).await.map_err(|error| format!("{error:#}")) })
+    }
+}
+
+impl meitner_triggers::Peers for Leader {
+    fn send_calls<'a>(
+        &'a self,
+        tenant: &'a str,
+        rollout: &'a str,
+        calls: Totals,
+    ) -> BoxFuture<'a, Result<(), BoxError>> {
+        Box::pin(async move {
+            let request =
+                self.request(reqwest::Method::POST, &format!("/peer/v1/{tenant}/rollouts/{rollout}"))?;
+            request.json(&calls).timeout(ASK_DEADLINE).send().await?.error_for_status()?;
+            Ok(())
+        })
     }
 }

@@ -29,6 +29,9 @@ use crate::{
 
 /// Followed logs never end by themselves, so the API and admin listeners do not wait long.
 const SHORT_DRAIN: Duration = Duration::from_secs(2);
+/// These listeners may hold one in so many file descriptors.
+const API_SHARE: u64 = 12;
+const ADMIN_SHARE: u64 = 32;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Where a server that has become ready is reached.
@@ -84,8 +87,8 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
         callers.spawn(serve_functions(functions, platform.clone(), options.drain_timeout));
     }
     let api_routes = control::routes(platform.clone()).merge(seams.api_routes);
-    helpers.spawn(serve_routes(api.with_tls(seams.tls), api_routes, drained.clone()));
-    helpers.spawn(serve_routes(admin, admin::routes(platform.clone()), drained.clone()));
+    helpers.spawn(serve_routes(api.with_tls(seams.tls), api_routes, API_SHARE, drained.clone()));
+    helpers.spawn(serve_routes(admin, admin::routes(platform.clone()), ADMIN_SHARE, drained.clone()));
     let pruning = platform.archives.clone().keep_pruned(seams.leadership);
     let run = async {
         platform.tenancy.ready().await;
@@ -182,7 +185,7 @@ fn assemble(
         .subscriber(router.clone())
         .subscriber(executor.clone())
         .subscriber(Builder::new(seams.builds.clone(), archives.clone(), building))
-        .subscriber(Triggers);
+        .subscriber(Triggers { peers: seams.leader.clone().map(|leader| leader as _) });
     let tenancy = seams.host.add_subscribers(tenancy).start();
     let readiness = tenancy.clone();
     public.is_ready = Arc::new(move || readiness.is_ready());
@@ -239,8 +242,14 @@ async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_time
     listener.serve(|peer| platform.public.service(peer), platform.stopping.cancelled()).await;
 }
 
-async fn serve_routes(listener: Listener, routes: axum::Router, stop: CancellationToken) {
+async fn serve_routes(
+    listener: Listener,
+    routes: axum::Router,
+    descriptor_share: u64,
+    stop: CancellationToken,
+) {
     let limits = meitner_edge::Limits {
+        descriptor_share,
         drain_timeout: SHORT_DRAIN,
         drain_linger: Duration::ZERO,
         ..Default::default()

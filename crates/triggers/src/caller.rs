@@ -5,9 +5,11 @@ use std::{pin::pin, time::Duration};
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request};
 use http_body_util::{BodyExt, Full};
-use meitner_router::{Failure, Reason, TenantRouter};
+use meitner_router::{Failure, TenantRouter};
 use meitner_tenancy::{Backoff, Condition, Scope};
 use tokio_util::task::TaskTracker;
+
+use crate::conditions::DELIVERED;
 
 const MAX_TRIES: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -55,19 +57,23 @@ impl Caller {
             let outcome = tokio::time::timeout(LONGEST_CALL, self.call(call)).await;
             Some(outcome.unwrap_or_else(|_| Outcome::Failed("it did not end within an hour".into())))
         };
+        let (tenant, function) = (self.scope.name(), &*call.function);
         // A cause may quote what the function printed, so only its owner sees it.
-        let (reason, logged, message) = match Box::pin(retry(attempt, give_up)).await? {
+        let (reason, logged, what, verb) = match Box::pin(retry(attempt, give_up)).await? {
             Outcome::Succeeded => {
-                return Some(Condition::new("Delivered", true, "Delivered", "the last call succeeded"));
+                return Some(Condition::new(DELIVERED, true, DELIVERED, "the last call succeeded"));
             }
-            Outcome::Failed(why) => ("CallFailed", "call_failed", format!("the last call failed: {why}")),
+            Outcome::Failed(why) => ("CallFailed", "call_failed", format!("failed: {why}"), "log"),
             Outcome::NotReached(Failure { reason, cause, .. }) => {
-                ("NotReached", reason.as_str(), format!("the last call did not reach the function: {cause}"))
+                ("NotReached", reason.as_str(), format!("did not reach the function: {cause}"), "describe")
             }
         };
-        let (tenant, function) = (self.scope.name(), &*call.function);
         tracing::warn!(tenant, trigger, function, reason = logged, "a trigger's call failed");
-        Some(Condition::new("Delivered", false, reason, message))
+        let message = format!(
+            "the last call {what}; see `meitner fn {verb} -n {tenant} --name {function}`, and fix the function \
+            or the trigger; the next call that succeeds clears this"
+        );
+        Some(Condition::new(DELIVERED, false, reason, message))
     }
 
     async fn call(&self, call: &Call) -> Outcome {
@@ -76,7 +82,7 @@ impl Caller {
         let response = TenantRouter::of(&self.scope).invoke(&call.function, &call.path, request).await;
         let (mut head, mut body) = response.into_parts();
         match head.extensions.remove::<Failure>() {
-            Some(failure) if never_reached(failure.reason) => return Outcome::NotReached(failure),
+            Some(failure) if failure.is_retryable() => return Outcome::NotReached(failure),
             Some(failure) => return Outcome::Failed(failure.cause),
             None => {}
         }
@@ -91,20 +97,6 @@ impl Caller {
         }
         Outcome::Succeeded
     }
-}
-
-fn never_reached(reason: Reason) -> bool {
-    matches!(
-        reason,
-        Reason::FunctionNotFound
-            | Reason::RateLimited
-            | Reason::TooManyInFlight
-            | Reason::TooManyInstances
-            | Reason::CapacityExceeded
-            | Reason::SpecializationFailed
-            | Reason::ConnectionRefused
-            | Reason::DialError
-    )
 }
 
 /// The outcome of the last try. An attempt returns `None` if it may not be made.
@@ -131,6 +123,8 @@ where
 #[cfg(test)]
 mod tests {
     use std::{cell::Cell, future::pending};
+
+    use meitner_router::Reason;
 
     use super::*;
 

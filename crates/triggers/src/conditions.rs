@@ -1,9 +1,10 @@
 //! The conditions that all kinds of trigger share.
 
-use meitner_resources::{Function, FunctionRef, Violation};
+use meitner_resources::{Function, FunctionRef, ObjectMeta, Violation};
 use meitner_tenancy::{Condition, Scope, Snapshot};
 
 pub(crate) const READY: &str = "Ready";
+pub(crate) const DELIVERED: &str = "Delivered";
 
 /// Why a trigger does not work.
 #[derive(Clone, Debug, PartialEq)]
@@ -49,11 +50,20 @@ pub(crate) fn require_function(functions: &Snapshot<Function>, name: &str) -> Re
     functions.get(name).map(drop).ok_or_else(|| Fault::new("FunctionNotFound", message()))
 }
 
-/// For a trigger that runs: it is ready if its function exists.
-pub(crate) fn running(own: Condition, function: &Result<(), Fault>) -> [Condition; 2] {
-    let ready = match function {
-        Ok(()) => Condition { type_: READY.into(), ..own.clone() },
-        Err(fault) => fault.condition(READY),
+/// For a trigger that runs: it is ready if its function exists and its calls do not fail.
+///
+/// `delivered` is the stored condition, so that the verdict outlasts a restart or a change of leader.
+pub(crate) fn running(
+    own: Condition,
+    function: &Result<(), Fault>,
+    trigger: &ObjectMeta,
+    delivered: Option<&meitner_resources::Condition>,
+) -> [Condition; 2] {
+    let failing = delivered.filter(|it| it.status == "False" && it.observed_generation == trigger.generation);
+    let ready = match (function, failing) {
+        (Err(fault), _) => fault.condition(READY),
+        (Ok(()), Some(failing)) => Condition::new(READY, false, &failing.reason, &failing.message),
+        (Ok(()), None) => Condition { type_: READY.into(), ..own.clone() },
     };
     [own, ready]
 }

@@ -6,12 +6,14 @@ mod api;
 mod caller;
 mod canary;
 mod conditions;
+mod deliveries;
 mod timer;
 mod watch;
 mod workers;
 
 use std::sync::Arc;
 
+pub use canary::{FollowerCalls, Peers};
 use meitner_resources::{
     CanaryConfig, Function, HttpTrigger, KubernetesWatchTrigger, MessageQueueTrigger, TimeTrigger,
 };
@@ -22,7 +24,10 @@ use crate::{caller::Caller, conditions::Fault, workers::Workers};
 
 /// The tenancy subscriber that runs the triggers. Its calls go through the router, which must subscribe too.
 #[derive(Clone)]
-pub struct Triggers;
+pub struct Triggers {
+    /// `None` where there are no other replicas.
+    pub peers: Option<Arc<dyn Peers>>,
+}
 
 impl Subscriber for Triggers {
     /// The calls in flight.
@@ -47,6 +52,7 @@ impl Subscriber for Triggers {
             watches: Followed::start(feeds.3).await?,
             canaries: Followed::start(feeds.4).await?,
             queues: Followed::start(feeds.5).await?,
+            peers: self.peers.clone(),
         });
         let in_flight = TaskTracker::new();
         let caller = Caller::new(scope.clone(), in_flight.clone());
@@ -91,6 +97,7 @@ struct Objects {
     watches: Followed<KubernetesWatchTrigger>,
     canaries: Followed<CanaryConfig>,
     queues: Followed<MessageQueueTrigger>,
+    peers: Option<Arc<dyn Peers>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,7 +124,14 @@ impl Objects {
             }
             if is_stale(Stale::Canaries) {
                 let (configs, routes) = (&self.canaries.now, &self.routes.now);
-                canary::reconcile(&caller.scope, &mut canaries, configs, routes, functions);
+                canary::reconcile(
+                    &caller.scope,
+                    self.peers.as_ref(),
+                    &mut canaries,
+                    configs,
+                    routes,
+                    functions,
+                );
             }
             if is_stale(Stale::Queues) {
                 report_queues(&caller.scope, &self.queues.now);

@@ -7,6 +7,7 @@ mod changes;
 mod faults;
 mod languages;
 mod packages;
+mod timers;
 mod walk_through;
 
 /// A Python function that answers with this text.

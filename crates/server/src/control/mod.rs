@@ -17,6 +17,8 @@ use axum::{
     routing::{get, post},
 };
 use meitner_executor::{PeerRequest, PeerResponse};
+use meitner_triggers::FollowerCalls;
+use serde::de::DeserializeOwned;
 
 use crate::serve::Platform;
 
@@ -49,6 +51,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .nest(&meitner_protocol::base_path("{installed_in}"), control.clone())
         .nest("/v1", control)
         .route("/peer/v1/{tenant}", post(answer_peer))
+        .route("/peer/v1/{tenant}/rollouts/{rollout}", post(count_calls))
         .with_state(platform)
 }
 
@@ -61,17 +64,33 @@ async fn ask_the_leader(State(platform): Shared, request: Request, next: Next) -
     next.run(request).await
 }
 
-async fn answer_peer(
-    State(platform): Shared,
-    Path(tenant): Path<String>,
-    request: Request,
-) -> Answer<PeerResponse> {
+async fn read_from_peer<T: DeserializeOwned>(platform: &Platform, request: Request) -> Result<T, Failure> {
     if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(request.headers())) {
         return Err(Failure::unauthorized());
     }
     // Only now, so that a stranger's body takes no memory.
     let body = bytes::Bytes::from_request(request, &()).await.map_err(Failure::bad_request)?;
-    let request: PeerRequest = serde_json::from_slice(&body).map_err(Failure::bad_request)?;
+    serde_json::from_slice(&body).map_err(Failure::bad_request)
+}
+
+async fn count_calls(
+    State(platform): Shared,
+    Path((tenant, rollout)): Path<(String, String)>,
+    request: Request,
+) -> Result<(), Failure> {
+    let calls = read_from_peer(&platform, request).await?;
+    if let Some(tenant) = platform.tenancy.tenant(&tenant) {
+        FollowerCalls::of(&tenant).add(&rollout, calls);
+    }
+    Ok(())
+}
+
+async fn answer_peer(
+    State(platform): Shared,
+    Path(tenant): Path<String>,
+    request: Request,
+) -> Answer<PeerResponse> {
+    let request: PeerRequest = read_from_peer(&platform, request).await?;
     Ok(Json(match platform.tenancy.tenant_even_if_leaving(&tenant) {
         Some(tenant) => platform.executor.handle_peer(&tenant, request).await,
         None => PeerResponse::AskAgain,

@@ -55,6 +55,10 @@ pub(super) fn since(before: Totals, now: Totals) -> Totals {
     }
 }
 
+pub(super) fn sum(a: Totals, b: Totals) -> Totals {
+    Totals { calls: a.calls.saturating_add(b.calls), errors: a.errors.saturating_add(b.errors) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

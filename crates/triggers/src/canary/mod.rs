@@ -1,10 +1,15 @@
 //! Canary rollouts: which of them can run, and how the others stand.
 
+mod followers;
 mod judge;
 mod rollout;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
+pub use followers::{FollowerCalls, Peers};
 use judge::Weights;
 use kube::ResourceExt;
 use meitner_resources::{CanaryConfig, Function, HttpTrigger, find_condition};
@@ -19,6 +24,7 @@ const PROGRESSING: &str = "Progressing";
 
 pub(crate) fn reconcile(
     scope: &Scope,
+    peers: Option<&Arc<dyn Peers>>,
     workers: &mut Workers<Arc<CanaryConfig>>,
     configs: &Snapshot<CanaryConfig>,
     routes: &Snapshot<HttpTrigger>,
@@ -43,7 +49,10 @@ pub(crate) fn reconcile(
             wanted.push((key, config.clone()));
         }
     }
-    workers.keep(scope, wanted, |configs| rollout::run(scope.clone(), configs));
+    let running: HashSet<_> =
+        wanted.iter().filter_map(|(_, config)| config.metadata.uid.as_deref()).collect();
+    FollowerCalls::of(scope).retain(|rollout| running.contains(rollout));
+    workers.keep(scope, wanted, |configs| rollout::run(scope.clone(), peers.cloned(), configs));
 }
 
 fn check(

@@ -11,7 +11,8 @@ use tokio::sync::watch;
 
 use super::{
     PROGRESSING, ended,
-    judge::{Verdict, Weights, judge, since},
+    followers::{self, FollowerCalls, Peers},
+    judge::{Verdict, Weights, judge, since, sum},
 };
 use crate::{
     api,
@@ -22,11 +23,19 @@ use crate::{
 /// Each step reads from the API server, which a `duration` of 1ns would flood.
 const SHORTEST_STEP: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(scope: Scope, configs: watch::Receiver<Arc<CanaryConfig>>) {
+pub(super) async fn run(
+    scope: Scope,
+    peers: Option<Arc<dyn Peers>>,
+    configs: watch::Receiver<Arc<CanaryConfig>>,
+) {
     let (leadership, config) = (scope.leadership(), configs.borrow().clone());
     let terms = async {
         loop {
-            leadership.acquired().await;
+            tokio::select! {
+                biased;
+                () = leadership.acquired() => {}
+                () = followers::keep_sending(&scope, &config, peers.as_deref()) => {}
+            }
             let rollout = Rollout { scope: &scope, config: &config, window: None, ending: None };
             tokio::select! {
                 biased;
@@ -85,7 +94,7 @@ impl Rollout<'_> {
         let route: HttpTrigger = serde_json::from_value(api::get(self.scope, &self.route_path()).await?)?;
         let weights = Weights::of(&route, spec).ok_or("the trigger has no weights for these functions")?;
         let window = self.window.filter(|(judged, _)| *judged == weights);
-        let seen = window.map(|(_, before)| since(before, self.totals())).unwrap_or_default();
+        let seen = window.map(|(_, before)| self.calls_since(before)).unwrap_or_default();
         let (new, old) = (&spec.new_function, &spec.old_function);
         let ending = match (self.ending.take(), judge(spec, weights, seen)) {
             (Some(ending), _) => ending,
@@ -119,6 +128,7 @@ impl Rollout<'_> {
     /// Starts counting at these weights.
     fn watch(&mut self, weights: Weights, note: &str) {
         self.window = Some((weights, self.totals()));
+        FollowerCalls::of(self.scope).restart(self.config.uid().unwrap_or_default());
         let message = format!("{:?} has weight {}; {note}", self.config.spec.new_function, weights.new);
         let conditions = [(PROGRESSING, true), (READY, false)];
         let conditions =
@@ -140,6 +150,11 @@ impl Rollout<'_> {
         // Or the conditions that were reported earlier would be written back.
         self.scope.report(&stored, own);
         self.write_status(&stored, json!({"status": ending.status, "conditions": all})).await
+    }
+
+    fn calls_since(&self, before: Totals) -> Totals {
+        let others = FollowerCalls::of(self.scope).get(&self.config.uid().unwrap_or_default());
+        sum(since(before, self.totals()), others)
     }
 
     fn totals(&self) -> Totals {

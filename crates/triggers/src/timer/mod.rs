@@ -14,7 +14,8 @@ use tokio::sync::watch;
 
 use crate::{
     caller::{Call, Caller},
-    conditions::{self, Fault},
+    conditions::{self, DELIVERED, Fault},
+    deliveries::Deliveries,
     workers::{Workers, dismissed, is_dismissed},
 };
 
@@ -78,7 +79,11 @@ pub(crate) fn reconcile(
                 let message = format!("fires at {:?}", trigger.spec.cron);
                 let scheduled = Condition::new(SCHEDULED, true, "CronRegistered", message);
                 let function = conditions::require_function(functions, &trigger.spec.function_ref.name);
-                scope.report(&**trigger, conditions::running(scheduled, &function));
+                let delivered = trigger.status.condition(DELIVERED);
+                scope.report(
+                    &**trigger,
+                    conditions::running(scheduled, &function, &trigger.metadata, delivered),
+                );
                 wanted.push((trigger.uid().unwrap_or_default(), plan));
             }
             Err(fault) => scope.report(&**trigger, fault.conditions(SCHEDULED)),
@@ -87,7 +92,15 @@ pub(crate) fn reconcile(
     workers.keep(scope, wanted, |plans| run(caller.clone(), plans));
 }
 
-async fn run(caller: Caller, mut plans: watch::Receiver<Plan>) {
+async fn run(caller: Caller, plans: watch::Receiver<Plan>) {
+    let deliveries = Deliveries::new();
+    tokio::select! {
+        () = fire(&caller, plans, &deliveries) => {}
+        () = deliveries.keep_reported(|trigger, delivered| caller.scope.report(trigger, [delivered])) => {}
+    }
+}
+
+async fn fire(caller: &Caller, mut plans: watch::Receiver<Plan>, deliveries: &Deliveries<TimeTrigger>) {
     let leadership = caller.scope.leadership();
     while !is_dismissed(&plans) {
         tokio::select! {
@@ -116,7 +129,7 @@ async fn run(caller: Caller, mut plans: watch::Receiver<Plan>) {
             };
             let delivered = caller.deliver(&plan.trigger.name_any(), &plan.call(due), give_up).await;
             if let Some(delivered) = delivered {
-                caller.scope.report(&*plan.trigger, [delivered]);
+                deliveries.note(&plan.trigger, delivered);
             }
             ticks.skip_missed();
         }

@@ -12,7 +12,8 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     caller::{Call, Caller},
-    conditions::{self, Fault},
+    conditions::{self, DELIVERED, Fault},
+    deliveries::Deliveries,
     workers::{Workers, dismissed, is_dismissed},
 };
 
@@ -76,16 +77,27 @@ pub(crate) fn reconcile(
             Err(fault) => scope.report(&**trigger, fault.conditions(SUBSCRIBED)),
         }
     }
-    workers.keep(scope, wanted, |plans| Worker { caller: caller.clone(), plans }.run());
+    workers.keep(scope, wanted, |plans| {
+        Worker { caller: caller.clone(), plans, deliveries: Deliveries::new() }.run()
+    });
 }
 
 struct Worker {
     caller: Caller,
     plans: watch::Receiver<Plan>,
+    deliveries: Deliveries<KubernetesWatchTrigger>,
 }
 
 impl Worker {
     async fn run(self) {
+        let scope = &self.caller.scope;
+        tokio::select! {
+            () = self.work() => {}
+            () = self.deliveries.keep_reported(|trigger, delivered| scope.report(trigger, [delivered])) => {}
+        }
+    }
+
+    async fn work(&self) {
         let leadership = self.caller.scope.leadership();
         while !is_dismissed(&self.plans) {
             tokio::select! {
@@ -158,7 +170,9 @@ impl Worker {
                 Some(Ok(())) => {
                     let own =
                         Condition::new(SUBSCRIBED, true, SUBSCRIBED, format!("watching {}", resource.plural));
-                    self.caller.scope.report(&*trigger, conditions::running(own, &function));
+                    let delivered = trigger.status.condition(DELIVERED);
+                    let conditions = conditions::running(own, &function, &trigger.metadata, delivered);
+                    self.caller.scope.report(&*trigger, conditions);
                 }
                 Some(Err(fault)) => self.caller.scope.report(&*trigger, fault.conditions(SUBSCRIBED)),
                 None => {}
@@ -186,7 +200,7 @@ impl Worker {
             let Some(plan) = plan.filter(|_| !events.is_closed()) else { return };
             let (name, call) = (plan.trigger.name_any(), plan.call(event));
             if let Some(delivered) = self.caller.deliver(&name, &call, self.term_ended()).await {
-                self.caller.scope.report(&*plan.trigger, [delivered]);
+                self.deliveries.note(&plan.trigger, delivered);
             }
         }
     }

@@ -86,3 +86,18 @@ async fn a_rollout_that_cannot_run_says_why_and_starts_once_it_can() {
     canary(&world, "second", "new").await;
     assert!(world.condition(CANARY, "second", "Ready=False/TriggerInUse").await.contains("first"));
 }
+
+#[tokio::test]
+async fn a_leader_without_traffic_judges_the_calls_of_its_followers() {
+    let ending = async |new| {
+        let mut world = World::new(&["old", new]).await;
+        route(&world, all_old(new)).await;
+        canary(&world, "first", new).await;
+        let (following, _switch) = Leadership::manual(false);
+        let leader = world.serve(Leadership::always());
+        let follower = world.follow(&leader, following);
+        let visit = world.visitor(&follower);
+        visit_until_it_ends(&world, visit).await
+    };
+    assert_eq!(tokio::join!(ending("new"), ending("bad")), (json!("succeeded"), json!("failed")));
+}

@@ -1,8 +1,9 @@
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
 use meitner_tenancy::Leadership;
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use crate::world::{Received, TENANT, World, by_name, until};
 
@@ -113,4 +114,36 @@ async fn what_cannot_fire_says_why() {
     let queue = json!({"topic": "orders", "messageQueueType": "kafka", "functionref": by_name("one")});
     world.create("MessageQueueTrigger", "orders", queue).await;
     world.condition("MessageQueueTrigger", "orders", "Ready=False/NotActedOn").await;
+}
+
+#[tokio::test]
+async fn a_timer_whose_calls_fail_is_not_ready_until_one_succeeds() {
+    let world = ticking("bad").await;
+    let server = world.serve(Leadership::always());
+    let message = world.condition(TIMER, "tick", "Ready=False/CallFailed").await;
+    assert!(message.contains("500") && message.contains("meitner fn log -n shop --name bad"), "{message}");
+
+    // Neither more calls nor a restart write anything.
+    let stored = world.get(TIMER, "tick").await;
+    server.tenancy.shutdown().await;
+    let _server = world.serve(Leadership::always());
+    assert_ticks_once_each(&world).await;
+    assert_eq!(world.get(TIMER, "tick").await, stored);
+
+    world.mend();
+    world.condition(TIMER, "tick", "Ready=True/CronRegistered").await;
+}
+
+#[tokio::test]
+async fn a_tick_is_tried_again_while_the_router_onboards_the_tenant() {
+    let (world, go) = (World::new(&["one"]).await, CancellationToken::new());
+    world.create(TIMER, "tick", json!({"cron": "@every 10m", "functionref": by_name("one")})).await;
+    let _server = world.serve_with_a_late_router(go.clone());
+    world.condition(TIMER, "tick", "Ready=True/CronRegistered").await;
+    // Past the tick, and past the 30 s that one try waits for the router.
+    tokio::time::pause();
+    tokio::time::sleep(Duration::from_secs(645)).await;
+    tokio::time::resume();
+    go.cancel();
+    assert_eq!(world.calls(1).await.len(), 1);
 }

@@ -72,3 +72,16 @@ async fn without_a_cluster_every_kind_says_that_it_never_fires() {
         assert!(world.condition(WATCH, type_, "Ready=False/KindNotServed").await.contains("never fire"));
     }
 }
+
+#[tokio::test]
+async fn a_watch_whose_calls_fail_is_not_ready_until_one_succeeds() {
+    let world = World::new(&["bad"]).await;
+    watch(&world, "pod").await;
+    world.edit(WATCH, "pod", json!({"functionref": by_name("bad")})).await;
+    let _server = world.serve_as_on_a_cluster();
+    pod(&world, TENANT, "first", "cart").await;
+    assert!(world.condition(WATCH, "pod", "Ready=False/CallFailed").await.contains("500"));
+    world.mend();
+    pod(&world, TENANT, "second", "cart").await;
+    world.condition(WATCH, "pod", "Ready=True/Subscribed").await;
+}

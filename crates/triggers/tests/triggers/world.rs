@@ -17,12 +17,13 @@ use http_body_util::Empty;
 use meitner_edge::TowerToHyperService;
 use meitner_embedded::Embedded;
 use meitner_lease::{Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal};
-use meitner_router::{Public, Router};
-use meitner_tenancy::{Leadership, Tenancy, Tenant};
-use meitner_triggers::Triggers;
+use meitner_router::{Public, Router, Serving, Totals};
+use meitner_tenancy::{BoxError, Leadership, Scope, Stage, Subscriber, Tenancy, Tenant};
+use meitner_triggers::{FollowerCalls, Peers, Triggers};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 pub const TENANT: &str = "shop";
@@ -56,6 +57,7 @@ impl Received {
 struct Instance {
     endpoint: Endpoint,
     refuse_once: AtomicBool,
+    is_mended: Arc<AtomicBool>,
 }
 
 impl Lender for Instance {
@@ -96,6 +98,41 @@ impl Instances for OneInstance {
     }
 }
 
+struct Leader(Tenancy);
+
+impl Peers for Leader {
+    fn send_calls<'a>(
+        &'a self,
+        tenant: &'a str,
+        rollout: &'a str,
+        calls: Totals,
+    ) -> BoxFuture<'a, Result<(), BoxError>> {
+        Box::pin(async move {
+            FollowerCalls::of(&self.0.tenant(tenant).ok_or("no such tenant")?).add(rollout, calls);
+            Ok(())
+        })
+    }
+}
+
+struct Late(Router, CancellationToken);
+
+impl Subscriber for Late {
+    type State = Serving;
+
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn stage(&self) -> Stage {
+        self.0.stage()
+    }
+
+    async fn onboard(&self, scope: Scope) -> Result<Serving, BoxError> {
+        self.1.cancelled().await;
+        self.0.onboard(scope).await
+    }
+}
+
 pub struct World {
     pub api: Embedded,
     instance: OneInstance,
@@ -109,15 +146,16 @@ pub struct Server {
 }
 
 impl World {
-    /// The function `bad` answers 500, and all others 200.
+    /// The function `bad` answers 500 until it is mended, and all others 200.
     pub async fn new(functions: &[&str]) -> Self {
         let listener = meitner_edge::bind(([127, 0, 0, 1], 0).into(), "the functions").unwrap();
         let endpoint = Endpoint::new(Address::Tcp(listener.local_addr()));
         let received = Arc::new(Mutex::new(Vec::new()));
-        let log = received.clone();
+        let is_mended = Arc::new(AtomicBool::new(false));
+        let (log, mended) = (received.clone(), is_mended.clone());
         let service = axum::Router::new().fallback(
             async move |Parts { method, uri, headers, .. }: Parts, body: Bytes| {
-                let is_bad = headers["x-fission-function-name"] == "bad";
+                let is_bad = headers["x-fission-function-name"] == "bad" && !mended.load(SeqCst);
                 log.lock().push(Received { method: method.to_string(), uri: uri.to_string(), headers, body });
                 if is_bad { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK }
             },
@@ -126,7 +164,7 @@ impl World {
         listeners.spawn(
             listener.serve(move |_| TowerToHyperService::new(service.clone()), std::future::pending()),
         );
-        let instance = OneInstance(Arc::new(Instance { endpoint, refuse_once: false.into() }));
+        let instance = OneInstance(Arc::new(Instance { endpoint, refuse_once: false.into(), is_mended }));
         let world = Self { api: Embedded::temporary().unwrap(), instance, received, listeners };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": TENANT}});
         world.send("POST", "/api/v1/namespaces", namespace).await;
@@ -141,8 +179,29 @@ impl World {
         self.instance.0.refuse_once.store(true, SeqCst);
     }
 
+    pub fn mend(&self) {
+        self.instance.0.is_mended.store(true, SeqCst);
+    }
+
+    /// The router onboards no tenant until `go` is cancelled.
+    pub fn serve_with_a_late_router(&self, go: CancellationToken) -> Server {
+        let router = Router::new(Default::default(), Arc::new(self.instance.clone()));
+        let builder = Tenancy::builder(self.api.client(), Default::default());
+        Server {
+            tenancy: builder
+                .subscriber(Late(router.clone(), go))
+                .subscriber(Triggers { peers: None })
+                .start(),
+            router,
+        }
+    }
+
+    pub fn follow(&self, leader: &Server, leadership: Leadership) -> Server {
+        self.serve_with(self.api.client(), leadership, Some(Arc::new(Leader(leader.tenancy.clone()))))
+    }
+
     pub fn serve(&self, leadership: Leadership) -> Server {
-        self.serve_with(self.api.client(), leadership)
+        self.serve_with(self.api.client(), leadership, None)
     }
 
     /// Against an API that shows its ConfigMaps as Pods, and forbids Services.
@@ -162,13 +221,18 @@ impl World {
             *request.uri_mut() = uri.replace("/pods", "/configmaps").parse().unwrap();
             api.clone().oneshot(request).await.unwrap_or_else(|never: Infallible| match never {})
         });
-        self.serve_with(kube::Client::new(service, "default"), Leadership::always())
+        self.serve_with(kube::Client::new(service, "default"), Leadership::always(), None)
     }
 
-    fn serve_with(&self, client: kube::Client, leadership: Leadership) -> Server {
+    fn serve_with(
+        &self,
+        client: kube::Client,
+        leadership: Leadership,
+        peers: Option<Arc<dyn Peers>>,
+    ) -> Server {
         let router = Router::new(Default::default(), Arc::new(self.instance.clone()));
         let builder = Tenancy::builder(client, Default::default()).leadership(leadership);
-        Server { tenancy: builder.subscriber(router.clone()).subscriber(Triggers).start(), router }
+        Server { tenancy: builder.subscriber(router.clone()).subscriber(Triggers { peers }).start(), router }
     }
 
     /// Opens the server's public listener, and returns what sends a GET to it.

@@ -1,0 +1,72 @@
+//! Brings the calls that other replicas route to the leader, which may route none itself.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use kube::ResourceExt;
+use meitner_resources::CanaryConfig;
+use meitner_router::{TenantRouter, Totals};
+use meitner_tenancy::{BoxError, Tenant};
+use parking_lot::Mutex;
+
+use super::judge::{since, sum};
+
+const SEND_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How a follower reaches the leader.
+pub trait Peers: Send + Sync + 'static {
+    /// Has the leader call [`FollowerCalls::add`]. It must end by itself if there is no answer.
+    fn send_calls<'a>(
+        &'a self,
+        tenant: &'a str,
+        rollout: &'a str,
+        calls: Totals,
+    ) -> BoxFuture<'a, Result<(), BoxError>>;
+}
+
+/// What followers have sent in each running rollout's present step, by the rollout's UID.
+#[derive(Default)]
+pub struct FollowerCalls(Mutex<HashMap<String, Totals>>);
+
+impl FollowerCalls {
+    pub fn of(tenant: &Tenant) -> Arc<Self> {
+        tenant.shared(Self::default)
+    }
+
+    /// Calls for a rollout that is not being counted here are dropped.
+    pub fn add(&self, rollout: &str, calls: Totals) {
+        if let Some(totals) = self.0.lock().get_mut(rollout) {
+            *totals = sum(*totals, calls);
+        }
+    }
+
+    pub(super) fn restart(&self, rollout: String) {
+        self.0.lock().insert(rollout, Totals::default());
+    }
+
+    pub(super) fn get(&self, rollout: &str) -> Totals {
+        self.0.lock().get(rollout).copied().unwrap_or_default()
+    }
+
+    pub(super) fn retain(&self, is_running: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|rollout, _| is_running(rollout));
+    }
+}
+
+/// Never ends. Calls that cannot be sent are dropped: later they would count for the wrong step.
+pub(super) async fn keep_sending(tenant: &Tenant, config: &CanaryConfig, peers: Option<&dyn Peers>) {
+    let Some(peers) = peers else { return std::future::pending().await };
+    let (router, rollout) = (TenantRouter::of(tenant), config.uid().unwrap_or_default());
+    let totals = || router.totals(&config.spec.trigger, &config.spec.new_function);
+    let mut before = totals();
+    loop {
+        tokio::time::sleep(SEND_INTERVAL).await;
+        let now = totals();
+        let calls = since(std::mem::replace(&mut before, now), now);
+        if calls.calls > 0
+            && let Err(error) = peers.send_calls(tenant.name(), &rollout, calls).await
+        {
+            tracing::debug!(tenant = tenant.name(), %error, "cannot send a rollout's calls to the leader");
+        }
+    }
+}
