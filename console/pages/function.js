@@ -27,7 +27,7 @@ const INSTANCE_COLUMNS = [
 /** @param {string} name @returns {Link} */
 function noTenant(name) {
   const detail = "the namespace is not a tenant, so nothing in it runs";
-  return { kind: "tenant", name, health: "broken", detail, cure: `meitner tenant enable ${name}` };
+  return { kind: "tenant", name, health: "broken", detail, cure: `the operator can run \`meitner tenant enable ${name}\`` };
 }
 
 /** @param {Visit} visit @param {string} tenant @param {string} name */
@@ -56,7 +56,9 @@ export function functionPage({ signal }, tenant, name) {
     /** @type {Link[]} */
     const links = (await get(`${path}/diagnosis`, signal).catch(nullIfMissing)) ?? [noTenant(tenant)];
     const cause = links.find(({ health }) => health === "broken");
-    update(verdict, cause ? badge(`Broken at the ${cause.kind}`, "bad") : badge("Ready", "good"));
+    const note = links.find(({ kind, health }) => health === "notice" && kind !== "route");
+    if (cause) update(verdict, badge(`Broken at the ${cause.kind}`, "bad"));
+    else update(verdict, note ? badge(`Note on the ${note.kind}`, "warn") : badge("Ready", "good"));
     update(chain, diagnosis(links));
     packageName = links.find(({ kind }) => kind === "package")?.name ?? packageName;
     if (packageName && !build.firstChild) build.append(buildLog(tenant, () => packageName, signal));

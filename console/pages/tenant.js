@@ -43,7 +43,8 @@ export function tenantPage({ session, signal }, name) {
       h("code", { class: "muted grow" }, tenant?.hosts.map((host) => (port ? `${host}:${port}` : host)).join(", ")),
       session.managesTenants && (tenant ? tenantSwitch.disableButton(tenant) : enable),
     );
-    const cure = ["Nothing here runs until the namespace is a tenant: ", command(`meitner tenant enable ${name}`)];
+    const next = session.managesTenants ? "Enable it, or run: " : "Ask your operator to run: ";
+    const cure = [`Nothing here runs until the namespace is a tenant. ${next}`, command(`meitner tenant enable ${name}`)];
     update(warning, !tenant && notice("warn", cure));
     update(side, tenant && [
       card("Use and limits", limitList(tenant)),

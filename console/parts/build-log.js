@@ -4,7 +4,7 @@ import { chunks, get, nullIfMissing, request, tenantPath } from "../api.js";
 import { h, keepingAtEnd, update } from "../dom.js";
 import { follow } from "../live.js";
 import { badge, card, empty, errorNotice } from "./basics.js";
-import { buildState } from "./object-tables.js";
+import { buildMessage, buildState } from "./object-tables.js";
 
 /** @import {Resource} from "../types.js" */
 
@@ -26,7 +26,7 @@ export function buildLog(tenant, packageName, signal) {
     update(state, build && badge(build));
     if (!object) return show(empty(`There is no package ${name}.`, `meitner pkg list -n ${tenant}`));
     if (!build) return show(empty("The package has no source, so it needs no build."));
-    if (build === "Pending") return show(empty("The build waits for its turn."));
+    if (build === "Pending") return show(empty(buildMessage(object) ?? "The build waits for its turn."));
     const running = build === "Running" &&
       (await request(tenantPath(tenant, "packages", name, "log"), { signal: reading }).catch(nullIfMissing));
     if (!running) return show(object.status?.buildlog ? h("pre", {}, object.status.buildlog) : empty("The build printed nothing."));

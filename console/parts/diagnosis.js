@@ -25,7 +25,9 @@ export function diagnosis(links) {
       muted(kind),
       h("div", {},
         h("b", {}, kind === "instance" ? `${name} running` : name),
-        link === cause ? notice("bad", h("pre", {}, detail.trim())) : muted(prose(gist(detail))),
+        link === cause || (health === "notice" && kind !== "route")
+          ? notice(tone === "bad" ? "bad" : "warn", h("pre", {}, detail.trim()))
+          : muted(prose(gist(detail))),
         showsCure && h("p", { class: "small" }, muted("Cure: "), /^(meitner|kubectl) /.test(cure) ? command(cure) : prose(cure)),
       ),
     );

@@ -18,7 +18,7 @@ function standing({ status, isStopped }, fine) {
   const ready = conditions.find(({ type }) => type === "Ready");
   const unmet = [ready, ...conditions].find((condition) => condition?.status === "False");
   if (!unmet) return badge(fine, "good");
-  const tone = unmet === ready && unmet.reason !== "Starting" ? "bad" : "warn";
+  const tone = unmet === ready && !["Starting", "Loading"].includes(unmet.reason ?? "") ? "bad" : "warn";
   return [badge(unmet.reason, tone), reason(gist(unmet.message ?? ""), "idle")];
 }
 
@@ -89,12 +89,17 @@ export function buildState({ spec, status }) {
   return hasSource && state !== "none" ? state[0].toUpperCase() + state.slice(1) : null;
 }
 
+/** Why the build is in its state. @param {Resource} object */
+export function buildMessage({ status }) {
+  return status?.conditions?.find(({ type }) => type === "BuildSucceeded")?.message;
+}
+
 /** @param {string} tenant @returns {Table<Resource>} */
 export function buildTable(tenant) {
   /** @param {Resource} object */
   const state = (object) => {
-    const why = object.status?.conditions?.find(({ type }) => type === "BuildSucceeded")?.message;
-    return [badge(buildState(object) ?? ""), buildState(object) === "Failed" && why && reason(gist(why), "idle")];
+    const [build, why] = [buildState(object) ?? "", buildMessage(object)];
+    return [badge(build), ["Failed", "Pending"].includes(build) && why && reason(gist(why), "idle")];
   };
   return new Table([
     { title: "Package", cell: ({ name }) => link(name, tenant, "packages", name) },

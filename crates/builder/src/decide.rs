@@ -43,6 +43,8 @@ impl Subject {
 pub struct Facts {
     pub environment: Option<Arc<Environment>>,
     pub max_builds: Option<u64>,
+    /// The tenant runs `max_builds` builds now.
+    pub is_at_limit: bool,
     /// This process's build of a Package of this name.
     pub build: Option<Activity>,
     /// The archive of the last good build is no longer in the store.
@@ -118,7 +120,9 @@ pub fn decide(Subject { package, fault }: &Subject, facts: &Facts) -> Step {
         }
         (Outcome::Due, phase) => match (builder_for(package, facts), phase) {
             (Ok(environment), None) => return Step::Start(environment),
-            (Ok(_), Some(Phase::Queued)) => Verdict::queued(),
+            (Ok(_), Some(Phase::Queued)) => {
+                Verdict::queued(package, facts.max_builds.filter(|_| facts.is_at_limit))
+            }
             (Ok(_), Some(_)) => Verdict::running(),
             (Err(_), Some(_)) => return Step::Discard,
             // The build stays due, so it starts once the obstacle is gone.

@@ -42,7 +42,8 @@ impl Seats {
         }
     }
 
-    fn has_room(&self) -> bool {
+    /// Whether the tenant's own limit allows another build.
+    pub fn has_room(&self) -> bool {
         self.limits.get(Limit::Builds).is_none_or(|most| *self.taken.borrow() < most)
     }
 

@@ -25,8 +25,17 @@ impl Verdict {
         Self { state, reason: reason.to_owned(), message: message.to_owned(), log: None }
     }
 
-    pub fn queued() -> Self {
-        Self::new(BuildStatus::Pending, "BuildPending", "the build waits for its turn").with_log("")
+    /// `reached` is the tenant's own limit, if that is what the build waits for.
+    pub fn queued(package: &Package, reached: Option<u64>) -> Self {
+        let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+        let message = match reached {
+            Some(most) => format!(
+                "the build is queued, because the tenant may run {most} at a time (meitner/max-builds). \
+                 It starts after those before it: `meitner pkg list -n {namespace}`"
+            ),
+            None => "the build is queued, because the server runs as many as it may. It starts when its turn comes".to_owned(),
+        };
+        Self::new(BuildStatus::Pending, "BuildPending", &message).with_log("")
     }
 
     pub fn running() -> Self {

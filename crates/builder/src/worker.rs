@@ -67,7 +67,12 @@ async fn beside<T>(build: &mut Option<Build<'_>>, other: impl Future<Output = T>
 async fn take_step(site: &Site, name: &str, build: Option<Activity>) -> Result<Next, ApiError> {
     let Some(subject) = site.api.package(name).await? else { return Ok(Next::Leave) };
     let package = &subject.package;
-    let mut facts = Facts { build, max_builds: site.limits.get(Limit::Builds), ..Facts::default() };
+    let mut facts = Facts {
+        build,
+        max_builds: site.limits.get(Limit::Builds),
+        is_at_limit: !site.seats.has_room(),
+        ..Facts::default()
+    };
     if !package.spec.source.is_empty() {
         facts.environment = site.api.environment(&package.spec.environment.name).await?.map(Arc::new);
     }

@@ -246,6 +246,10 @@ pub fn print<K: Object>(flags: Flags, objects: &[K]) -> Result<()> {
             .concat()
     };
     output::table(&headings, objects.iter().map(row));
+    for object in objects {
+        let (what, document) = (format!("{} '{}'", K::NOUN, object.name()), serde_json::to_value(object)?);
+        readiness::warn_of(&what, &document, &["Ready", "FieldsHonored"]);
+    }
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use futures::TryStreamExt;
 use http::Method;
 use meitner_protocol::TenantView;
-use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger};
+use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger, Package};
 use serde_json::Value;
 
 use crate::{
@@ -241,7 +241,7 @@ async fn prepare(
 ) -> Result<()> {
     let what = format!("function '{name}'");
     let route = Route::function(namespace, name, &format!("/prepare?generation={generation}"));
-    let (api, control) = (session.api().await?, session.control().await?);
+    let control = session.control().await?;
     let prepared = async {
         let mut pace = Pace::new(LONGEST_SILENCE);
         loop {
@@ -252,27 +252,55 @@ async fn prepare(
             }
         }
     };
-    let narrate = async {
-        let (mut pace, mut told) = (Pace::new(LONGEST_WAIT), String::new());
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        while pace.pause().await {
-            let seen = api.get::<Value>(path).await.ok().and_then(|stored| condition(&stored, "Ready"));
-            if let Some(seen) = seen.filter(|seen| seen.status != "True") {
-                tell(&pace, &mut told, &what, seen.message);
-            }
-        }
-    };
     tokio::select! {
         prepared = prepared => match prepared?.problem {
             Some(problem) => judge(&what, &problem.reason, &problem.message),
             None => Ok(()),
         },
-        () = narrate => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
+        () = narrate(session, path, &what, |_| true) => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
     }
 }
 
-/// Prints the running build's log to its end. False if no build runs.
+/// Shows why an object is not `Ready`, for the reasons that `matters` picks. Ends after [`LONGEST_WAIT`].
+async fn narrate(session: &Session<'_>, path: &str, what: &str, matters: fn(&str) -> bool) {
+    let (mut pace, mut told) = (Pace::new(LONGEST_WAIT), String::new());
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    while pace.pause().await {
+        let stored = async { session.api().await?.get::<Value>(path).await };
+        let seen = stored.await.ok().and_then(|stored| condition(&stored, "Ready"));
+        if let Some(seen) = seen.filter(|seen| seen.status != "True" && matters(&seen.reason)) {
+            tell(&pace, &mut told, what, seen.message);
+        }
+    }
+}
+
+/// Does `work`, and meanwhile shows what the object is waiting for.
+pub async fn narrated<T>(session: &Session<'_>, path: &str, what: &str, work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    let is_waiting = |reason: &str| ["Starting", "Loading", "BuildPending"].contains(&reason);
+    tokio::select! {
+        done = &mut work => done,
+        () = narrate(session, path, what, is_waiting) => work.await,
+    }
+}
+
+/// Warns of each of these conditions that is false, in one line.
+pub fn warn_of(what: &str, object: &Value, types: &[&str]) {
+    for seen in types.iter().filter_map(|type_| condition(object, type_)).filter(|it| it.status == "False") {
+        let mut lines = seen.message.trim().lines();
+        let gist = if seen.message.starts_with("Traceback") { lines.next_back() } else { lines.next() };
+        warn!("{what}: {}", gist.unwrap_or(&seen.reason));
+    }
+}
+
+/// Prints a build's log to its end, or that it is queued. False if there is no such build.
 pub async fn follow_build(session: &Session<'_>, namespace: &str, package: &str) -> Result<bool> {
+    let (path, what) =
+        (crate::api::object(&Package::KIND, namespace, package), format!("package '{package}'"));
+    narrated(session, &path, &what, print_build_log(session, namespace, package)).await
+}
+
+async fn print_build_log(session: &Session<'_>, namespace: &str, package: &str) -> Result<bool> {
     let route = Route::tenant(namespace, &format!("/packages/{}/log", segment(package)));
     let Some(response) = found(session.control().await?.call(Method::GET, &route).await)? else {
         return Ok(false);

@@ -13,15 +13,17 @@ mod executor;
 mod line;
 mod pacing;
 mod peers;
+mod recent;
 mod recipe;
 mod seats;
 mod settings;
 mod snapshot;
+mod symptoms;
 mod workloads;
 
 pub use executor::{Executor, Onboarded};
 pub use peers::{InstanceRequest, PeerRequest, PeerResponse, Peers, UseReport};
 pub use recipe::POOL_IDLE_ANNOTATION;
 pub use settings::Settings;
-pub use snapshot::{FunctionSnapshot, Histogram, InstanceSnapshot, InstanceState, PoolSnapshot};
+pub use snapshot::{Death, FunctionSnapshot, Histogram, InstanceSnapshot, InstanceState, PoolSnapshot};
 pub use workloads::Workloads;

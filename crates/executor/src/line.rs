@@ -232,8 +232,10 @@ impl Lender for Door {
     }
 
     fn note(&self, event: Event) {
-        if let Some(line) = self.line.upgrade() {
-            line.seats().note(self.seat, event, Instant::now());
+        if let Some(line) = self.line.upgrade()
+            && line.seats().note(self.seat, event, Instant::now())
+        {
+            line.wake_driver();
         }
     }
 

@@ -171,7 +171,7 @@ fn program(
 }
 
 pub fn of_environment(name: &str, problem: &Problem) -> Problem {
-    Problem::new(&problem.reason, format!("Environment {name:?}: {problem}"))
+    Problem { message: format!("Environment {name:?}: {problem}"), ..problem.clone() }
 }
 
 /// Why a Package's source has no build to show for it.
@@ -183,9 +183,11 @@ pub fn unbuilt(package: &Package) -> Problem {
             format!("Package {name:?} has no archive; give it a source or a deployment"),
         )
     } else if package.build_status() == Some(BuildStatus::Failed) {
-        let message =
-            format!("the build of Package {name:?} failed; `meitner pkg info --name {name}` shows its log");
-        Problem::new("PackageBuildFailed", message)
+        let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+        Problem::new("PackageBuildFailed", format!("the build of Package {name:?} failed. See its log"))
+            .cured_by(format!("meitner pkg info -n {namespace} --name {name}"))
+    } else if let Some(why) = package.queued_because() {
+        Problem::new("BuildPending", format!("Package {name:?} has not been built yet: {why}"))
     } else {
         Problem::new("BuildPending", format!("Package {name:?} has not been built yet"))
     }

@@ -9,7 +9,7 @@ use std::{
 use meitner_lease::{Address, Event, Lender, Outcome, Refusal};
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::{agenda::Name, pacing::Demand, snapshot::Histogram};
+use crate::{agenda::Name, pacing::Demand, recent::RecentCalls, snapshot::Histogram};
 
 /// A call that may still be running after its caller left gets at least this long to end.
 const HOLD: Duration = Duration::from_secs(1);
@@ -81,6 +81,8 @@ pub struct Seat {
     pub since: Instant,
     pub last_used: Instant,
     pub served: u64,
+    /// It refused a connection or broke off, so it has probably died.
+    pub broke: bool,
     lender: Arc<dyn Lender>,
     /// When its calls in flight began. They are taken to end in order, which keeps the mean right.
     calls: VecDeque<Instant>,
@@ -142,6 +144,7 @@ pub struct Seats {
     pub durations: Histogram,
     /// Instances that broke or ended since a call last went well.
     pub crashes: u32,
+    pub recent: RecentCalls,
     gate: Gate,
     queue: BTreeMap<u64, oneshot::Sender<Answer>>,
     /// Handshakes wait for one certain instance, so they must not hold up `queue`.
@@ -162,6 +165,7 @@ impl Seats {
             last_used: now,
             durations: Histogram::default(),
             crashes: 0,
+            recent: RecentCalls::default(),
             gate,
             queue: BTreeMap::new(),
             handshakes: BTreeMap::new(),
@@ -217,6 +221,7 @@ impl Seats {
             since: now,
             last_used: now,
             served: 0,
+            broke: false,
             lender: lender(id),
             calls,
             sockets: 0,
@@ -224,6 +229,11 @@ impl Seats {
         });
         (self.backlog, self.backlog_counted) = (Duration::ZERO, now);
         self.serve_queue(now);
+    }
+
+    /// Only the calls of instances that come after this count as recent.
+    pub fn forget_calls(&mut self) {
+        (self.crashes, self.recent) = (0, RecentCalls::after(self.ids));
     }
 
     pub fn retire_all(&mut self, now: Instant) {
@@ -313,8 +323,9 @@ impl Seats {
         self.serve_queue(now);
     }
 
-    pub fn note(&mut self, id: u64, event: Event, now: Instant) {
-        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return };
+    /// True if the driver must hear of it.
+    pub fn note(&mut self, id: u64, event: Event, now: Instant) -> bool {
+        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return false };
         match event {
             Event::CallerLeft => seat.unwanted_since = (seat.in_flight() == 1).then_some(now),
             Event::Upgraded => {
@@ -324,9 +335,10 @@ impl Seats {
                 self.serve_queue(now);
             }
         }
+        event == Event::Upgraded && self.recent.record(id, Outcome::Fine, now)
     }
 
-    /// True if the instance is out of service now, which the driver must hear of.
+    /// True if the driver must hear of it: the instance is out of service, or the function's health has changed.
     pub fn release(&mut self, id: u64, outcome: Outcome, now: Instant) -> bool {
         let set_aside = |seat: &&Seat| matches!(seat.standing, Standing::SetAside { .. });
         let may_set_aside =
@@ -340,8 +352,10 @@ impl Seats {
         seat.unwanted_since = None;
         let took = now.saturating_duration_since(began);
         (seat.last_used, self.last_used, self.moved) = (now, now, now);
+        let is_news = self.recent.record(id, outcome, now);
+        seat.broke |= outcome == Outcome::Broken;
         match outcome {
-            Outcome::Fine => {
+            Outcome::Fine | Outcome::ServerError(_) => {
                 self.usual = Some(self.usual.map_or(took, |usual| (usual * 3 + took) / 4));
                 self.durations.record(took);
                 self.crashes = 0;
@@ -371,7 +385,7 @@ impl Seats {
         }
         let out_of_service = seat.standing != Standing::Serving;
         self.serve_queue(now);
-        out_of_service
+        out_of_service || is_news
     }
 
     /// Ends the pauses that are over, and says when the next one is.

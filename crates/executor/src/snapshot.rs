@@ -14,6 +14,12 @@ pub struct FunctionSnapshot {
     pub package_resource_version: Option<String>,
     pub problem: Option<Problem>,
     pub progress: Option<String>,
+    /// Set while its code takes unusually long to load.
+    pub slow_load: Option<Problem>,
+    /// The latest instance of this version to die.
+    pub death: Option<Death>,
+    /// Its own fields that have no effect.
+    pub warnings: Vec<String>,
     /// Calls in the queue.
     pub waiting: usize,
     pub instances: Vec<InstanceSnapshot>,
@@ -21,6 +27,12 @@ pub struct FunctionSnapshot {
     pub cold_start_errors: u64,
     /// How long calls held an instance.
     pub running_seconds: Histogram,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Death {
+    pub problem: Problem,
+    pub ago: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +65,8 @@ pub struct PoolSnapshot {
     pub target: usize,
     pub warm: Vec<InstanceSnapshot>,
     pub starting: usize,
+    /// The Environment's fields that have no effect.
+    pub warnings: Vec<String>,
     pub problem: Option<Problem>,
     pub progress: Option<String>,
 }

@@ -56,6 +56,8 @@ pub enum Event {
 pub enum Outcome {
     /// It answered, or the request was never sent.
     Fine,
+    /// It answered, with this status of 500 or more.
+    ServerError(u16),
     /// The caller left, and nothing shows that the function has stopped working.
     Abandoned,
     /// The caller left in the middle of a body, and the function was not stuck.
@@ -65,6 +67,12 @@ pub enum Outcome {
     TimedOut,
     /// It refused the connection or broke off.
     Broken,
+}
+
+impl Outcome {
+    pub fn answered(status: u16) -> Self {
+        if status < 500 { Self::Fine } else { Self::ServerError(status) }
+    }
 }
 
 /// The right to send one request to an instance. Dropping it frees the place.

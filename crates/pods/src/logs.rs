@@ -30,7 +30,7 @@ const MAX_TAIL: usize = 10_000;
 const MAX_TAIL_BYTES: usize = 8 << 20;
 const MAX_FOLLOWED: usize = 100;
 /// The kubelet looks at its containers once a second.
-const REPORT_DELAY: Duration = Duration::from_secs(5);
+pub(crate) const REPORT_DELAY: Duration = Duration::from_secs(5);
 const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
 const KEPT_LINES_PER_POD: usize = 500;
 const KEPT_BYTES_PER_POD: usize = 64 << 10;
@@ -56,6 +56,12 @@ impl LogBook {
 
     pub fn forget_claim(&self, pod: &str) {
         self.claimed.lock().remove(pod);
+    }
+
+    pub fn note(&self, function: &str, text: &str) {
+        let mut line = Tail::default();
+        line.push(LogLine::note(text), KEPT_BYTES_PER_POD);
+        self.add(function, line);
     }
 
     fn serves(&self, pod: &Pod, function: &str) -> bool {

@@ -2,12 +2,15 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use meitner_agent::sidecar::ANNOUNCE_VARIABLE;
-use meitner_resources::ObjectMeta;
-use meitner_runtime::Problem;
+use meitner_agent::sidecar::{ANNOUNCE_VARIABLE, Mode};
+use meitner_resources::{ObjectMeta, Quantity};
+use meitner_runtime::{Problem, Restart};
 use serde::Deserialize;
 
-use crate::{api::explain_refusal, manifests::AGENT_CONTAINER};
+use crate::{
+    api::explain_refusal,
+    manifests::{AGENT_CONTAINER, WORKLOAD},
+};
 
 pub(crate) const UNSCHEDULABLE: &str = "Unschedulable";
 
@@ -27,7 +30,10 @@ read_only! {
         env: Vec<Variable>,
         ports: Vec<Port>,
         readiness_probe: Option<Probe>,
+        resources: Resources,
     }
+    struct Resources { limits: Limits }
+    struct Limits { memory: Option<Quantity> }
     struct Variable { name: String }
     struct Port { container_port: u16 }
     struct Probe { tcp_socket: Option<serde::de::IgnoredAny>, initial_delay_seconds: u32 }
@@ -43,7 +49,7 @@ read_only! {
         running: Option<Detail>,
         terminated: Option<Detail>,
     }
-    struct Detail { reason: String, message: String, exit_code: i32 }
+    struct Detail { reason: String, message: String, exit_code: i32, finished_at: Option<String> }
     struct Condition { r#type: String, status: String, reason: String, message: String }
     struct Deployment { pub metadata: ObjectMeta, pub spec: DeploymentSpec, status: DeploymentStatus }
     struct DeploymentSpec { pub replicas: u32 }
@@ -190,8 +196,44 @@ impl Pod {
         }
         let mut statuses = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         statuses.find_map(|status| {
-            status.trouble(status.name == self.main_container() || status.name == AGENT_CONTAINER)
+            status.trouble(self, status.name == self.main_container() || status.name == AGENT_CONTAINER)
         })
+    }
+
+    /// Of the first container, whether or not it runs again.
+    pub fn latest_death(&self) -> Option<Restart> {
+        let status = self.status.container_statuses.iter().find(|it| it.name == self.main_container())?;
+        let exit = status.state.terminated.as_ref().or(status.last_state.terminated.as_ref())?;
+        let (time, pod) = (exit.finished_at.clone()?, self.metadata.name().to_owned());
+        Some(Restart { time, pod, cause: status.crash(self, exit) })
+    }
+
+    fn out_of_memory(&self, container: &str) -> Problem {
+        let problem = |rest: &str| {
+            Problem::new(Problem::OUT_OF_MEMORY, format!("Container {container} ran out of memory{rest}"))
+        };
+        let spec = self.spec.containers.iter().find(|it| it.name == container);
+        let at_limit = match spec.and_then(|it| it.resources.limits.memory.as_ref()) {
+            Some(limit) => problem(&format!(" at its limit of {}. Use less, or raise the limit", limit.0)),
+            None => problem(", with no limit of its own. Use less, or set a limit that a node can give"),
+        };
+        let (namespace, label) =
+            (self.metadata.namespace.as_deref().unwrap_or_default(), |key| self.metadata.label(key));
+        let update =
+            |verb, owner| format!("meitner {verb} -n {namespace} --name {} --maxmemory MIB", label(owner));
+        match label("executorType") {
+            _ if label(WORKLOAD) == Mode::Builder.as_str() => at_limit
+                .continued(" in spec.builder")
+                .cured_by(format!("kubectl edit environment -n {namespace} {}", label("envName"))),
+            _ if container != self.main_container() => at_limit.continued(" in the podspec"),
+            "newdeploy" => at_limit.cured_by(update("fn update", "functionName")),
+            "container" => at_limit
+                .continued(" in its podspec if it is set there, else with")
+                .cured_by(update("fn update-container", "functionName")),
+            _ => at_limit
+                .continued(" in spec.runtime if it is set there, else with")
+                .cured_by(update("env update", "environmentName")),
+        }
     }
 }
 
@@ -200,9 +242,9 @@ pub(crate) fn deleted(pod: &str) -> Problem {
 }
 
 impl ContainerStatus {
-    fn trouble(&self, must_run: bool) -> Option<Problem> {
+    fn trouble(&self, pod: &Pod, must_run: bool) -> Option<Problem> {
         if let Some(exit) = &self.state.terminated {
-            return (must_run || exit.exit_code != 0).then(|| self.crash(exit));
+            return (must_run || exit.exit_code != 0).then(|| self.crash(pod, exit));
         }
         let Detail { reason, message, .. } = self.state.waiting.as_ref()?;
         let (name, image) = (&self.name, &self.image);
@@ -226,24 +268,25 @@ impl ContainerStatus {
                     format!("Container {name} cannot start: {message}. Check its image and settings."),
                 ))
             }
-            "CrashLoopBackOff" => self.last_state.terminated.as_ref().map(|exit| self.crash(exit)),
+            "CrashLoopBackOff" => self.last_state.terminated.as_ref().map(|exit| self.crash(pod, exit)),
             _ => None,
         }
     }
 
-    fn crash(&self, exit: &Detail) -> Problem {
-        let name = &self.name;
+    fn crash(&self, pod: &Pod, exit: &Detail) -> Problem {
+        let (name, status) = (&self.name, exit.exit_code);
         if exit.reason == "OOMKilled" {
-            return Problem::new(
-                "OutOfMemory",
-                format!("Container {name} ran out of memory. Raise its limit."),
-            );
+            return pod.out_of_memory(name);
         }
+        let signal = if status > 128 { format!(" (signal {})", status - 128) } else { String::new() };
         let output = match exit.message.trim() {
-            "" => "Check its image and command.".to_owned(),
-            text => format!("Its last words: {text}"),
+            "" => " and printed nothing".to_owned(),
+            text => format!("\nIts last output:\n{text}"),
         };
-        Problem::new("Crashed", format!("Container {name} exited with status {}. {output}", exit.exit_code))
+        Problem::new(
+            Problem::CRASHED,
+            format!("Container {name} exited with status {status}{signal}{output}"),
+        )
     }
 }
 
@@ -280,15 +323,35 @@ mod tests {
         let waiting = |reason| container("py", json!({"waiting": {"reason": reason, "message": "m"}}));
         for (status, reason, words) in [
             (waiting("ErrImagePull"), "ImagePullFailed", "a/b:1"),
-            (waiting("CrashLoopBackOff"), "Crashed", "status 3. Its last words: no module x"),
+            (waiting("CrashLoopBackOff"), "Crashed", "status 3\nIts last output:\nno module x"),
             (container("py", json!({"terminated": {"exitCode": 0}})), "Crashed", "status 0"),
-            (container("py", json!({"terminated": {"reason": "OOMKilled"}})), "OutOfMemory", "Raise"),
+            (container("py", json!({"terminated": {"reason": "OOMKilled"}})), "OutOfMemory", "no limit"),
             (json!({"phase": "Failed", "message": "low on disk"}), "Evicted", "low on disk"),
             (json!({"conditions": [{"reason": "Unschedulable", "message": "0/1"}]}), "Unschedulable", "0/1"),
         ] {
             let problem = trouble(status).unwrap();
             assert_eq!(problem.reason, reason);
             assert!(problem.message.contains(words), "{problem}");
+        }
+    }
+
+    #[test]
+    fn a_kill_for_memory_names_the_limit_and_who_sets_it_also_after_a_restart() {
+        let killed = json!({"terminated": {"reason": "OOMKilled", "finishedAt": "2026-01-02T03:04:05Z"}});
+        for (executor, cure) in [
+            ("poolmgr", "meitner env update -n shop --name python --maxmemory MIB"),
+            ("newdeploy", "meitner fn update -n shop --name f --maxmemory MIB"),
+            ("container", "meitner fn update-container -n shop --name f --maxmemory MIB"),
+        ] {
+            let labels = json!({"executorType": executor, "environmentName": "python", "functionName": "f"});
+            let pod = json!({
+                "metadata": {"name": "p", "namespace": "shop", "labels": labels},
+                "spec": {"containers": [{"name": "py", "resources": {"limits": {"memory": "64Mi"}}}]},
+                "status": {"containerStatuses": [{"name": "py", "state": {"running": {}}, "lastState": killed}]},
+            });
+            let cause = serde_json::from_value::<Pod>(pod).unwrap().latest_death().unwrap().cause;
+            assert!(cause.message.contains("limit of 64Mi"), "{cause}");
+            assert_eq!(cause.cure.as_deref(), Some(cure));
         }
     }
 

@@ -12,6 +12,7 @@ use meitner_agent::sidecar::{
     Mode, RUNTIME_PORT,
     wire::{Holder, Phase},
 };
+use meitner_agent::specialize::SpecializeError;
 use meitner_lease::Address;
 use meitner_resources::Environment;
 use meitner_runtime::{
@@ -152,6 +153,10 @@ impl TenantRuntime for TenantPods {
         logs::stream(Arc::clone(&self.site), query)
     }
 
+    fn note(&self, function: &str, text: &str) {
+        self.site.logs.note(function, text);
+    }
+
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             if self.site.is_leader() {
@@ -286,6 +291,14 @@ impl PodInstance {
         })
     }
 
+    /// The agent only sees a runtime break off a load. The kubelet knows why.
+    async fn explain(&self, problem: Problem) -> Problem {
+        if !problem.message.starts_with(&SpecializeError::Broken(String::new()).to_string()) {
+            return problem;
+        }
+        timeout(self.ending_lag(), self.ended()).await.map_or(problem, Problem::while_loading)
+    }
+
     /// Gives the pod Fission's labels, in the background.
     fn label(&self, function: &str, uid: &str, generation: Option<i64>) {
         let labels = json!({
@@ -322,21 +335,27 @@ impl Instance for PodInstance {
             if !result.as_ref().is_err_and(|problem| problem.reason == Problem::INSTANCE_LOST) {
                 self.site.logs.note_claim(&self.name, function.name());
             }
-            result?;
+            if let Err(problem) = result {
+                return Err(self.explain(problem).await);
+            }
             self.label(function.name(), function.uid(), function.generation);
             Ok(())
         })
     }
 
-    fn ended(&self) -> BoxFuture<'static, String> {
+    fn ended(&self) -> BoxFuture<'static, Problem> {
         let (name, view, mut state) = (self.name.clone(), self.pods.view(), self.link.state());
         Box::pin(async move {
             tokio::select! {
                 biased;
-                problem = pod_trouble(view, &name) => problem.message,
-                () = state.wait_for(|_| false).map(drop) => agent_gone(&name).message,
+                problem = pod_trouble(view, &name) => problem,
+                () = state.wait_for(|_| false).map(drop) => agent_gone(&name),
             }
         })
+    }
+
+    fn ending_lag(&self) -> Duration {
+        logs::REPORT_DELAY
     }
 
     fn stop(&self) -> BoxFuture<'_, ()> {

@@ -135,6 +135,9 @@ fn summarize(
     let mut state = DeploymentState {
         replicas: deployment.map_or(0, |deployment| deployment.spec.replicas),
         ready: Vec::new(),
+        death: (pods.iter().filter(|(pod, _)| newest == Some(pod.metadata.annotation(REVISION))))
+            .filter_map(|(pod, _)| pod.latest_death())
+            .max_by(|one, other| one.time.cmp(&other.time)),
         problem: deployment.filter(|_| shown == newest).and_then(Deployment::trouble),
     };
     for (pod, health) in pods {

@@ -125,6 +125,19 @@ impl Builders {
         Ok(plan)
     }
 
+    fn ended_badly(&self, job: &BuildJob, ending: &Ending) -> Problem {
+        let limit = Container::of_builder(&job.environment).ok().and_then(|it| it.memory_bytes);
+        let problem =
+            build_failed(format!("the build command {:?} {}", job.command, describe(ending, limit)));
+        if *ending != Ending::OutOfMemory || limit.is_none() {
+            return problem;
+        }
+        let environment = job.environment.metadata.name.as_deref().unwrap_or_default();
+        problem
+            .continued(". Raise resources.limits.memory of the builder's container")
+            .cured_by(format!("kubectl edit environment -n {} {environment}", self.namespace))
+    }
+
     /// Empties the home if it is too large, or cannot be measured, and no build is running.
     async fn trim_home(&self) -> io::Result<()> {
         let Ok(alone) = self.home_in_use.clone().try_write_owned() else { return Ok(()) };
@@ -146,11 +159,7 @@ impl TenantBuilders for Builders {
             let (ending, enclosing) = self.run(&job, &folder).await?;
             self.trim_home().await.map_err(machine_problem)?;
             if ending != Ending::Exited(0) {
-                return Err(build_failed(format!(
-                    "the build command {:?} {}",
-                    job.command,
-                    describe(&ending)
-                )));
+                return Err(self.ended_badly(&job, &ending));
             }
             let (keep_archive, limits) =
                 (job.environment.spec.keep_archive, self.machine.settings.archive_limits);

@@ -3,15 +3,15 @@
 use std::sync::{Arc, Weak};
 
 use futures::{future::BoxFuture, stream::BoxStream};
-use meitner_resources::Environment;
+use meitner_resources::{Environment, Function, Violation};
 use meitner_runtime::{
     Deployments, Found, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantRuntime,
 };
 use parking_lot::Mutex;
 
 use crate::{
-    code_cache::CodeCache, container::Container, family::Family, instance::ProcessInstance, logs::LogStore,
-    machine::Machine,
+    code_cache::CodeCache, container::Container, family::Family, fields, instance::ProcessInstance,
+    logs::LogStore, machine::Machine,
 };
 
 pub struct Functions(Arc<Shared>);
@@ -43,6 +43,14 @@ impl TenantRuntime for Functions {
         Container::of_runtime(environment).map(drop)
     }
 
+    fn ignored_in_environment(&self, environment: &Environment) -> Vec<Violation> {
+        fields::ignored_in_environment(environment, self.0.machine.isolation.is_sandboxed())
+    }
+
+    fn ignored_in_function(&self, function: &Function) -> Vec<Violation> {
+        fields::ignored_in_function(function)
+    }
+
     fn start(
         &self,
         template: Template,
@@ -69,6 +77,10 @@ impl TenantRuntime for Functions {
 
     fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine> {
         self.0.logs.query(query)
+    }
+
+    fn note(&self, function: &str, text: &str) {
+        self.0.logs.note(function, text);
     }
 
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {

@@ -11,7 +11,7 @@ use std::{
 use futures::future::BoxFuture;
 use meitner_agent::{
     place::{USERFUNC, code_path},
-    sandbox::protocol::{Content, Placement},
+    sandbox::protocol::{Content, Ending, Placement},
     specialize::{Specialize, SpecializeError, specialize},
 };
 use meitner_lease::Address;
@@ -35,8 +35,11 @@ use crate::{
 const START_DEADLINE: Duration = Duration::from_secs(120);
 /// How long a server that broke off a load gets to exit, so that the cause can be told.
 const EXIT_DEADLINE: Duration = Duration::from_secs(30);
+/// How long the supervisor may take to report a death.
+const ENDING_LAG: Duration = Duration::from_secs(2);
 /// The folder where the server makes its socket, below the instance's root and its folder on the host.
 const HANDOVER: &str = "handover";
+const START_FAILED: &str = "StartFailed";
 const SOCKET: &str = "socket";
 /// Names the folder that holds `userfunc`, `secrets` and `configs`: `/` in a sandbox.
 const ROOT_VARIABLE: &str = "MEITNER_ROOT";
@@ -47,6 +50,7 @@ pub struct ProcessInstance {
     tenant: Arc<Shared>,
     environment: Arc<Environment>,
     kind: Kind,
+    memory_bytes: Option<u64>,
     /// As the server sees it.
     root: PathBuf,
     socket: PathBuf,
@@ -109,28 +113,32 @@ impl ProcessInstance {
             tenant,
             environment,
             kind,
+            memory_bytes: container.memory_bytes,
             root,
             socket,
             log,
             code: OnceLock::new(),
             _family,
         };
-        if let Err(message) = instance.take_socket(folder).await {
+        if let Err(problem) = instance.take_socket(folder).await {
             instance.process.stop().await;
-            return Err(Problem::new("StartFailed", message));
+            return Err(problem);
         }
         Ok(instance)
     }
 
-    async fn take_socket(&self, folder: Arc<Scratch>) -> Result<(), String> {
+    async fn take_socket(&self, folder: Arc<Scratch>) -> Result<(), Problem> {
         let Ok(status) = timeout(START_DEADLINE, self.process.until(|status| status.listening)).await else {
-            return Err(with_last_lines(&format!("did not listen within {START_DEADLINE:?}"), &self.log));
+            let message = with_last_lines(&format!("did not listen within {START_DEADLINE:?}"), &self.log);
+            return Err(Problem::new(START_FAILED, message));
         };
         if status.ending.is_some() {
-            return Err(self.ended().await);
+            return Err(Problem { reason: START_FAILED.to_owned(), ..self.ended().await });
         }
         let moved = blocking(move || move_socket_out_of_reach(&folder.path)).await.flatten();
-        moved.map_err(|error| format!("the instance gave no usable socket: {error}"))
+        moved.map_err(|error| {
+            Problem::new(START_FAILED, format!("the instance gave no usable socket: {error}"))
+        })
     }
 
     async fn place(&self, claim: &Claim) -> Result<(), Problem> {
@@ -176,7 +184,7 @@ impl ProcessInstance {
 
     async fn lost(&self) -> Problem {
         self.process.stop().await;
-        Problem::new(Problem::INSTANCE_LOST, self.ended().await)
+        Problem { reason: Problem::INSTANCE_LOST.to_owned(), ..self.ended().await }
     }
 }
 
@@ -207,17 +215,30 @@ impl Instance for ProcessInstance {
                 Ok(()) => Ok(()),
                 Err(SpecializeError::Refused { body, .. }) if !body.is_empty() => Err(load_failed(body)),
                 Err(refused @ SpecializeError::Refused { .. }) => Err(load_failed(refused.to_string())),
-                Err(broken) => Err(load_failed(match timeout(EXIT_DEADLINE, self.ended()).await {
-                    Ok(cause) => format!("while it loaded the function, {cause}"),
-                    Err(_) => broken.to_string(),
-                })),
+                Err(broken) => Err(match timeout(EXIT_DEADLINE, self.ended()).await {
+                    Ok(cause) => cause.while_loading(),
+                    Err(_) => load_failed(broken.to_string()),
+                }),
             }
         })
     }
 
-    fn ended(&self) -> BoxFuture<'static, String> {
-        let (ending, log) = (self.process.ended(), self.log.clone());
-        Box::pin(async move { with_last_lines(&describe(&ending.await), &log) })
+    fn ended(&self) -> BoxFuture<'static, Problem> {
+        let (ending, log, limit) = (self.process.ended(), self.log.clone(), self.memory_bytes);
+        let environment = self.environment.clone();
+        Box::pin(async move {
+            let ending = ending.await;
+            let message = with_last_lines(&describe(&ending, limit), &log);
+            match ending {
+                Ending::OutOfMemory => out_of_memory(message, &environment, limit),
+                Ending::Exited(_) | Ending::Signalled(_) => Problem::new(Problem::CRASHED, message),
+                Ending::NotStarted(_) | Ending::Stopped => Problem::new(Problem::INSTANCE_LOST, message),
+            }
+        })
+    }
+
+    fn ending_lag(&self) -> Duration {
+        ENDING_LAG
     }
 
     fn stop(&self) -> BoxFuture<'_, ()> {
@@ -229,10 +250,20 @@ fn load_failed(message: String) -> Problem {
     Problem::new(Problem::LOAD_FAILED, message)
 }
 
+fn out_of_memory(message: String, environment: &Environment, limit: Option<u64>) -> Problem {
+    let problem = Problem::new(Problem::OUT_OF_MEMORY, message);
+    let Some(bytes) = limit else { return problem.continued(". Use less, or ask the operator for more") };
+    let [namespace, name] = [&environment.metadata.namespace, &environment.metadata.name]
+        .map(|text| text.as_deref().unwrap_or_default());
+    let command =
+        format!("meitner env update -n {namespace} --name {name} --maxmemory {}", (bytes >> 20) * 2);
+    problem.continued(". Use less, or raise the limit").cured_by(command)
+}
+
 fn with_last_lines(what_happened: &str, log: &InstanceLog) -> String {
     match log.last_lines().trim() {
         "" => format!("the instance {what_happened}"),
-        lines => format!("the instance {what_happened}. Its last output:\n{lines}"),
+        lines => format!("the instance {what_happened}\nIts last output:\n{lines}"),
     }
 }
 

@@ -5,6 +5,7 @@ mod cgroups;
 mod code_cache;
 mod container;
 mod family;
+mod fields;
 mod folders;
 mod functions;
 mod instance;

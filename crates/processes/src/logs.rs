@@ -74,6 +74,14 @@ impl LogStore {
         stream::iter(first).chain(later.flatten()).boxed()
     }
 
+    /// The function need not have had an instance.
+    pub fn note(&self, function: &str, text: &str) {
+        self.content.lock().functions.entry(function.to_owned()).or_default().last_left =
+            Some(Instant::now());
+        let line = LogLine::note(text);
+        self.push(function, &line.instance, line.text);
+    }
+
     pub fn expire(&self) {
         let Content { functions, bytes, .. } = &mut *self.content.lock();
         functions.retain(|_, log| {

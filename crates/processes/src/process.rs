@@ -16,6 +16,7 @@ use meitner_agent::sandbox::{
 };
 use meitner_runtime::Progress;
 use parking_lot::Mutex;
+use rustix::process::Signal;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixStream, unix::pipe},
@@ -107,14 +108,34 @@ impl Drop for Process {
 }
 
 /// Completes a sentence that starts with the program.
-pub fn describe(ending: &Ending) -> String {
+pub fn describe(ending: &Ending, memory_bytes: Option<u64>) -> String {
     match ending {
         Ending::NotStarted(why) => format!("could not start: {why}"),
         Ending::Exited(code) => format!("exited with code {code}"),
-        Ending::Signalled(signal) => format!("was killed by signal {signal}"),
-        Ending::OutOfMemory => "ran out of memory; raise the Environment's memory limit".to_owned(),
+        Ending::Signalled(signal) => match signal_name(*signal) {
+            Some(name) => format!("was killed by signal {signal} ({name})"),
+            None => format!("was killed by signal {signal}"),
+        },
+        Ending::OutOfMemory => match memory_bytes {
+            Some(bytes) => format!("ran out of memory at its limit of {} MiB", bytes >> 20),
+            None => "was killed because the machine ran out of memory".to_owned(),
+        },
         Ending::Stopped => "was stopped".to_owned(),
     }
+}
+
+fn signal_name(number: i32) -> Option<&'static str> {
+    let names = [
+        (Signal::ABORT, "SIGABRT"),
+        (Signal::BUS, "SIGBUS"),
+        (Signal::FPE, "SIGFPE"),
+        (Signal::ILL, "SIGILL"),
+        (Signal::KILL, "SIGKILL"),
+        (Signal::SEGV, "SIGSEGV"),
+        (Signal::SYS, "SIGSYS"),
+        (Signal::TERM, "SIGTERM"),
+    ];
+    names.into_iter().find(|(signal, _)| signal.as_raw() == number).map(|(_, name)| name)
 }
 
 /// By namespace, then by folder. Each entry is removed by the task that follows it.

@@ -50,6 +50,6 @@ pub struct Failure {
 
 pub fn not_a_tenant(namespace: &str) -> String {
     format!(
-        "namespace {namespace} is not a tenant, so nothing in it runs. Make it one: meitner tenant enable {namespace}"
+        "namespace {namespace} is not a tenant, so nothing in it runs. The operator can make it one: meitner tenant enable {namespace}"
     )
 }

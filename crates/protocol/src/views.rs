@@ -119,7 +119,7 @@ impl Link {
             name: namespace.to_owned(),
             health: Health::Broken,
             detail: "the namespace is not a tenant, so nothing in it runs".to_owned(),
-            cure: Some(format!("meitner tenant enable {namespace}")),
+            cure: Some(format!("the operator can run `meitner tenant enable {namespace}`")),
         }
     }
 }

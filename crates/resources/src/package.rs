@@ -89,6 +89,12 @@ impl Package {
             .into_iter()
             .find(|status| status.as_str() == self.status.build_status)
     }
+
+    /// What the builder says of a build that waits for its turn.
+    pub fn queued_because(&self) -> Option<&str> {
+        let queued = self.status.condition("Ready").filter(|ready| ready.reason == "BuildPending");
+        queued.map(|ready| ready.message.as_str())
+    }
 }
 
 impl PackageStatus {

@@ -49,4 +49,14 @@ pub struct DeploymentState {
     pub ready: Vec<(String, SocketAddr)>,
     /// Why the newest pods do not become ready.
     pub problem: Option<Problem>,
+    /// The latest end of a container in the newest pods, which the kubelet may have restarted since.
+    pub death: Option<Restart>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Restart {
+    /// As the kubelet writes it, which sorts by time.
+    pub time: String,
+    pub pod: String,
+    pub cause: Problem,
 }

@@ -1,11 +1,11 @@
 //! Instances: started warm from an Environment, then claimed once by a function.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{future::BoxFuture, stream::BoxStream};
 use meitner_lease::Address;
-use meitner_resources::{Environment, Function};
+use meitner_resources::{Environment, Function, Violation};
 use meitner_tenancy::Scope;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,15 @@ pub trait Runtime: Send + Sync + 'static {
 pub trait TenantRuntime: Send + Sync + 'static {
     /// Refuses an Environment that can never run here, without starting anything.
     fn check(&self, environment: &Environment) -> Result<(), Problem>;
+
+    /// The fields that have no effect in this runtime.
+    fn ignored_in_environment(&self, _environment: &Environment) -> Vec<Violation> {
+        Vec::new()
+    }
+
+    fn ignored_in_function(&self, _function: &Function) -> Vec<Violation> {
+        Vec::new()
+    }
 
     /// Returns once the instance listens. Failing or dropping the future leaves nothing behind.
     fn start(
@@ -49,6 +58,9 @@ pub trait TenantRuntime: Send + Sync + 'static {
 
     fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine>;
 
+    /// Adds a line of Meitner's own to a function's log.
+    fn note(&self, function: &str, text: &str);
+
     /// Stops all that runs for the tenant's functions, and returns when it is gone.
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>>;
 }
@@ -64,7 +76,12 @@ pub trait Instance: Send + Sync + 'static {
     fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>>;
 
     /// Resolves, with the cause, once the instance must get no more requests. May be called many times.
-    fn ended(&self) -> BoxFuture<'static, String>;
+    fn ended(&self) -> BoxFuture<'static, Problem>;
+
+    /// How long after its death [`Self::ended`] may resolve.
+    fn ending_lag(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Ends it at once, and returns when it is gone.
     fn stop(&self) -> BoxFuture<'_, ()>;

@@ -17,3 +17,14 @@ pub struct LogLine {
     pub instance: String,
     pub text: String,
 }
+
+impl LogLine {
+    /// A line that Meitner wrote, not the function.
+    pub fn note(text: &str) -> Self {
+        Self {
+            time: jiff::Timestamp::now(),
+            instance: "meitner".to_owned(),
+            text: format!("meitner: {text}"),
+        }
+    }
+}

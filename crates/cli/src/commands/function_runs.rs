@@ -16,8 +16,10 @@ use crate::{
     api::found,
     control::{self, Route},
     flags::{self, Flags, number, output_format, repeated, split_pair, switch, text, verb},
-    objects, output,
+    objects::{self, Object},
+    output,
     output::printable,
+    readiness,
     session::Session,
 };
 
@@ -105,15 +107,20 @@ pub async fn test(session: &Session<'_>) -> Result<()> {
 
 async fn invoke(session: &Session<'_>) -> Result<()> {
     let (flags, name) = (session.flags, session.flags.text("name"));
-    objects::fetch::<Function>(session, &name).await?;
+    let (function, what) = (objects::fetch::<Function>(session, &name).await?, format!("function '{name}'"));
     let (namespace, control) = (session.namespace().await?, session.control().await?);
     let call = encode_header(&call(flags)?);
     let request =
         || Ok(Request::post("/").header(CALL_HEADER, &call).body(control::whole(flags.text("body")))?);
-    let response = control.send(&Route::function(&namespace, &name, "/invoke"), request).await?;
+    let route = Route::function(&namespace, &name, "/invoke");
+    let response =
+        readiness::narrated(session, &function.path(), &what, control.send(&route, request)).await?;
     let answer =
         response.headers().get(ANSWER_HEADER).and_then(|header| decode_header::<Answer>(header.as_bytes()));
     let answer = answer.context("the server's answer lacks the function's status")?;
+    if answer.status >= 500 {
+        readiness::warn_of(&what, &function.to_json(), &["FieldsHonored"]);
+    }
     if let Some(cause) = answer.cause {
         bail!("function '{name}' could not answer (status {}): {}", answer.status, printable(&cause));
     }

@@ -30,6 +30,8 @@ pub struct Deployed {
     /// The latest write or use by another replica.
     pub idle_from: Instant,
     gives_way: bool,
+    /// The time of the latest restart that was noted.
+    restarted: String,
     pub failure: Option<Failure>,
     _watch: Job,
 }
@@ -43,6 +45,11 @@ impl Deployed {
 
     fn may_write(&self, now: Instant) -> bool {
         self.writing.is_none() && !self.failure.as_ref().is_some_and(|failure| failure.holds(now))
+    }
+
+    /// Whether the newest pods are those of this recipe.
+    pub fn runs(&self, key: &str) -> bool {
+        self.writing.is_none() && self.applied.as_ref().is_some_and(|applied| applied.1 == key)
     }
 
     pub fn problem(&self) -> Option<Problem> {
@@ -93,8 +100,12 @@ impl Driver {
         let unwritten = deployed.failure.as_ref().filter(|failure| failure.holds(now));
         let problem = unfetched.or(unwritten).map(|failure| failure.problem.clone());
         let problem = problem.or_else(|| deployed.state.borrow().problem.clone().filter(|_| !parked));
-        let is_current =
-            deployed.writing.is_none() && deployed.applied.as_ref().is_some_and(|it| it.1 == recipe.key);
+        let is_current = deployed.runs(&recipe.key);
+        let restart = deployed.state.borrow().death.clone().filter(|it| it.time > deployed.restarted);
+        if let Some(restart) = restart {
+            deployed.restarted = restart.time;
+            self.note_death(tracked, &restart.pod, restart.cause, true);
+        }
         match problem {
             Some(problem) if ready.is_empty() => tracked.refuse(&problem),
             Some(problem) => {
@@ -126,6 +137,7 @@ impl Driver {
             writing: None,
             idle_from: now,
             gives_way: false,
+            restarted: String::new(),
             failure: None,
             _watch: self.job(watch, |_, ()| {}),
         }))

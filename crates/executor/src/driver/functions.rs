@@ -9,13 +9,14 @@ use meitner_tenancy::Condition;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Driver, Job, OVER_LIMIT, ProgressText, deployments::Deployed, leader::Ask, supply::Crashes,
-    supply::Loading,
+    Driver, Job, OVER_LIMIT, ProgressText, deployments::Deployed, health::Health, leader::Ask,
+    supply::Crashes, supply::Loading,
 };
 use crate::{
     PeerResponse,
     agenda::{Name, Topic},
     backoff::Failure,
+    conditions,
     line::Line,
     recipe::{self, Obstacle, ObstacleKind, Recipe},
     seats::{Gate, Rules, Standing},
@@ -39,6 +40,7 @@ pub struct Tracked {
     pub loading: Vec<Loading>,
     pub failure: Option<Failure>,
     pub crashes: Crashes,
+    pub health: Health,
     /// Instances in a row that were gone by the time they were claimed.
     pub lost: u32,
     /// An instance has loaded the recipe.
@@ -49,7 +51,9 @@ pub struct Tracked {
     pub ask_after: Instant,
     pub deployed: Option<Box<Deployed>>,
     pub progress: ProgressText,
+    /// Its own fields that have no effect.
     pub warnings: Vec<String>,
+    pub environment_warnings: Vec<String>,
     pub reported: Vec<Condition>,
     pub quiet: Option<super::quiet::Quiet>,
     pub cold_starts: u64,
@@ -70,6 +74,7 @@ impl Tracked {
             loading: Vec::new(),
             failure: None,
             crashes: Crashes::new(now),
+            health: Health::default(),
             lost: 0,
             proved: false,
             probes: Vec::new(),
@@ -79,6 +84,7 @@ impl Tracked {
             deployed: None,
             progress: Arc::default(),
             warnings: Vec::new(),
+            environment_warnings: Vec::new(),
             reported: Vec::new(),
             quiet: None,
             cold_starts: 0,
@@ -172,6 +178,7 @@ impl Driver {
             self.replan(&mut tracked, object, now);
         }
         self.tend(&mut tracked, now);
+        self.judge(&mut tracked, now);
         self.report_function(&mut tracked, now);
         self.functions.insert(Arc::clone(name), tracked);
     }
@@ -185,7 +192,8 @@ impl Driver {
             seats.set_gate(Gate::Refusing(Refusal::Gone));
         }
         seats.set_gate(Gate::Absent);
-        (seats.durations, seats.crashes) = Default::default();
+        seats.durations = Default::default();
+        seats.forget_calls();
         drop(seats);
         self.finish_draining(Arc::clone(&tracked.line));
     }
@@ -211,7 +219,12 @@ impl Driver {
         } else if once_only && !tracked.line.seats().rules.once_only {
             self.start_over(tracked, now);
         }
-        tracked.warnings = object.warnings().iter().map(ToString::to_string).collect();
+        tracked.warnings = conditions::warnings(object.warnings(), self.runtime.ignored_in_function(&object));
+        let environment = recipe::find("Environment", object.environment_name(), &self.catalog.environments);
+        let ignored = environment.map(|it| self.runtime.ignored_in_environment(it)).unwrap_or_default();
+        tracked.environment_warnings =
+            ignored.iter().map(|it| format!("Environment {:?}: {it}", object.environment_name())).collect();
+        tracked.follow_deadline(&object);
         tracked.package_version = recipe::find("Package", object.package_name(), &self.catalog.packages)
             .ok()
             .and_then(|package| package.metadata.resource_version.clone());
@@ -230,7 +243,7 @@ impl Driver {
                         (tracked.code, tracked.fetching) = (None, None);
                     }
                     (tracked.failure, tracked.proved, tracked.lost) = (None, false, 0);
-                    tracked.line.seats().crashes = 0;
+                    tracked.judge_afresh();
                 }
                 (tracked.recipe, tracked.obstacle) = (Some(Arc::new(recipe)), None);
             }
@@ -311,7 +324,11 @@ impl Driver {
         drop(seats);
         for seat in drained {
             let faulty = matches!(seat.standing, Standing::Retired { faulty: true, .. });
-            self.let_go(&seat.name, faulty, now + limit);
+            if seat.broke {
+                self.let_go_once_explained(seat.name, faulty, now + limit);
+            } else {
+                self.let_go(&seat.name, faulty, now + limit);
+            }
         }
         next
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use meitner_lease::Endpoint;
-use meitner_runtime::Instance;
+use meitner_runtime::{Instance, Problem};
 use tokio::time::{Instant, timeout};
 
 use super::{Driver, Job, functions::Tracked};
@@ -42,6 +42,9 @@ pub struct Running {
     /// Given to one follower for its only call.
     pub exclusive: bool,
     leave_by: Option<Instant>,
+    /// Of the recipe that it was put in service for.
+    key: Option<String>,
+    has_ended: bool,
     _watch: Job,
 }
 
@@ -62,7 +65,11 @@ impl Driver {
         let endpoint = Arc::new(Endpoint::new(held.instance.address()));
         tracked.line.add_seat(Arc::clone(&held.name), endpoint);
         (tracked.proved, tracked.failure, tracked.lost) = (true, None, 0);
+        let name = Arc::clone(&held.name);
         self.keep(tracked.name(), held);
+        if let Some(running) = self.running.get_mut(&name) {
+            running.key = tracked.recipe.as_ref().map(|recipe| recipe.key.clone());
+        }
     }
 
     pub(super) fn keep(&mut self, function: Name, held: Held) {
@@ -71,7 +78,16 @@ impl Driver {
         let (name, holders) = (Arc::clone(&held.name), Vec::new());
         self.running.insert(
             name,
-            Running { held, function, holders, exclusive: false, leave_by: None, _watch: watch },
+            Running {
+                held,
+                function,
+                holders,
+                exclusive: false,
+                leave_by: None,
+                key: None,
+                has_ended: false,
+                _watch: watch,
+            },
         );
         if !self.leads {
             self.inbox.raise(Topic::Report);
@@ -79,18 +95,37 @@ impl Driver {
     }
 
     /// It drains first: a pod that is being deleted still finishes its calls.
-    fn ended(&mut self, name: &str, cause: String) {
-        let Some(function) = self.running.get(name).map(|running| Arc::clone(&running.function)) else {
-            return;
-        };
-        tracing::info!(tenant = self.scope.name(), %function, instance = name, ?cause, "an instance ended");
-        self.with_function(&function, |_, tracked| {
+    fn ended(&mut self, name: &str, cause: Problem) {
+        let Some(running) = self.running.get_mut(name).filter(|running| !running.has_ended) else { return };
+        running.has_ended = true;
+        let (function, key) = (Arc::clone(&running.function), running.key.take());
+        tracing::info!(tenant = self.scope.name(), %function, instance = name, cause = cause.headline(), "an instance ended");
+        self.with_function(&function, |driver, tracked| {
             let mut seats = tracked.line.seats();
             if let Some(seat) = seats.named(name).filter(|seat| !seat.is_retired()) {
                 seat.retire(Instant::now());
                 seats.crashes = seats.crashes.saturating_add(1);
             }
-            tracked.crashes.cause = cause;
+            drop(seats);
+            let is_current = tracked.recipe.as_ref().is_some_and(|recipe| Some(&recipe.key) == key.as_ref());
+            driver.note_death(tracked, name, cause, is_current);
+        });
+    }
+
+    /// A broken connection comes before the news of a death, and stopping the instance would hide that news.
+    pub(super) fn let_go_once_explained(&mut self, name: Name, faulty: bool, at_the_latest: Instant) {
+        let unexplained = self.running.get(&name).filter(|running| !running.has_ended);
+        let Some(instance) = unexplained.map(|running| Arc::clone(&running.held.instance)) else {
+            return self.let_go(&name, faulty, at_the_latest);
+        };
+        self.room.stopping += 1;
+        self.chore(timeout(instance.ending_lag(), instance.ended()), move |driver, cause| {
+            driver.room.stopping -= 1;
+            driver.inbox.raise(Topic::Room);
+            if let Ok(cause) = cause {
+                driver.ended(&name, cause);
+            }
+            driver.let_go(&name, faulty, at_the_latest);
         });
     }
 

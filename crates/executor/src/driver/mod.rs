@@ -6,6 +6,7 @@ mod deployments;
 mod feeds;
 mod follower;
 mod functions;
+mod health;
 mod instances;
 mod leader;
 mod pools;

@@ -325,8 +325,8 @@ impl Driver {
 
     pub(super) fn add_warm(&mut self, environment: &Name, held: Held) {
         let (pool, name) = (Arc::clone(environment), Arc::clone(&held.name));
-        let watch =
-            self.job(held.instance.ended(), move |driver, cause| driver.warm_ended(pool, &name, cause));
+        let watch = self
+            .job(held.instance.ended(), move |driver, cause| driver.warm_ended(pool, &name, cause.message));
         if let Some(pool) = self.pools.get_mut(environment) {
             pool.proven = true;
             pool.warm.push(Warm { held, _watch: watch });

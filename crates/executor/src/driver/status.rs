@@ -1,18 +1,19 @@
 //! Telling owners and the control API how functions and pools are doing.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use meitner_resources::{ExecutorType, ObjectMeta};
+use meitner_resources::{Environment, ExecutorType, ObjectMeta};
 use meitner_runtime::Problem;
 use meitner_tenancy::Condition;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::{Driver, functions::Tracked};
+use super::{Driver, functions::Tracked, health};
 use crate::{
     FunctionSnapshot, InstanceSnapshot, InstanceState, PoolSnapshot,
     agenda::Name,
     conditions,
     recipe::{self, ObstacleKind},
+    symptoms,
 };
 
 /// How far a function is from being tried.
@@ -40,8 +41,10 @@ impl Driver {
             return Some(obstacle.problem.clone());
         }
         let own = tracked.failure.as_ref().map(|failure| failure.problem.clone());
+        let of_code = || tracked.health.failure().cloned();
         if let Some(deployed) = &tracked.deployed {
-            return own.or_else(|| deployed.problem());
+            let of_pods = || deployed.problem().map(|problem| symptoms::died(&tracked.object, problem));
+            return own.or_else(of_pods).or_else(of_code);
         }
         let environment = tracked.object.environment_name();
         let of_pool = || {
@@ -50,7 +53,18 @@ impl Driver {
             Some(recipe::of_environment(environment, &failure.problem))
         };
         let serves = tracked.line.seats().serving() > 0;
-        own.or_else(of_pool).filter(|_| !serves).or_else(|| tracked.crashes.problem())
+        own.or_else(of_pool).filter(|_| !serves).or_else(of_code)
+    }
+
+    /// How long its code has been loading, if calls have nothing else to go to and no other step is named.
+    fn slow_load_of(tracked: &Tracked, now: Instant) -> Option<Duration> {
+        let took = tracked.health.slow_load(now)?;
+        let serves = tracked.line.seats().serving() > 0;
+        (!serves && tracked.progress.lock().is_none()).then_some(took)
+    }
+
+    fn warnings_of(&self, environment: &Environment) -> Vec<String> {
+        conditions::warnings(environment.warnings(), self.runtime.ignored_in_environment(environment))
     }
 
     fn progress_of(&self, tracked: &Tracked) -> Option<String> {
@@ -74,10 +88,21 @@ impl Driver {
         if !self.leads || is_quiet || tracked.obstacle.as_ref().is_some_and(|(_, from)| now < *from) {
             return;
         }
-        let mut conditions = vec![
-            conditions::ready(self.problem_of(tracked).as_ref(), self.progress_of(tracked).as_deref()),
-            conditions::fields_honored(&tracked.warnings),
-        ];
+        let slow_load = Self::slow_load_of(tracked, now).map(health::stated);
+        let problem =
+            self.problem_of(tracked).or(slow_load.map(|took| symptoms::loading(&tracked.object, took)));
+        let ready = conditions::ready(problem.as_ref(), self.progress_of(tracked).as_deref());
+        let fields =
+            conditions::fields_honored(&[&tracked.warnings[..], &tracked.environment_warnings].concat());
+        self.log_conditions(tracked, &ready, &fields);
+        let mut conditions = vec![ready, fields];
+        if let Some(recipe) = &tracked.recipe {
+            conditions.extend(conditions::record_failure(
+                &tracked.object,
+                &recipe.key,
+                tracked.health.failure(),
+            ));
+        }
         if tracked.object.executor_type() != ExecutorType::Container {
             conditions.push(conditions::package_ready(tracked.object.package_name(), &self.catalog.packages));
         }
@@ -87,9 +112,10 @@ impl Driver {
     }
 
     pub(super) fn report_pool(&mut self, name: &Name, namespace: &ObjectMeta) {
-        let Some(pool) = self.pools.get_mut(name).filter(|_| self.leads) else { return };
+        let Some(pool) = self.pools.get(name).filter(|_| self.leads) else { return };
         let Ok(environment) = pool.entry.clone() else { return };
-        let mut warnings: Vec<_> = environment.warnings().iter().map(ToString::to_string).collect();
+        let mut warnings = self.warnings_of(&environment);
+        let Some(pool) = self.pools.get_mut(name) else { return };
         warnings.extend(pool.idle_timeout(namespace).err());
         let progress =
             pool.progress.lock().clone().filter(|_| pool.warm.is_empty() && !pool.starting.is_empty());
@@ -148,6 +174,7 @@ impl Driver {
 
     fn snapshot_of(&self, tracked: &Tracked) -> FunctionSnapshot {
         let (problem, progress) = (self.problem_of(tracked), self.progress_of(tracked));
+        let slow_load = Self::slow_load_of(tracked, Instant::now());
         let seats = tracked.line.seats();
         let seated = seats.seats.iter().map(|seat| InstanceSnapshot {
             name: seat.name.to_string(),
@@ -171,6 +198,9 @@ impl Driver {
             package_resource_version: tracked.package_version.clone(),
             problem,
             progress,
+            slow_load: slow_load.map(|took| symptoms::loading(&tracked.object, took)),
+            death: tracked.health.death(),
+            warnings: tracked.warnings.clone(),
             waiting: seats.waiting(),
             instances: seated.chain(loading).chain(leaving).collect(),
             cold_starts: tracked.cold_starts,
@@ -187,6 +217,7 @@ impl Driver {
             target: pool.target,
             warm: pool.warm.iter().map(|warm| warm.held.snapshot(InstanceState::Warm)).collect(),
             starting: pool.starting.len(),
+            warnings: pool.entry.as_ref().map(|it| self.warnings_of(it)).unwrap_or_default(),
             problem: pool.problem(),
             progress: pool.progress.lock().clone().filter(|_| !pool.starting.is_empty()),
         });

@@ -17,6 +17,7 @@ use crate::{
     agenda::Name,
     backoff, pacing,
     recipe::{self, Recipe},
+    symptoms,
 };
 
 /// How often a queue is looked at while instances serve it.
@@ -35,17 +36,15 @@ pub struct Loading {
 pub struct Crashes {
     count: u32,
     latest: Instant,
-    pub cause: String,
 }
 
 impl Crashes {
     pub fn new(now: Instant) -> Self {
-        Self { count: 0, latest: now, cause: String::new() }
+        Self { count: 0, latest: now }
     }
 
-    pub fn problem(&self) -> Option<Problem> {
-        let message = || format!("its instances keep ending; see its logs. {}", self.cause);
-        (self.count >= CRASH_LOOP).then(|| Problem::new("CrashLoop", message().trim_end()))
+    pub fn is_loop(&self) -> bool {
+        self.count >= CRASH_LOOP
     }
 
     fn next_start(&self) -> Option<Instant> {
@@ -250,10 +249,8 @@ impl Driver {
         let (progress, limit) =
             (self.progress(tracked.topic(), &tracked.progress), tracked.object.specialization_timeout());
         let load = async move {
-            timeout(limit, instance.load(&claim, progress)).await.unwrap_or_else(|_| {
-                let message = format!("loading took over {} s; raise SpecializationTimeout", limit.as_secs());
-                Err(Problem::new(Problem::LOAD_FAILED, message))
-            })
+            let loaded = timeout(limit, instance.load(&claim, progress)).await;
+            loaded.unwrap_or_else(|_| Err(symptoms::load_timed_out(&claim.function)))
         };
         let job = self.job(load, move |driver, result| {
             driver.with_function(&function, |driver, tracked| driver.loaded(tracked, &name, result));

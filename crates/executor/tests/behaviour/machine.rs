@@ -158,6 +158,8 @@ impl TenantRuntime for Handle {
         futures::stream::empty().boxed()
     }
 
+    fn note(&self, _: &str, _: &str) {}
+
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
         self.0.alive().iter().for_each(|pod| pod.gone.cancel());
         ready(Ok(())).boxed()
@@ -174,6 +176,9 @@ impl Instance for Pod {
     }
 
     fn load<'a>(&'a self, claim: &'a Claim, _: Progress) -> BoxFuture<'a, Result<(), Problem>> {
+        if claim.code.sha256 == "hangs" {
+            return std::future::pending().boxed();
+        }
         let result = if *self.deaf.lock() || self.gone.is_cancelled() || self.claim.lock().is_some() {
             Err(Problem::new(Problem::INSTANCE_LOST, "gone"))
         } else if claim.code.sha256 == "broken" {
@@ -185,8 +190,8 @@ impl Instance for Pod {
         ready(result).boxed()
     }
 
-    fn ended(&self) -> BoxFuture<'static, String> {
-        self.gone.clone().cancelled_owned().map(|()| "exit status 1".to_owned()).boxed()
+    fn ended(&self) -> BoxFuture<'static, Problem> {
+        self.gone.clone().cancelled_owned().map(|()| Problem::new(Problem::CRASHED, "exit status 1")).boxed()
     }
 
     fn stop(&self) -> BoxFuture<'_, ()> {
@@ -222,7 +227,7 @@ impl Replicas {
         let problem = self.problem.lock().clone().filter(|_| replicas > 0);
         let pods = (1..=replicas as u16).map(|n| (format!("pod-{n}"), SocketAddr::from(([127, 0, 0, 1], n))));
         let ready = pods.filter(|_| problem.is_none()).collect();
-        self.state.send_replace(DeploymentState { replicas, ready, problem });
+        self.state.send_replace(DeploymentState { replicas, ready, problem, death: None });
     }
 }
 

@@ -4,6 +4,7 @@
 mod calls;
 mod changes;
 mod deployments;
+mod health;
 mod limits;
 mod machine;
 mod replicas;

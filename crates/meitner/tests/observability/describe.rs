@@ -117,7 +117,7 @@ async fn what_goes_wrong_in_building_loading_and_running() {
     let sleeps = "import time\ndef main(): time.sleep(600)";
     shop.declare_function("slow", "python", sleeps, json!({"functionTimeout": 1})).await;
     shop.until_status("/slow", 504).await;
-    expect(&shop, "slow", Health::Notice, ["instance", "504 (timeout)", "--fntimeout"]).await;
+    is_broken(&shop, "slow", ["instance", "timed out", "--fntimeout"]).await;
 
     shop.declare_function("dies", "python", "import os\ndef main(): os._exit(3)", json!({})).await;
     eventually("the crashes to be noticed", async || {
@@ -125,7 +125,7 @@ async fn what_goes_wrong_in_building_loading_and_running() {
         check(shop.cli("fn describe --name dies").await, |output| output.stdout.contains("keep ending"))
     })
     .await;
-    is_broken(&shop, "dies", ["instance", "keep ending", "fn logs"]).await;
+    is_broken(&shop, "dies", ["instance", "exited with code 3", "fn update"]).await;
 
     // Too large for a literal, so it is uploaded.
     platform.setup.write("big.zip", zip(&[("main.py", HELLO.as_bytes()), ("padding", &[0; 300_000])]));

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod describe;
+mod health;
 mod logs;
 mod metrics;
 mod traces;

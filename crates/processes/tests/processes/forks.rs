@@ -108,7 +108,7 @@ pub async fn a_fork_says_how_it_ended_and_a_lost_parent_is_replaced() {
     let _first = warm(&*tenant, json!({})).await.unwrap();
     let exiting = loaded(&*tenant, json!({}), bench.file(EXIT)).await;
     assert_eq!(call(&*exiting).await, "");
-    let cause = exiting.ended().await;
+    let cause = exiting.ended().await.message;
     assert!(cause.contains("exited with code 7") && cause.contains("last words"), "{cause}");
 
     let before = loaded(&*tenant, json!({}), bench.file(IS_FORKED)).await;

@@ -120,7 +120,7 @@ def main():
             assert_eq!(call(&*greedy).await, "refused");
         } else {
             assert_eq!(call(&*greedy).await, "");
-            let cause = greedy.ended().await;
+            let cause = greedy.ended().await.message;
             assert!(cause.contains("out of memory"), "{cause}");
         }
     }

@@ -29,7 +29,7 @@ pub async fn stopping_a_tenant_spares_its_neighbour() {
     let theirs = loaded(&*shop2, json!({}), bench.file(DAEMONIZE)).await;
     shop.stop_all().await.unwrap();
     assert_eq!(bench.processes.running(), 1);
-    assert!(ours.ended().await.contains("was stopped"));
+    assert!(ours.ended().await.message.contains("was stopped"));
     bench.processes.remove_all("shop").await.unwrap();
     assert_eq!(call(&*theirs).await, "alive");
     bench.processes.remove_all("shop2").await.unwrap();

@@ -63,7 +63,7 @@ async fn sign_of_life(exchange: &mut Exchange, awaits_answer: bool) -> Outcome {
     }
     let mut headers = HeaderMap::new();
     match poll_fn(|cx| exchange.poll_head(cx, &mut headers)).await {
-        Ok(head) if matches!(head.body, Decoder::Length(_)) => Outcome::Fine,
+        Ok(head) if matches!(head.body, Decoder::Length(_)) => Outcome::answered(head.status.as_u16()),
         Ok(_) => Outcome::Interrupted,
         Err(_) => Outcome::Abandoned,
     }

@@ -60,7 +60,7 @@ fn release(answer: Answer) {
     if let Some(connection) = exchange.into_idle().filter(|_| head.keep_alive && head.body == Decoder::DONE) {
         lease.endpoint().keep(connection);
     }
-    lease.set_outcome(Outcome::Fine);
+    lease.set_outcome(Outcome::answered(head.status.as_u16()));
 }
 
 /// Shared with the tenant's gate, which can so end it even while a stalled caller keeps it from being polled.

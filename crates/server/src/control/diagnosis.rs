@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use axum::Json;
-use meitner_executor::{FunctionSnapshot, PoolSnapshot};
+use meitner_executor::{Death, FunctionSnapshot, PoolSnapshot};
 use meitner_limits::{Limit, TenantLimits};
 use meitner_protocol::{Health, Link};
 use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, ObjectRef, Package, Violation};
@@ -13,6 +13,7 @@ use meitner_tenancy::{Phase, Record};
 use serde_json::Value;
 
 use super::{Answer, access::Allowed};
+use crate::seams::Caller;
 
 const LOG_LINES: usize = 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
@@ -31,7 +32,11 @@ pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
     let (platform, tenant, name) = (&allowed.platform, allowed.tenant()?, &allowed.name);
     let record = platform.tenancy.record(tenant.name()).ok_or_else(|| allowed.no_tenant())?;
     let (workloads, router) = (platform.executor.workloads(&tenant), TenantRouter::of(&tenant));
-    let mut chain = Chain { namespace: tenant.name(), links: Vec::new() };
+    let mut chain = Chain {
+        namespace: tenant.name(),
+        is_operator: allowed.caller == Caller::Operator,
+        links: Vec::new(),
+    };
     chain.tenant(&record, &TenantLimits::of(&tenant, &platform.default_limits));
     let mut routes = router.routes();
     routes.retain(|route| route.functions.contains(name));
@@ -44,7 +49,7 @@ pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
     let (running, pools) = tokio::time::timeout(LONGEST_WAIT, asked)
         .await
         .map_err(|_| anyhow::anyhow!("the tenant's executor does not answer; tell the operator"))?;
-    let Some(function) = chain.function(name, stored, running.problem.as_ref()) else {
+    let Some(function) = chain.function(name, stored, &running) else {
         return Ok(Json(chain.links));
     };
     if function.executor_type() != ExecutorType::Container {
@@ -72,6 +77,13 @@ fn quoted(lines: &[&str]) -> String {
     lines.iter().map(|line| format!("\n| {line}")).collect()
 }
 
+/// Our own first line, and the program's output below it.
+fn with_output(problem: &Problem) -> String {
+    let cause = problem.cause();
+    let mut lines = cause.lines();
+    lines.next().unwrap_or_default().to_owned() + &quoted(&lines.collect::<Vec<_>>())
+}
+
 enum Finding {
     Fine(String),
     Notice(String, Option<String>),
@@ -83,6 +95,7 @@ use Finding::{Broken, Fine, Notice};
 
 struct Chain<'a> {
     namespace: &'a str,
+    is_operator: bool,
     links: Vec<Link>,
 }
 
@@ -99,6 +112,14 @@ impl Chain<'_> {
     /// A command line about the object `name`.
     fn command(&self, command: &str, name: &str, rest: &str) -> String {
         format!("meitner {command} -n {} --name {name} {rest}", self.namespace).trim_end().to_owned()
+    }
+
+    fn by_operator(&self, command: String) -> String {
+        if self.is_operator { command } else { format!("ask the operator to run `{command}`") }
+    }
+
+    fn ignored(&self, kind: &str, name: &str, warnings: &[String]) -> Finding {
+        Notice(warnings.join("\n"), Some(format!("kubectl edit {kind} -n {} {name}", self.namespace)))
     }
 
     /// The object, or a broken link if it is missing or unreadable.
@@ -129,7 +150,10 @@ impl Chain<'_> {
             ),
             (_, Some(limit)) => Broken(
                 format!("its limit {limit} is 0"),
-                format!("kubectl annotate --overwrite namespace {} {limit}=NUMBER", record.name),
+                self.by_operator(format!(
+                    "kubectl annotate --overwrite namespace {} {limit}=NUMBER",
+                    record.name
+                )),
             ),
             (Phase::Active, None) => Fine(record.phase.to_string()),
             (phase, None) => Notice(phase.to_string(), None),
@@ -156,7 +180,13 @@ impl Chain<'_> {
         }
     }
 
-    fn function(&mut self, name: &str, stored: Option<Value>, problem: Option<&Problem>) -> Option<Function> {
+    fn function(
+        &mut self,
+        name: &str,
+        stored: Option<Value>,
+        running: &FunctionSnapshot,
+    ) -> Option<Function> {
+        let problem = running.problem.as_ref();
         let words = ["function", "fn create", "--env ENVIRONMENT --code FILE"];
         let function = self.read(words, name, stored, Function::from_json)?;
         let (violations, executor) = (function.validate(), function.executor_type());
@@ -175,6 +205,7 @@ impl Chain<'_> {
             Some(("NeedsCluster", cause)) if executor == ExecutorType::Container => {
                 Broken(cause, "run Meitner on Kubernetes, or give the function code".to_owned())
             }
+            _ if !running.warnings.is_empty() => self.ignored("function", name, &running.warnings),
             _ => Fine(format!("{}, timeout {} s", executor.as_str(), function.timeout().as_secs())),
         };
         self.add("function", name, finding);
@@ -211,7 +242,8 @@ impl Chain<'_> {
                 unbuilt("the build failed", format!(": {why}{log}"), cure)
             }
             (None, Some(BuildStatus::Pending | BuildStatus::Running)) => {
-                unbuilt("it is being built", String::new(), self.command("pkg log", name, "-f"))
+                let state = package.queued_because().unwrap_or("it is being built");
+                unbuilt(state, String::new(), self.command("pkg log", name, "-f"))
             }
             (None, _) if has_source => Fine("built".to_owned()),
             (None, _) => Fine("needs no build".to_owned()),
@@ -225,9 +257,13 @@ impl Chain<'_> {
         let finding = match (pool.problem, pool.progress) {
             (Some(problem), _) => {
                 let flags = if problem.reason.contains("Image") { "--image IMAGE" } else { "..." };
-                Broken(problem.to_string(), self.command("env update", name, flags))
+                Broken(
+                    problem.cause(),
+                    problem.cure.unwrap_or_else(|| self.command("env update", name, flags)),
+                )
             }
             (None, Some(progress)) => Notice(progress, None),
+            (None, None) if !pool.warnings.is_empty() => self.ignored("environment", name, &pool.warnings),
             (None, None) => {
                 Fine(format!("{}, {} of {} warm", environment.spec.runtime.image, pool.warm.len(), pool.size))
             }
@@ -235,7 +271,7 @@ impl Chain<'_> {
         self.add("environment", name, finding);
     }
 
-    /// Only a notice, since the counts do not tell whether calls still fail.
+    /// Only a notice: calls that still fail are the executor's to report.
     fn failed_calls(&self, function: &str, mut statuses: BTreeMap<u16, u64>) -> Option<Finding> {
         let all: u64 = statuses.values().sum();
         statuses.retain(|status, _| *status == 429 || *status >= 500);
@@ -255,11 +291,19 @@ impl Chain<'_> {
     fn instances(&mut self, function: &str, running: &FunctionSnapshot, statuses: BTreeMap<u16, u64>) {
         let is_blocked = self.links.iter().any(|link| link.health == Health::Broken && link.kind != "route");
         let in_flight: usize = running.instances.iter().map(|instance| instance.in_flight).sum();
-        let finding = match (&running.problem, &running.progress, self.failed_calls(function, statuses)) {
+        let slow_load = running.slow_load.as_ref().map(|slow| Notice(slow.cause(), slow.cure.clone()));
+        let death = running.death.as_ref().map(|Death { problem, ago }| {
+            Notice(format!("{} s ago: {}", ago.as_secs(), with_output(problem)), problem.cure.clone())
+        });
+        let notice = slow_load.or(death).or_else(|| self.failed_calls(function, statuses));
+        let finding = match (&running.problem, &running.progress, notice) {
             (Some(_), ..) | (_, None, _) if is_blocked && running.instances.is_empty() => Broken(
                 "cannot start before that is mended".to_owned(),
                 "mend the first broken link".to_owned(),
             ),
+            (Some(problem @ Problem { cure: Some(cure), .. }), ..) => {
+                Broken(with_output(problem), cure.clone())
+            }
             (Some(problem), ..) if problem.reason == Problem::LOAD_FAILED => {
                 let cause = quoted(&problem.message.lines().collect::<Vec<_>>());
                 let cure = self.command("fn update", function, "[--code FILE] [--entrypoint NAME]");
@@ -267,7 +311,7 @@ impl Chain<'_> {
             }
             (Some(problem), ..) => Broken(problem.to_string(), self.command("fn logs", function, "")),
             (None, Some(progress), _) => Notice(progress.clone(), None),
-            (None, None, Some(failed_calls)) => failed_calls,
+            (None, None, Some(notice)) => notice,
             _ if !running.instances.is_empty() => {
                 Fine(format!("{in_flight} in flight, {} queued", running.waiting))
             }

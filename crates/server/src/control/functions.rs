@@ -15,9 +15,10 @@ use meitner_protocol::{
     ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header,
 };
 use meitner_resources::{Function, Package};
-use meitner_router::TenantRouter;
+use meitner_router::{Reason, TenantRouter};
 use meitner_runtime::LogQuery;
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::{Answer, Failure, access::Allowed};
 
@@ -26,6 +27,8 @@ const MOST_LOG_LINES: usize = 10_000;
 const LONGEST_CAUSE: usize = 16_000;
 /// How far a watch may lag behind a write before we stop waiting for it.
 const LONGEST_LAG: Duration = Duration::from_secs(10);
+/// How long after a broken connection an instance's death may become known.
+const LONGEST_INQUEST: Duration = Duration::from_secs(6);
 /// So that no proxy or browser takes a tenant's bytes for a page.
 pub const OPAQUE: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/octet-stream")];
 
@@ -39,7 +42,7 @@ pub async fn prepare(allowed: Allowed, Query(wanted): Query<Generation>) -> Answ
     let tenant = allowed.tenant()?;
     let workloads = allowed.platform.executor.workloads(&tenant);
     if let Some(version) = package_version(&allowed).await? {
-        wait_until(|| has_package(&workloads, &allowed.name, wanted.generation, version)).await;
+        wait_until(LONGEST_LAG, || has_package(&workloads, &allowed.name, wanted.generation, version)).await;
     }
     let problem = workloads.prepare(&allowed.name, wanted.generation).await.err();
     Ok(Json(Prepared {
@@ -65,15 +68,16 @@ async fn has_package(workloads: &Workloads, function: &str, generation: i64, ver
     })
 }
 
-async fn wait_until<F: Future<Output = bool>>(holds: impl Fn() -> F) {
-    let started = tokio::time::Instant::now();
-    while !holds().await && started.elapsed() < LONGEST_LAG {
+async fn wait_until<F: Future<Output = bool>>(limit: Duration, holds: impl Fn() -> F) {
+    let started = Instant::now();
+    while !holds().await && started.elapsed() < limit {
         tokio::time::sleep(Duration::from_millis(1) + started.elapsed() / 8).await;
     }
 }
 
 pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failure> {
-    let router = TenantRouter::of(&allowed.tenant()?);
+    let tenant = allowed.tenant()?;
+    let (router, workloads) = (TenantRouter::of(&tenant), allowed.platform.executor.workloads(&tenant));
     let call = outer.headers().get(CALL_HEADER).and_then(|call| decode_header::<Call>(call.as_bytes()));
     let call = call.ok_or_else(|| {
         Failure::bad_request(format!("the header {CALL_HEADER} is missing or cannot be read"))
@@ -92,16 +96,54 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
         let name = &allowed.name;
         let stored = allowed.get(&Function::KIND, name).await?;
         stored.ok_or_else(|| Failure::not_found(format!("function {name:?} not found")))?;
-        wait_until(|| std::future::ready(router.has_function(name))).await;
+        wait_until(LONGEST_LAG, || std::future::ready(router.has_function(name))).await;
     }
+    let began = Instant::now();
     let (head, body) = router.invoke(&allowed.name, &call.path, request).await.into_parts();
-    let cause = head
-        .extensions
-        .get::<meitner_router::Failure>()
-        .map(|failure| failure.cause[..failure.cause.floor_char_boundary(LONGEST_CAUSE)].to_owned());
+    let cause = match head.extensions.get() {
+        Some(failure) => Some(explain(failure, &allowed, &workloads, began).await),
+        None => None,
+    };
     let answer =
         meitner_protocol::Answer { status: head.status.as_u16(), headers: as_text(&head.headers), cause };
     Ok((OPAQUE, [(ANSWER_HEADER, encode_header(&answer))], Body::new(body)).into_response())
+}
+
+/// The router knows what happened to the connection. The executor knows why.
+async fn explain(
+    failure: &meitner_router::Failure,
+    allowed: &Allowed,
+    workloads: &Workloads,
+    began: Instant,
+) -> String {
+    let (namespace, name) = (&allowed.namespace, &allowed.name);
+    let why = match failure.reason {
+        Reason::FunctionError | Reason::ConnectionRefused | Reason::DialError => {
+            let death =
+                || async { workloads.function(name).await?.death.filter(|it| it.ago <= began.elapsed()) };
+            wait_until(LONGEST_INQUEST, || async { death().await.is_some() }).await;
+            death().await.map(|death| death.problem.message)
+        }
+        // A call gives up just before the load that it waits for does.
+        Reason::SpecializationFailed => {
+            let is_loading = || async {
+                workloads
+                    .function(name)
+                    .await
+                    .is_some_and(|it| it.problem.is_none() && it.slow_load.is_some())
+            };
+            wait_until(LONGEST_INQUEST, || async { !is_loading().await }).await;
+            let problem = workloads.function(name).await.and_then(|it| it.problem.or(it.slow_load));
+            problem.map(|problem| problem.message).filter(|message| *message != failure.cause)
+        }
+        Reason::FunctionTimeout => Some(format!(
+            "To allow more time: `meitner fn update -n {namespace} --name {name} --fntimeout SECONDS`"
+        )),
+        _ => None,
+    };
+    let mut cause = why.map_or_else(|| failure.cause.clone(), |why| format!("{}\n{why}", failure.cause));
+    cause.truncate(cause.floor_char_boundary(LONGEST_CAUSE));
+    cause
 }
 
 fn is_framing(name: &str) -> bool {
