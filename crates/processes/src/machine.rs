@@ -178,7 +178,7 @@ impl Machine {
         match status.ending.unwrap_or(Ending::Stopped) {
             Ending::Exited(0) => Ok(status.lacking),
             Ending::NotStarted(why) => Err(why),
-            other => Err(format!("a trial {}", describe(&other))),
+            other => Err(format!("a trial {}", describe(&other, None))),
         }
     }
 }

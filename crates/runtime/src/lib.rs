@@ -8,7 +8,7 @@ mod logs;
 
 pub use builds::{BuildJob, BuildRuntime, TenantBuilders};
 pub use code::{Code, CodeStore, TenantCode};
-pub use deployments::{Deployment, DeploymentState, Deployments, Workload};
+pub use deployments::{Deployment, DeploymentState, Deployments, Restart, Workload};
 pub use instances::{Claim, Files, Found, Holding, Instance, Runtime, Template, TenantRuntime};
 pub use logs::{LogLine, LogQuery};
 use serde::{Deserialize, Serialize};

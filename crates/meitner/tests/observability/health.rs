@@ -124,6 +124,7 @@ async fn a_queued_build_says_why() {
     create
         .args(["fn", "create", "--name", "second", "--env", "binary", "--src", "src.zip", "-n", &shop.name]);
     let mut create = tokio::process::Command::from(create);
+    create.stdout(std::process::Stdio::null());
     let _create = create.stderr(std::fs::File::create(&printed).unwrap()).kill_on_drop(true).spawn().unwrap();
     eventually("fn create to say why it waits", async || {
         check(std::fs::read_to_string(&printed).unwrap(), |it| it.contains("meitner/max-builds"))
