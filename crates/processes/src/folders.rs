@@ -1,48 +1,83 @@
 //! Folders that tenants' code has written to, and that may hold any trap. No link is followed.
 
 use std::{
+    collections::VecDeque,
     fs::{self, DirBuilder, Metadata, Permissions},
     io,
     os::unix::fs::{DirBuilderExt, PermissionsExt, lchown},
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use parking_lot::Mutex;
 
 /// Eight names of the greatest length still make a usable path.
 const DEEPEST: usize = 8;
+/// More than one, so that one tenant's huge tree does not hold up all others.
+const REMOVERS: usize = 4;
+const QUEUED_REMOVALS: usize = 100_000;
+
+static REMOVALS: Mutex<Removals> = Mutex::new(Removals { queue: VecDeque::new(), trees: Vec::new() });
+
+struct Removals {
+    /// Each path with its tree.
+    queue: VecDeque<(u64, PathBuf)>,
+    /// The tree that each thread works on.
+    trees: Vec<u64>,
+}
 
 /// A path with a new name. What is there is removed in the background when this is dropped.
 pub struct Scratch {
     pub id: String,
     pub path: PathBuf,
-    /// Keeps the removals of a folder and of its children from tripping each other up.
-    removing: Arc<Mutex<()>>,
+    /// Shared by a folder and its children, whose removals must not overlap.
+    tree: u64,
 }
 
 impl Scratch {
     pub fn within(parent: &Path) -> Self {
         let id = unique_id();
-        Self { path: parent.join(&id), id, removing: Arc::default() }
+        Self { path: parent.join(&id), id, tree: fastrand::u64(..) }
     }
 
     pub fn child(&self) -> Self {
         let mut child = Self::within(&self.path);
-        child.removing = self.removing.clone();
+        child.tree = self.tree;
         child
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let (path, removing) = (std::mem::take(&mut self.path), self.removing.clone());
-        // Not the runtime's pool, which may be what is dropping this. The thread ends by itself,
-        // and what it leaves undone is cleared at the next start.
-        let _ = std::thread::Builder::new().name("remove-folder".to_owned()).spawn(move || {
-            let _turn = removing.lock();
-            remove_or_warn(&path);
-        });
+        // What is left undone is cleared at the next start.
+        let (tree, path, mut removals) = (self.tree, std::mem::take(&mut self.path), REMOVALS.lock());
+        if removals.queue.len() >= QUEUED_REMOVALS {
+            tracing::warn!(path = %path.display(), "too many folders wait for removal; this one stays until a restart");
+            return;
+        }
+        removals.queue.push_back((tree, path));
+        if removals.trees.len() < REMOVERS && !removals.trees.contains(&tree) {
+            // Not the runtime's pool, which may be what is dropping this.
+            let thread = std::thread::Builder::new().name("remove-folder".to_owned());
+            if thread.spawn(move || remove_queued(tree)).is_ok() {
+                removals.trees.push(tree);
+            }
+        }
+    }
+}
+
+/// Ends when all that is queued belongs to other threads' trees.
+fn remove_queued(mut tree: u64) {
+    loop {
+        let path = {
+            let Removals { queue, trees } = &mut *REMOVALS.lock();
+            trees.retain(|busy| *busy != tree);
+            let free = queue.iter().position(|(tree, _)| !trees.contains(tree));
+            let Some((next, path)) = free.and_then(|index| queue.remove(index)) else { return };
+            tree = next;
+            trees.push(tree);
+            path
+        };
+        remove_or_warn(&path);
     }
 }
 
@@ -138,6 +173,26 @@ fn open_up(folder: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_folders_are_removed_by_few_threads() {
+        let temp = tempfile::tempdir().unwrap();
+        let parent = Scratch::within(temp.path());
+        let mut all: Vec<_> = (0..2000).map(|_| parent.child()).collect();
+        all.insert(0, parent);
+        all.extend((0..100).map(|_| Scratch::within(temp.path())));
+        all.iter().for_each(|folder| create_private(&folder.path.join("inside")).unwrap());
+        let threads = || fs::read_dir("/proc/self/task").map_or(0, Iterator::count);
+        let before = threads();
+        let most = all.into_iter().map(drop).step_by(20).map(|()| threads()).max().unwrap();
+        // Other tests have threads too.
+        assert!(most < before + 50, "from {before} to {most} threads");
+        let start = std::time::Instant::now();
+        while temp.path().read_dir().unwrap().next().is_some() {
+            assert!(start.elapsed().as_secs() < 60, "folders are left");
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+    }
 
     #[test]
     fn deep_and_locked_trees_go_and_link_targets_stay() {
