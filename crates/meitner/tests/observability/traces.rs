@@ -234,11 +234,22 @@ async fn a_refusing_collector_costs_traces_and_one_line_in_the_log() {
 }
 
 #[tokio::test]
-async fn grpc_is_refused_at_the_start() {
+async fn unknown_values_give_a_warning_and_the_default() {
     let collector = Collector::start(200).await;
-    let setup = setup!()
-        .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
-        .env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
-    let error = Output::of(setup.serve_command()).await.failed();
-    assert!(error.contains("OTEL_EXPORTER_OTLP_PROTOCOL") && error.contains("http/protobuf"), "{error}");
+    let unknown = [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
+        ("OTEL_TRACES_EXPORTER", "zipkin"),
+        ("OTEL_TRACES_SAMPLER", "xray"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer sesame"),
+    ];
+    let setup = setup!().env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
+    let platform = unknown.iter().fold(setup, |setup, (name, value)| setup.env(name, value)).start().await;
+    call(&shop(&platform).await, "01").await;
+    eventually("the spans", async || check(collector.spans(), |spans| !spans.is_empty())).await;
+    let log = platform.log();
+    for (name, _) in unknown {
+        assert!(log.lines().any(|line| line.contains("WARN") && line.contains(name)), "{name}: {log}");
+    }
+    assert!(!log.contains("sesame"), "{log}");
 }

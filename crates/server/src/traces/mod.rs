@@ -47,16 +47,18 @@ pub struct Traces {
 
 impl Traces {
     /// `None` unless the `OTEL_*` variables ask for traces.
-    pub fn from_environment() -> Result<Option<Arc<Self>>> {
+    pub fn from_environment() -> Option<Arc<Self>> {
         let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-        let settings = Settings::read(std::env::vars_os().map(|(name, value)| (text(name), text(value))))?;
-        settings.map(|settings| Self::start(settings).map(Arc::new)).transpose()
+        let (settings, warnings) =
+            Settings::read(std::env::vars_os().map(|(name, value)| (text(name), text(value))));
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Self::start(settings?)
+            .inspect_err(|error| tracing::warn!("traces are off: {error:#}"))
+            .ok()
+            .map(Arc::new)
     }
 
     fn start(settings: Settings) -> Result<Self> {
-        if !settings.unused.is_empty() {
-            tracing::warn!(variables = settings.unused.join(","), "these variables have no effect on traces");
-        }
         let (queue, requests) = mpsc::channel(QUEUE);
         let (counts, closing, flushed) = <(Arc<Counts>, CancellationToken, CancellationToken)>::default();
         let sampler = settings.sampler;
@@ -205,7 +207,7 @@ mod tests {
         let _ = rustls::crypto::ring::default_provider().install_default();
         let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let line = format!("EXPORTER_OTLP_ENDPOINT=http://{}", silent.local_addr().unwrap());
-        let traces = Traces::start(settings::tests::read(&line).unwrap().unwrap()).unwrap();
+        let traces = Traces::start(settings::tests::read(&line).0.unwrap()).unwrap();
         (0..QUEUE + 7).for_each(|_| traces.record(request()));
         assert_eq!(traces.counts.dropped.load(Relaxed), 7);
         let began = Instant::now();
