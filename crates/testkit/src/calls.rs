@@ -5,6 +5,8 @@ use std::fmt::Debug;
 use http::{HeaderMap, Method, StatusCode};
 use reqwest::RequestBuilder;
 
+use crate::{check, eventually};
+
 #[derive(Clone, Debug)]
 pub struct Answer {
     /// 0 if no whole answer came; the body then says why.
@@ -40,6 +42,16 @@ impl Answer {
     pub fn ok(self) -> String {
         assert!(self.is_ok(), "{self:?}");
         self.body
+    }
+
+    /// For polls: fails the test at once, unless this is a success or has one of the `statuses`.
+    #[track_caller]
+    pub fn ok_or_status(self, statuses: &[u16]) -> Self {
+        assert!(
+            self.is_ok() || statuses.contains(&self.status),
+            "neither a success nor {statuses:?}: {self:?}"
+        );
+        self
     }
 
     #[track_caller]
@@ -80,5 +92,16 @@ impl Router {
 
     pub async fn get(&self, host: &str, path: &str) -> Answer {
         Answer::of(self.request("GET", host, path)).await
+    }
+
+    /// See [`crate::Tenant::until_routed`].
+    pub async fn until_routed(&self, host: &str, path: &str, is_routed: bool) {
+        let wanted = if is_routed { 405 } else { 404 };
+        eventually(&format!("{host}{path} to answer {wanted}"), async || {
+            let answer = Answer::of(self.request("DELETE", host, path)).await;
+            assert!(matches!(answer.status, 404 | 405), "{host}{path}: {answer:?}");
+            check(answer, |answer| answer.status == wanted)
+        })
+        .await;
     }
 }

@@ -1,7 +1,7 @@
 //! Steady calls in the background.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -21,6 +21,8 @@ pub struct Tally {
     pub failed: usize,
     /// How often each body came with a success.
     pub bodies: BTreeMap<String, usize>,
+    /// Those of the failures, with 0 for no answer.
+    pub statuses: BTreeSet<u16>,
     pub first_failures: Vec<String>,
 }
 
@@ -89,6 +91,7 @@ impl Tally {
             return;
         }
         self.failed += 1;
+        self.statuses.insert(answer.status);
         if self.first_failures.len() < FAILURES_KEPT {
             self.first_failures.push(format!("{} {}", answer.status, answer.body));
         }

@@ -111,18 +111,57 @@ impl Tenant<'_> {
         Answer::of(self.request("GET", path)).await
     }
 
-    /// Calls until the answer is a success with this body.
-    pub async fn until_answers(&self, path: &str, body: &str) {
-        let what = format!("{path} to answer {body:?}");
-        eventually(&what, async || {
-            check(self.call(path).await, |answer| answer.is_ok() && answer.body == body)
-        })
-        .await;
+    /// The answer to the first call that finds the route.
+    pub async fn first_answer(&self, path: &str) -> Answer {
+        let what = format!("a route for {path}");
+        eventually(&what, async || check(self.call(path).await, |answer| answer.status != 404)).await
     }
 
+    /// Calls until the answer is a success with this body. Only a missing route, and then the old version's
+    /// success, may come before. Where there is no old version, use [`Self::first_answer`].
+    pub async fn until_answers(&self, path: &str, body: &str) {
+        self.until_answers_after(path, &[], body).await;
+    }
+
+    /// The same, where the state before the change answers with one of the statuses `before`.
+    pub async fn until_answers_after(&self, path: &str, before: &[u16], body: &str) {
+        self.until(path, before, &format!("{body:?}"), |answer| answer.is_ok() && answer.body == body).await;
+    }
+
+    /// Calls until the answer has this status. Any other failure than a missing route fails the test.
     pub async fn until_status(&self, path: &str, status: u16) -> Answer {
-        let what = format!("{path} to answer {status}");
-        eventually(&what, async || check(self.call(path).await, |answer| answer.status == status)).await
+        self.until_status_after(path, &[], status).await
+    }
+
+    /// The same, where the state before the change answers with one of the statuses `before`.
+    pub async fn until_status_after(&self, path: &str, before: &[u16], status: u16) -> Answer {
+        self.until(path, before, &status.to_string(), |answer| answer.status == status).await
+    }
+
+    async fn until(
+        &self,
+        path: &str,
+        before: &[u16],
+        goal: &str,
+        is_reached: impl Fn(&Answer) -> bool,
+    ) -> Answer {
+        let (what, mut is_routed) = (format!("{path} to answer {goal}"), false);
+        eventually(&what, async || {
+            let answer = self.call(path).await;
+            is_routed |= answer.status != 404;
+            let is_on_the_way = answer.is_ok() || !is_routed || before.contains(&answer.status);
+            assert!(
+                is_reached(&answer) || is_on_the_way,
+                "a call failed while waiting for {what}: {answer:?}"
+            );
+            check(answer, &is_reached)
+        })
+        .await
+    }
+
+    /// Waits for a route to come or go. It asks with DELETE, which the route must lack, so nothing is loaded.
+    pub async fn until_routed(&self, path: &str, is_routed: bool) {
+        self.platform.router.until_routed(&self.host(), path, is_routed).await;
     }
 
     pub async fn load(&self, path: &str) -> Load {

@@ -11,6 +11,8 @@ pub fn patience() -> Duration {
 }
 
 /// Polls until `poll` gives `Ok`. Its last `Err` says in the panic how things stood.
+///
+/// A poll may pass over only what is expected on the way. One that makes a call must panic at any other failure.
 pub async fn eventually<T>(what: &str, poll: impl AsyncFnMut() -> Result<T, String>) -> T {
     eventually_within(patience(), what, poll).await
 }

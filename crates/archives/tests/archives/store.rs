@@ -81,7 +81,9 @@ async fn a_full_disk_fails_the_upload_and_damages_nothing() {
         assert_eq!(read(&shelf, &before.id).await.unwrap(), b"before");
         assert_eq!((archives.totals().await.unwrap(), world.scratch_files()), ((1, 6), 0));
         // The space of a file comes back only when its last handle is closed.
-        until("there is room again", async || put(&shelf, vec![7; 100_000]).await.ok()).await;
+        let is_full = |error: &ArchiveError| assert_eq!(error.status(), StatusCode::INSUFFICIENT_STORAGE);
+        until("there is room again", async || put(&shelf, vec![7; 100_000]).await.inspect_err(is_full).ok())
+            .await;
     }
 }
 

@@ -170,10 +170,13 @@ async fn until_nodes_take_pods(platform: &Platform) {
     .await;
 }
 
-/// The pod that answers now, if it is not among `spent`, which it joins.
-async fn next_pod(shop: &Tenant<'_>, spent: &mut Vec<String>) -> String {
+/// The pod that answers now, if it is not among `spent`, which it joins. Only `failures` may come before.
+async fn next_pod(shop: &Tenant<'_>, spent: &mut Vec<String>, failures: &[u16]) -> String {
     let is_new = |answer: &meitner_testkit::Answer| answer.is_ok() && !spent.contains(&answer.body);
-    let pod = eventually("a new pod", async || check(shop.call("/hello").await, is_new)).await.body;
+    let pod =
+        eventually("a new pod", async || check(shop.call("/hello").await.ok_or_status(failures), is_new))
+            .await
+            .body;
     spent.push(pod.clone());
     shop.path(&format!("pods/{pod}"))
 }
@@ -186,10 +189,10 @@ pub async fn deleted_pods(platform: &Platform) -> String {
         (Vec::new(), tokio::time::interval(Duration::from_secs(2)), Instant::now());
     for _ in 0..PODS_DELETED {
         pace.tick().await;
-        platform.api.delete(&next_pod(&shop, &mut spent).await).await;
+        platform.api.delete(&next_pod(&shop, &mut spent, &[]).await).await;
     }
     let took = start.elapsed();
-    let last = next_pod(&shop, &mut spent).await;
+    let last = next_pod(&shop, &mut spent, &[]).await;
     let first = shop.path(&format!("pods/{}", spent[0]));
     eventually("the first pod to go", async || check(platform.api.find(&first).await, Option::is_none)).await;
     assert!(platform.api.find(&last).await.is_some());
@@ -203,14 +206,14 @@ pub async fn killed_pods(platform: &Platform) -> String {
     let Callers(loads) = Callers::start(&shop, &[&both[0].router, &both[1].router]).await;
     let mut spent = Vec::new();
     for _ in 0..PODS_KILLED {
-        let path = next_pod(&shop, &mut spent).await;
+        let path = next_pod(&shop, &mut spent, &[500]).await;
         let pod = eventually("the container's id", async || {
             check(platform.api.get(&path).await, |pod| pod["status"]["phase"] == "Running")
         })
         .await;
         kill(platform, &pod, "python").await;
     }
-    next_pod(&shop, &mut spent).await;
+    next_pod(&shop, &mut spent, &[500]).await;
     join_all(loads.iter().map(|load| load.more_calls(5))).await;
     let tallies = join_all(loads.into_iter().map(Load::stop)).await;
     // A caller has one call in flight at a time.

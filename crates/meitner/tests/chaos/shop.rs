@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::future::join_all;
-use meitner_testkit::{Answer, Load, Platform, Router, Tenant, check, eventually, is_ready};
+use meitner_testkit::{Load, Platform, Router, Tenant, check, eventually, is_ready};
 use serde_json::json;
 
 use crate::replicas::Replica;
@@ -57,13 +57,8 @@ pub async fn until_pool_is_full(tenant: &Tenant<'_>, size: u32) {
 
 /// Asks with a method that the route lacks, so that nothing is loaded.
 pub async fn until_routed(tenant: &Tenant<'_>, replicas: &[Replica; 2], path: &str, is_routed: bool) {
-    let wanted = if is_routed { 405 } else { 404 };
     for replica in replicas {
-        eventually(&format!("{path} of {} to answer {wanted}", tenant.name), async || {
-            let answer = Answer::of(replica.router.request("DELETE", &tenant.host(), path)).await;
-            check(answer, |answer| answer.status == wanted)
-        })
-        .await;
+        replica.router.until_routed(&tenant.host(), path, is_routed).await;
     }
 }
 

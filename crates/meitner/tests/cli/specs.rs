@@ -169,7 +169,7 @@ async fn watching_applies_each_change_and_outlasts_a_mistake() {
     let mut watch = tokio::process::Command::from(platform.command(&platform.setup.binary));
     watch.args(["spec", "apply", "--watch", "-n", &shop.name]).stdin(Stdio::null()).kill_on_drop(true);
     let _watch = watch.stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap();
-    shop.until_answers("/app", "one").await;
+    assert_eq!(shop.first_answer("/app").await.ok(), "one");
     platform.setup.write("specs/broken.yaml", "kind: [");
     eventually("the error", async || {
         check(fs::read_to_string(&log).unwrap(), |log| log.contains("broken.yaml"))

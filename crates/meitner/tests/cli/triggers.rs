@@ -93,12 +93,15 @@ async fn roll_out(shop: &Tenant<'_>, source: &str) -> String {
     refused(shop.cli(&format!("{create} --newfunction other")).await, "no weight");
     shop.cli(&format!("{create} --newfunction new --increment-interval 1h")).await.ok();
     shop.cli("canary update --name up --increment-interval 1s").await.ok();
-    let _load = shop.load("/app").await;
-    eventually("the rollout to end", async || {
+    let load = shop.load("/app").await;
+    let outcome = eventually("the rollout to end", async || {
         let status = json(shop, "canary get --name up").await["status"]["status"].as_str().map(str::to_owned);
         check(status.unwrap_or_default(), |status| !matches!(status.as_str(), "" | "pending"))
     })
-    .await
+    .await;
+    let tally = load.stop().await;
+    assert_eq!(tally.failed > 0, outcome == "failed", "{outcome}: {tally:#?}");
+    outcome
 }
 
 #[tokio::test]

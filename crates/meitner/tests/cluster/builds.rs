@@ -27,7 +27,7 @@ pub async fn a_build_installs_a_dependency(platform: &Platform) {
     shop.environment("python", 0).await;
     shop.cli("pkg create --name built --env python --src source.zip").await.ok();
     shop.cli("fn create --name count --pkg built --entrypoint main.main --url /count").await.ok();
-    shop.until_answers("/count", "1,234,567\n").await;
+    assert_eq!(shop.first_answer("/count").await.ok(), "1,234,567\n");
     let info = shop.cli("pkg info --name built").await.ok();
     assert!(info.contains("Successfully installed humanize"), "{info}");
 }

@@ -12,8 +12,7 @@ async fn until_refused(tenant: &Tenant<'_>, reason: &str, words: &str) {
     let gives_the_cause =
         |it: &serde_json::Value| it["message"].as_str().is_some_and(|text| text.contains(words));
     until_ready_is(tenant, "functions/hello", |it| it["status"] == "False" && gives_the_cause(it)).await;
-    let answer =
-        eventually("the route", async || check(tenant.call("/hello").await, |it| it.status != 404)).await;
+    let answer = tenant.first_answer("/hello").await;
     assert_eq!((answer.status, answer.json()["reason"].as_str()), (500, Some("specialization_failed")));
 }
 
@@ -34,7 +33,7 @@ pub async fn a_used_up_quota_is_named_until_it_is_lifted(platform: &Platform) {
     declare_hello(&shop, json!({"image": PYTHON})).await;
     until_refused(&shop, "QuotaExceeded", "Raise the namespace's ResourceQuota").await;
     platform.api.delete(&shop.path("resourcequotas/none")).await;
-    shop.until_status("/hello", 200).await;
+    shop.until_status_after("/hello", &[500], 200).await;
 }
 
 pub async fn an_unsafe_pod_spec_is_refused(platform: &Platform) {

@@ -28,7 +28,7 @@ pub async fn all_executors_go_and_come_back(platform: &Platform) {
     until_offboarded(&shop).await;
     until_may_create_pods(&shop, "no").await;
     for (path, _) in EXECUTORS {
-        assert!(!shop.call(path).await.is_ok(), "{path} still answers");
+        assert_eq!(shop.call(path).await.status, 404, "{path}");
     }
 
     shop.label(true).await;

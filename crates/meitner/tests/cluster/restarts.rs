@@ -24,7 +24,7 @@ impl<'a> Served<'a> {
 
     pub async fn outlives_an_upgrade(&self, values: &str) {
         chart::upgrade(self.tenant.platform, values).await;
-        self.tenant.until_answers("/hello", &self.pod).await;
+        assert_eq!(self.tenant.first_answer("/hello").await.ok(), self.pod);
     }
 }
 

@@ -115,7 +115,8 @@ async fn cycle(platform: &Platform, tenants: &[Tenant<'_>], cycles: usize) {
             eventually("the route", async || check(call().await, |answer| answer.status != 404)).await;
         assert_eq!(first.ok(), "hello");
         label(None).await;
-        let record = async || api.control("GET", &format!("/tenants/{}", tenant.name), b"").await;
+        let record =
+            async || api.control("GET", &format!("/tenants/{}", tenant.name), b"").await.ok_or_status(&[404]);
         eventually("the removal", async || check(record().await, |answer| answer.status == 404)).await;
         assert_eq!(call().await.status, 404);
     };

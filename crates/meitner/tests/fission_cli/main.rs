@@ -52,7 +52,7 @@ async fn environments_functions_routes_and_timers() {
     // Fission's CLI refuses a path that any namespace has.
     let path = format!("/{}", shop.name);
     fission(&shop, &format!("route create --name hello --function hello --url {path}")).await;
-    shop.until_answers(&path, "one").await;
+    assert_eq!(shop.first_answer(&path).await.ok(), "one");
     // Each of these changes the function's conditions while the CLI is about to write it.
     platform.setup.write("app/hello.py", "import no_such_module\n");
     fission(&shop, "fn update --name hello --code app/hello.py").await;
@@ -60,7 +60,7 @@ async fn environments_functions_routes_and_timers() {
     fission(&shop, "fn wait --name hello --for condition=Ready=False").await;
     write_code(&platform, "two");
     fission(&shop, "fn update --name hello --code app/hello.py").await;
-    shop.until_answers(&path, "two").await;
+    shop.until_answers_after(&path, &[500], "two").await;
     assert!(fission(&shop, "fn get --name hello").await.contains("two"));
     // Without --url, it would clear the path.
     fission(&shop, &format!("route update --name hello --url {path} --method POST")).await;
@@ -76,7 +76,7 @@ async fn environments_functions_routes_and_timers() {
         let force = if group == "env" { "--force" } else { "" };
         fission(&shop, &format!("{group} delete --name {name} {force}")).await;
     }
-    shop.until_status(&path, 404).await;
+    shop.until_status_after(&path, &[405], 404).await;
 }
 
 #[tokio::test]
@@ -91,7 +91,7 @@ async fn a_large_source_is_uploaded_built_and_updated() {
     assert!(fission(&shop, "pkg info --name app").await.contains("succeeded"));
     assert_eq!(shop.get("packages/app").await["spec"]["source"]["type"], "url");
     fission(&shop, &format!("fn create --name app --pkg app --entrypoint hello.main --url {path}")).await;
-    shop.until_answers(&path, "one").await;
+    assert_eq!(shop.first_answer(&path).await.ok(), "one");
     write_code(&platform, "two");
     fission(&shop, "pkg update --name app --src app/*").await;
     shop.until_answers(&path, "two").await;
@@ -135,7 +135,7 @@ async fn either_cli_applies_a_folder_that_fissions_wrote() {
     ] {
         fission(&shop, line).await;
     }
-    shop.until_answers(&path, "one").await;
+    assert_eq!(shop.first_answer(&path).await.ok(), "one");
     write_code(&platform, "two");
     fission(&shop, "spec apply").await;
     shop.until_answers(&path, "two").await;

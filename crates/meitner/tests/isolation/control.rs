@@ -170,6 +170,6 @@ async fn a_tenant_cannot_take_all_connections_of_the_control_api() {
     foreign.api.control("GET", "/tenants", b"").await.ok();
     shop.cli("tenant status").await.ok();
     drop(followed);
-    eventually("room again", async || check(own.api.control("GET", "/tenants", b"").await, Answer::is_ok))
-        .await;
+    let ask = async || own.api.control("GET", "/tenants", b"").await.ok_or_status(&[429]);
+    eventually("room again", async || check(ask().await, Answer::is_ok)).await;
 }

@@ -48,7 +48,7 @@ async fn the_rate_is_limited_and_an_unreadable_value_changes_nothing() {
     })
     .await;
     until_shown(&shop, "max-requests-per-second", json!([1, 1])).await;
-    flood.stop().await;
+    assert_eq!(flood.stop().await.statuses, [429].into());
     set(&shop, "--max-requests-per-second default").await;
     until_shown(&shop, "max-requests-per-second", json!([0, 5000])).await;
     shop.call("/hello").await.ok();
@@ -76,7 +76,7 @@ async fn calls_in_flight_and_instances_are_limited() {
 
     drop(held);
     assert_eq!(call.await.unwrap().ok(), "released");
-    shop.until_answers("/hello", &shop.name).await;
+    shop.until_answers_after("/hello", &[429], &shop.name).await;
     until_shown(&shop, "max-in-flight", json!([0, null])).await;
     eventually("one instance", async || check(shop.instances().await, |all| all.len() == 1)).await;
 }

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use meitner_testkit::{Platform, Tenant, check, eventually, setup, zip};
+use meitner_testkit::{Platform, Tenant, check, eventually, is_ready, setup, zip};
 
 #[tokio::test]
 async fn a_large_archive_is_streamed_and_fetched_once() {
@@ -60,14 +60,15 @@ async fn start_gated_build(platform: &Platform) -> Tenant<'_> {
 }
 
 async fn finish_gated_build(tenant: &Tenant<'_>) {
-    eventually("the build to run again and its function to answer", async || {
+    eventually("the build to run again and its function to be ready", async || {
         for build in waiting_builds(&tenant.platform.setup.data_dir.join("run")) {
             // The first build's folder may be just going.
             let _ = fs::write(build.join("go-on"), "");
         }
-        check(tenant.call("/gated").await, |answer| answer.body == "built")
+        check(tenant.get("functions/gated").await, is_ready)
     })
     .await;
+    assert_eq!(tenant.first_answer("/gated").await.ok(), "built");
 }
 
 #[tokio::test]

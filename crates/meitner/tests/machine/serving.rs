@@ -51,7 +51,7 @@ async fn a_missing_interpreter_is_named_and_found_once_it_is_there() {
 
     let python = platform.run("python3", &["-c", "import sys; print(sys.executable)"]).await.ok();
     symlink(python.trim(), bin.join("python3")).unwrap();
-    tenant.until_answers("/hello", "hello").await;
+    tenant.until_answers_after("/hello", &[500], "hello").await;
 }
 
 #[tokio::test]

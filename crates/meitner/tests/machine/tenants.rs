@@ -1,7 +1,7 @@
 //! Tenants that come and go.
 
 use futures::{SinkExt, channel::mpsc};
-use meitner_testkit::{Answer, Platform, Tenant, check, eventually, setup};
+use meitner_testkit::{Platform, Tenant, check, eventually, setup};
 
 use crate::HELLO_SCRIPT;
 
@@ -76,7 +76,7 @@ async fn cycles_leave_nothing_behind(watch_scope: &str, cycles: u32) {
             let first = async || check(guest.call("/hello").await, |answer| answer.status != 404);
             assert_eq!(eventually("the route", first).await.ok(), "hello");
             guest.label(false).await;
-            guest.until_status("/hello", 404).await;
+            guest.until_routed("/hello", false).await;
         }
         load.stop_without_failure().await;
     }
@@ -108,11 +108,11 @@ async fn a_namespace_that_is_no_tenant_gets_a_warning_until_kubectl_labels_it() 
     assert_eq!((shop.call("/hello").await.status, shop.instances().await), (404, vec![]));
 
     kubectl("label namespace shop fission.io/managed=true").await;
-    shop.until_answers("/hello", "hello").await;
+    assert_eq!(shop.first_answer("/hello").await.ok(), "hello");
     assert!(kubectl("get functions -n shop").await.contains("hello"));
 
     kubectl("delete namespace shop").await;
-    shop.until_status("/hello", 404).await;
+    shop.until_routed("/hello", false).await;
     shop.until_nothing_runs().await;
 }
 
@@ -129,9 +129,7 @@ async fn a_call_in_flight_finishes_when_its_tenant_is_removed() {
     assert_eq!(echo.chunk().await.unwrap().unwrap(), "a");
 
     tenant.label(false).await;
-    // The route refuses this method with 405 for as long as it exists, and starts no instance for it.
-    let probe = async || check(Answer::of(tenant.request("PUT", "/echo")).await, |it| it.status == 404);
-    eventually("the route to go", probe).await;
+    tenant.until_routed("/echo", false).await;
     pieces.send(Ok("after the removal")).await.unwrap();
     drop(pieces);
     assert_eq!(echo.text().await.unwrap(), "after the removal");
@@ -151,6 +149,6 @@ async fn track_only_records_a_removal_and_stops_nothing() {
     assert_eq!((instances.len(), tenant.instances().await), (1, instances));
 
     platform.api.delete(&format!("/api/v1/namespaces/{}", tenant.name)).await;
-    tenant.until_status("/hello", 404).await;
+    tenant.until_routed("/hello", false).await;
     tenant.until_nothing_runs().await;
 }

@@ -97,7 +97,7 @@ async fn what_goes_wrong_in_building_loading_and_running() {
     is_broken(&shop, "typo", ["instance", "SyntaxError", "--code"]).await;
     let file = shop.code("python", HELLO);
     shop.cli(&format!("fn update --name typo --code {file}")).await.ok();
-    shop.until_answers("/typo", "hello").await;
+    assert_eq!(shop.call("/typo").await.ok(), "hello");
     expect(&shop, "typo", Health::Notice, ["instance", "with status 500", "fn logs"]).await;
 
     shop.function("fine", "python", HELLO, "").await;
@@ -121,7 +121,7 @@ async fn what_goes_wrong_in_building_loading_and_running() {
 
     shop.declare_function("dies", "python", "import os\ndef main(): os._exit(3)", json!({})).await;
     eventually("the crashes to be noticed", async || {
-        shop.call("/dies").await;
+        assert_eq!(shop.first_answer("/dies").await.status, 500);
         check(shop.cli("fn describe --name dies").await, |output| output.stdout.contains("keep ending"))
     })
     .await;

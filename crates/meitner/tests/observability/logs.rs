@@ -34,7 +34,7 @@ async fn lines_of_all_instances_are_followed_and_outlast_them() {
     shop.environment("python", 0).await;
     // Each call has an instance of its own, which then ends.
     shop.function("echo", "python", ECHO, "--onceonly").await;
-    shop.until_answers("/echo?word=before", "ok").await;
+    assert_eq!(shop.first_answer("/echo?word=before").await.ok(), "ok");
 
     let file = platform.setup.work_dir().join("followed");
     let mut command = platform.command(&platform.setup.binary);
@@ -65,7 +65,7 @@ async fn the_server_logs_one_line_for_each_change_of_phase_and_none_for_calls() 
     shop.environment("python", 0).await;
     shop.function("hello", "python", HELLO, "").await;
     for _ in 0..5 {
-        shop.until_answers("/hello", "hello").await;
+        assert_eq!(shop.first_answer("/hello").await.ok(), "hello");
     }
     assert_eq!(platform.log().matches(&shop.name).count(), 2, "{}", platform.log());
     platform.cli(&format!("tenant disable {}", shop.name)).await.ok();

@@ -32,7 +32,7 @@ async fn with_hello<'a>(platform: &'a Platform, name: &str) -> Tenant<'a> {
     let tenant = platform.tenant(name).await;
     tenant.environment("python", 0).await;
     tenant.function("hello", "python", HELLO, "").await;
-    tenant.until_answers("/hello", "hello").await;
+    assert_eq!(tenant.first_answer("/hello").await.ok(), "hello");
     tenant
 }
 
@@ -55,7 +55,7 @@ async fn promtool_accepts_the_scrape_and_the_queries_find_their_metrics() {
     // The store is counted at the start, and then at most once a minute.
     platform.restart().await;
     let shop = platform.existing(&name);
-    shop.until_answers("/hello", "hello").await;
+    assert_eq!(shop.first_answer("/hello").await.ok(), "hello");
     shop.declare_function("typo", "python", "def main(:", json!({})).await;
     shop.until_status("/typo", 500).await;
     shop.cli("fn test --name hello").await.ok();
@@ -125,7 +125,7 @@ async fn credentials_decide_what_is_named_and_a_removed_tenant_leaves_nothing() 
     bank.cli(&format!("route create --name twin --function hello --url /hello {host}")).await.ok();
     let (calls, twin) = ("fission_function_calls_total", ["trigger=\"twin\""]);
     eventually("a call through the second route", async || {
-        bank.call("/hello").await;
+        bank.call("/hello").await.ok();
         check(platform.metrics().await.sum(calls, &twin), |count| *count > 0.0)
     })
     .await;
@@ -150,11 +150,7 @@ async fn calls_under_way_are_counted_by_path() {
     shop.environment("python", 0).await;
     let sleeps = "import time\ndef main(): time.sleep(600)";
     shop.function("slow", "python", sleeps, "--concurrency 1 --fntimeout 600").await;
-    eventually("the route to be live", async || {
-        let request = shop.request("DELETE", "/slow");
-        check(Answer::of(request).await, |answer| answer.status == 405)
-    })
-    .await;
+    shop.until_routed("/slow", true).await;
     let counted = async {
         until(&platform, "http_requests_in_flight", &["path=\"/slow\""], 2.0).await;
         until(&platform, "meitner_queue_depth", &[], 1.0).await

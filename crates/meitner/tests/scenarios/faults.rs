@@ -59,11 +59,12 @@ async fn an_instance_that_crashes_or_hangs_is_replaced() {
     tenant.environment("python", 0).await;
     tenant.function("fickle", "python", FICKLE, "--fntimeout 1 --concurrency 1").await;
 
-    // On a slow machine any call may time out, so each is repeated until it has the expected status.
-    let mut before = tenant.until_status("/fickle", 200).await.body;
+    // On a slow machine any call may pass the timeout of 1 s. No other failure is passed over.
+    let until = async |path, status| tenant.until_status_after(path, &[504], status).await;
+    let mut before = until("/fickle", 200).await.body;
     for (path, status, component) in [("/fickle?crash", 500, "function"), ("/fickle?hang", 504, "timeout")] {
-        assert_eq!(tenant.until_status(path, status).await.json()["component"], component);
-        let after = tenant.until_status("/fickle", 200).await.body;
+        assert_eq!(until(path, status).await.json()["component"], component);
+        let after = until("/fickle", 200).await.body;
         assert_ne!(std::mem::replace(&mut before, after), before);
     }
     eventually("only the last instance", async || check(tenant.instances().await, |all| all.len() <= 1))

@@ -59,7 +59,7 @@ async fn two_tenants_can_have_one_path_and_learn_nothing_of_each_other() {
     assert_eq!([world.who("GET /hello").await, world.who("GET shop.localhost/hello").await], ["page", "404"]);
     world.set_managed("shop", true).await;
     condition(&world, "wiki", "page", "RouteConflict").await;
-    until(async || world.who("GET shop.localhost/hello").await == "cart").await;
+    world.until_who("GET shop.localhost/hello", "404", "cart").await;
 }
 
 #[tokio::test]
@@ -130,7 +130,7 @@ async fn a_route_past_the_limit_on_regexes_waits_for_room() {
         assert_eq!(reason, if number < 200 { "RouteAdmitted" } else { "TooManyRegexRoutes" });
     }
     world.triggers("shop").delete("r000", &Default::default()).await.unwrap();
-    until(async || world.who("GET /200/a").await == "f").await;
+    world.until_who("GET /200/a", "404", "f").await;
     // Onboarding this many takes several passes.
     world.set_managed("shop", false).await;
     world.set_managed("shop", true).await;
@@ -162,7 +162,7 @@ async fn removal_takes_the_routes_at_once_and_lets_requests_finish() {
     let mut caller = world.start("GET /f", &[], "").await;
     let mut function = instance.accept().await;
     world.set_managed("shop", false).await;
-    until(async || world.who("PUT /f").await == "404").await;
+    world.until_who("PUT /f", "405", "404").await;
     assert!(world.tenancy.record("shop").is_some());
     function.send(OK).await;
     assert_eq!(caller.message().await.body, "ok");

@@ -265,6 +265,16 @@ impl World {
             }
         }
     }
+
+    /// Waits until [`Self::who`] changes from `before` to `after`. Nothing else may come between.
+    pub async fn until_who(&self, request: &str, before: &str, after: &str) {
+        until(async || {
+            let who = self.who(request).await;
+            assert!(who == before || who == after, "{request}: {who}");
+            who == after
+        })
+        .await;
+    }
 }
 
 async fn listen() -> TcpListener {
