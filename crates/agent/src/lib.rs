@@ -9,4 +9,5 @@ pub mod sandbox;
 pub mod sidecar;
 pub mod source;
 pub mod specialize;
+pub mod stderr;
 pub mod unpack;

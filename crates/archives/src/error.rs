@@ -25,10 +25,14 @@ pub enum ArchiveError {
     Transfer(String),
     #[error("{0}")]
     Source(String),
-    #[error("the archive store failed: {0}")]
+    #[error("the archive store failed: {0}{cure}", cure = if is_disk_full(.0) { "; free some space on the server's disk" } else { "" })]
     Io(#[from] std::io::Error),
     #[error("the archive store failed: {0}")]
     Backend(String),
+}
+
+fn is_disk_full(error: &std::io::Error) -> bool {
+    matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded)
 }
 
 impl ArchiveError {
@@ -38,9 +42,7 @@ impl ArchiveError {
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::OverQuota(_) | Self::Busy => StatusCode::TOO_MANY_REQUESTS,
             Self::Checksum { .. } | Self::Transfer(_) | Self::Source(_) => StatusCode::BAD_REQUEST,
-            Self::Io(error) if error.kind() == std::io::ErrorKind::StorageFull => {
-                StatusCode::INSUFFICIENT_STORAGE
-            }
+            Self::Io(error) if is_disk_full(error) => StatusCode::INSUFFICIENT_STORAGE,
             Self::Io(_) | Self::Backend(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }

@@ -7,6 +7,7 @@ mod api;
 mod code;
 mod commands;
 mod control;
+mod data_folder;
 mod dependents;
 mod flags;
 mod objects;
@@ -16,6 +17,7 @@ mod target;
 
 use anyhow::Result;
 use clap::{ArgMatches, Command};
+pub use data_folder::data_dir_of_target;
 pub use target::{LocalServer, default_data_dir};
 
 use crate::{

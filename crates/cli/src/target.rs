@@ -1,7 +1,9 @@
 //! Which server the CLI talks to.
 
 use std::{
+    fs::File,
     net::{SocketAddr, TcpStream},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -36,8 +38,13 @@ impl LocalServer {
         Some(user_folder("XDG_STATE_HOME", ".local/state")?.join("local-server.v1.json"))
     }
 
-    fn running() -> Option<Self> {
-        let server: Self = serde_json::from_slice(&std::fs::read(Self::file()?).ok()?).ok()?;
+    /// Whether or not it still runs.
+    pub(crate) fn last() -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(Self::file()?).ok()?).ok()
+    }
+
+    pub(crate) fn running() -> Option<Self> {
+        let server = Self::last()?;
         let listens = TcpStream::connect_timeout(&server.api, Duration::from_secs(1)).is_ok();
         (listens && server.kubeconfig.exists()).then_some(server)
     }
@@ -49,7 +56,11 @@ impl LocalServer {
             return Ok(false);
         }
         std::fs::create_dir_all(file.parent().unwrap_or(Path::new(".")))?;
-        std::fs::write(file, serde_json::to_vec(self)?)?;
+        // Over the old note, which needs no new space on a full disk.
+        let (note, file) =
+            (serde_json::to_vec(self)?, File::options().create(true).write(true).truncate(false).open(file)?);
+        file.write_all_at(&note, 0)?;
+        file.set_len(note.len() as u64)?;
         Ok(true)
     }
 }

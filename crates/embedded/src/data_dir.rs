@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::Error;
+use crate::{Error, Reserve};
 
 const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
@@ -22,6 +22,7 @@ pub struct DataDir(Arc<Held>);
 struct Held {
     path: PathBuf,
     lock: File,
+    reserve: Reserve,
     temporary: Option<TempDir>,
 }
 
@@ -58,7 +59,7 @@ impl DataDir {
             Err(TryLockError::WouldBlock) => return Err(Error::InUse(path)),
             Err(TryLockError::Error(error)) => return Err(failed(error)),
         }
-        let folder = Self(Arc::new(Held { path, lock, temporary }));
+        let folder = Self(Arc::new(Held { reserve: Reserve::of(&path), path, lock, temporary }));
         if !known {
             folder.write(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?;
         }
@@ -68,6 +69,11 @@ impl DataDir {
     /// Absolute, without symbolic links.
     pub fn path(&self) -> &Path {
         &self.0.path
+    }
+
+    /// Empty until it is topped up.
+    pub fn reserve(&self) -> &Reserve {
+        &self.0.reserve
     }
 
     /// A private folder inside, made if needed.

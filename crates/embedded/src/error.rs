@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use crate::kinds::Kind;
 
+const DISK_FULL_REASON: &str = "InsufficientStorage";
+
 /// Why the data folder or the store cannot be used. Each is one line that names the cure.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -89,6 +91,15 @@ impl ApiError {
 
     pub(crate) fn internal(cause: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", format!("the store failed: {cause}"))
+    }
+
+    pub(crate) fn disk_full() -> Self {
+        Self::new(StatusCode::INSUFFICIENT_STORAGE, DISK_FULL_REASON, crate::DISK_FULL)
+    }
+
+    /// Whether SQLite failed, as opposed to a request being refused.
+    pub(crate) fn is_store_failure(&self) -> bool {
+        self.code.is_server_error() && self.reason != DISK_FULL_REASON
     }
 
     pub(crate) fn no_such_path() -> Self {

@@ -14,6 +14,7 @@ mod data_dir;
 mod error;
 mod kinds;
 mod objects;
+mod reserve;
 mod selector;
 mod shape;
 mod store;
@@ -31,6 +32,7 @@ pub use access::Identity;
 use access::{Authority, Caller, Grants};
 pub use data_dir::DataDir;
 pub use error::{ApiError, Error};
+pub use reserve::{DISK_FULL, Loan, Reserve, is_disk_full};
 use store::Store;
 pub use store::{DATABASE, backup};
 

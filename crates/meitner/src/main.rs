@@ -4,6 +4,7 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use meitner_agent::stderr;
 use meitner_cli::LocalServer;
 use meitner_server::{Listening, Options, Places, backup};
 
@@ -15,13 +16,16 @@ fn main() -> ExitCode {
         Some(meitner_servers::SERVER_COMMAND) => return meitner_servers::run_builtin(arguments),
         _ => {}
     }
-    match run(&command().get_matches()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "Error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let matches = command().get_matches();
+    let outcome = run(&matches);
+    let message = outcome.as_ref().err().map(|error| format!("Error: {error:#}"));
+    if matches.subcommand_name() == Some("serve") {
+        message.into_iter().for_each(stderr::write_line);
+        stderr::flush();
+    } else if let Some(message) = message {
+        let _ = writeln!(std::io::stderr(), "{message}");
     }
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn command() -> Command {
@@ -34,9 +38,11 @@ fn command() -> Command {
     let file = Arg::new("FILE").required(true).value_parser(value_parser!(PathBuf));
     meitner_cli::command().subcommands([
         Options::augment_args(Command::new("serve").arg(&data_dir)).about("Run the server").display_order(0),
-        Command::new("backup")
-            .about("Save a server's data to a file, also while it runs")
-            .args([&file, &data_dir]),
+        Command::new("backup").about("Save a server's data to a file, also while it runs").arg(&file).arg(
+            data_dir
+                .clone()
+                .help("The server's data folder [default: that of the server which the CLI talks to]"),
+        ),
         Command::new("restore").about("Make a new data folder from a backup").args([&file, &data_dir]),
     ])
 }
@@ -75,7 +81,8 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
             meitner_server::serve(Options::from_arg_matches(flags)?, places, announce).await
         }
         Some(("backup", flags)) => {
-            let (from, to) = (data_dir(flags), path(flags, "FILE").unwrap_or_default());
+            let from = meitner_cli::data_dir_of_target(flags).await?;
+            let to = path(flags, "FILE").unwrap_or_default();
             backup::back_up(&from, &to)?;
             Ok(writeln!(std::io::stdout(), "Saved {} to {}", from.display(), to.display())?)
         }
@@ -103,5 +110,8 @@ fn announce(listening: &Listening) {
             text += "The CLI finds this server only if KUBECONFIG names that file.\n";
         }
     }
-    let _ = writeln!(std::io::stdout(), "{text}Meitner {} is ready.", env!("CARGO_PKG_VERSION"));
+    // After the log's first lines, and in one write, so that no later line gets into it.
+    stderr::flush();
+    text += concat!("Meitner ", env!("CARGO_PKG_VERSION"), " is ready.\n");
+    let _ = std::io::stdout().write_all(text.as_bytes());
 }

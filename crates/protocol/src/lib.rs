@@ -3,6 +3,7 @@
 //! | Route, under [`base_path`] | Answer |
 //! |---|---|
 //! | `GET /version` | [`Version`] |
+//! | `GET /problems` | Texts: what is wrong with the server itself, each with its cure |
 //! | `GET /tenants` | [`TenantView`]s that the caller may see |
 //! | `GET /explain?method=&url=` | [`Explanation`] |
 //! | `GET /tenants/T` | [`TenantView`] |

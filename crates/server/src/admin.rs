@@ -34,7 +34,15 @@ pub fn routes(platform: Arc<Platform>) -> Router {
 async fn readiness(State(platform): State<Arc<Platform>>) -> Response {
     let why_not = match platform.tenancy.error() {
         _ if platform.stopping.is_cancelled() => "stopping".to_owned(),
-        _ if platform.tenancy.is_ready() => return "ok\n".into_response(),
+        // Still 200 on a full disk: loaded functions answer, and replicas that share the disk would all
+        // leave the load balancer at once.
+        _ if platform.tenancy.is_ready() => {
+            return platform
+                .disk
+                .problem()
+                .map_or("ok\n".to_owned(), |it| format!("degraded: {it}\n"))
+                .into_response();
+        }
         Some(error) => format!("cannot list namespaces: {error}"),
         None => "waiting for the tenants' routes".to_owned(),
     };

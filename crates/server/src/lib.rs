@@ -4,6 +4,7 @@ mod admin;
 mod api;
 pub mod backup;
 mod control;
+mod disk;
 mod logging;
 mod metrics;
 mod options;

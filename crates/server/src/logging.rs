@@ -1,7 +1,11 @@
 //! The server's own log, on standard error.
 
-use std::io::{self, Write};
+use std::{
+    backtrace::{Backtrace, BacktraceStatus},
+    io::{self, Write},
+};
 
+use meitner_agent::stderr;
 use tracing::{Level, level_filters::LevelFilter};
 use tracing_subscriber::{filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -10,19 +14,40 @@ use crate::options::LogFormat;
 pub fn start(format: LogFormat, level: Level) {
     // Libraries stay silent: kube logs whole response bodies, which may hold Secrets.
     let ours = Targets::new().with_default(LevelFilter::OFF).with_target("meitner", level);
-    let lines =
-        fmt::layer().with_writer(|| OneLine(io::stderr())).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer()
+        .with_writer(|| OneLine(stderr::write_line))
+        .with_target(false)
+        .log_internal_errors(false);
     let registry = tracing_subscriber::registry().with(ours);
     let _ = match format {
         LogFormat::Text => registry.with(lines).try_init(),
         LogFormat::Json => registry.with(lines.json().flatten_event(true)).try_init(),
     };
+    stderr::set_notice(match format {
+        LogFormat::Text => |count| format!("{}  WARN {} count={count}", now(), stderr::DROPPED),
+        LogFormat::Json => |count| {
+            serde_json::json!({"timestamp": now(), "level": "WARN", "message": stderr::DROPPED, "count": count}).to_string()
+        },
+    });
+    // The default hook would wait for standard error.
+    std::panic::set_hook(Box::new(|panic| {
+        let backtrace = Some(Backtrace::capture()).filter(|it| it.status() == BacktraceStatus::Captured);
+        tracing::error!(backtrace = backtrace.map(tracing::field::display), "{panic}");
+        // The process is about to end.
+        if std::thread::current().name() == Some("main") {
+            stderr::flush();
+        }
+    }));
+}
+
+fn now() -> String {
+    format!("{:.6}", jiff::Timestamp::now())
 }
 
 /// Takes one event per write. Whatever text is in it can neither start a line nor steer a terminal.
-struct OneLine<W>(W);
+struct OneLine<F>(F);
 
-impl<W: Write> Write for OneLine<W> {
+impl<F: FnMut(String)> Write for OneLine<F> {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let mut line = String::with_capacity(event.len());
         for character in String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event)).chars() {
@@ -35,32 +60,32 @@ impl<W: Write> Write for OneLine<W> {
                 _ => line.push(character),
             }
         }
-        line.push('\n');
-        self.0.write_all(line.as_bytes()).map(|()| event.len())
+        self.0(line);
+        Ok(event.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
 
     #[test]
     fn text_in_a_message_or_a_field_stays_on_its_line() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let shared = Arc::new(file.reopen().unwrap());
-        let lines = fmt::layer().with_writer(move || OneLine(shared.clone()));
+        let (sender, log) = std::sync::mpsc::channel();
+        let lines = fmt::layer().with_writer(move || {
+            let sender = sender.clone();
+            OneLine(move |line| sender.send(line).unwrap())
+        });
         let text = "a\nINFO forged\r\u{1b}[2J\u{2028}é";
         tracing::subscriber::with_default(tracing_subscriber::registry().with(lines), || {
             tracing::warn!(%text, "said {text}");
         });
-        let log = std::fs::read_to_string(file.path()).unwrap();
-        assert!(log.ends_with("text=a\\nINFO forged\\u000d\\u001b[2J\\u2028é\n"), "{log}");
-        assert_eq!(log.chars().filter(|it| it.is_control()).count(), 1, "{log}");
+        let log = log.try_iter().collect::<Vec<String>>().join("\n");
+        assert!(log.ends_with("text=a\\nINFO forged\\u000d\\u001b[2J\\u2028é"), "{log}");
+        assert!(!log.contains(char::is_control), "{log}");
     }
 }

@@ -19,7 +19,9 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use crate::{
-    Options, Places, admin, control, logging,
+    Options, Places, admin, control,
+    disk::Disk,
+    logging,
     metrics::Figures,
     options::Role,
     peers::Leader,
@@ -33,6 +35,7 @@ const SHORT_DRAIN: Duration = Duration::from_secs(2);
 const API_SHARE: u64 = 12;
 const ADMIN_SHARE: u64 = 32;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+pub(crate) const SCRATCH: &str = "scratch";
 
 /// Where a server that has become ready is reached.
 pub struct Listening {
@@ -51,6 +54,7 @@ pub(crate) struct Platform {
     pub public: Public,
     pub executor: Executor,
     pub archives: Archives,
+    pub disk: Arc<Disk>,
     pub host: Arc<dyn Host>,
     pub leader: Option<Arc<Leader>>,
     pub default_limits: meitner_limits::Limits,
@@ -61,13 +65,19 @@ pub(crate) struct Platform {
 }
 
 /// Runs until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
-pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&Listening)) -> Result<()> {
+///
+/// `on_ready` may block.
+pub async fn serve(
+    options: Options,
+    places: Places,
+    on_ready: impl FnOnce(&Listening) + Send + 'static,
+) -> Result<()> {
     logging::start(options.log_format, options.log_level);
     raise_descriptor_limit();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
-    let traces = Traces::from_environment()?;
+    let traces = Traces::from_environment();
     let claim = Claim::new(&options, &places)?;
     let functions = meitner_edge::bind(options.listen, "functions (--listen)")?;
     let api = meitner_edge::bind(options.api_listen, "the API (--api-listen)")?;
@@ -92,10 +102,10 @@ pub async fn serve(options: Options, places: Places, on_ready: impl FnOnce(&List
     let pruning = platform.archives.clone().keep_pruned(seams.leadership);
     let run = async {
         platform.tenancy.ready().await;
-        on_ready(&listening);
-        tokio::join!(pruning, platform.figures.keep_archives_counted(&platform.archives));
+        let announcing = tokio::task::spawn_blocking(move || on_ready(&listening));
+        let _ = tokio::join!(announcing, pruning, platform.figures.keep_archives_counted(&platform.archives));
     };
-    tokio::select! { () = run => (), () = told_to_stop() => () }
+    tokio::select! { () = run => (), () = platform.disk.keep_checked() => (), () = told_to_stop() => () }
 
     tracing::info!("stopping");
     let stop = async {
@@ -122,14 +132,20 @@ fn assemble(
     traces: Option<Arc<Traces>>,
 ) -> Result<Platform> {
     let default_limits = options.limits();
+    // Replicas may share the data folder, and each empties its scratch folder at start.
+    let scratch = if seams.leader.is_some() {
+        std::env::temp_dir().join("meitner")
+    } else {
+        seams.data_dir.join(SCRATCH)
+    };
+    let mut written = Vec::new();
+    if seams.reserve.is_none() {
+        written.push(scratch.clone());
+        written.extend(options.archive_store.is_none().then(|| seams.data_dir.clone()));
+    }
     let archives = Archives::open(meitner_archives::Settings {
         folder: seams.data_dir.join(crate::backup::ARCHIVES),
-        // Replicas may share the data folder, and each empties its scratch folder at start.
-        scratch: if seams.leader.is_some() {
-            std::env::temp_dir().join("meitner")
-        } else {
-            seams.data_dir.join("scratch")
-        },
+        scratch,
         s3: options.archive_store.clone(),
         default_limits: default_limits.clone(),
         guard: Guard {
@@ -196,6 +212,7 @@ fn assemble(
         public,
         executor,
         archives,
+        disk: Disk::new(written, seams.reserve.clone()),
         host: seams.host.clone(),
         leader: seams.leader.clone(),
         default_limits,

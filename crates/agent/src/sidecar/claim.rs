@@ -76,7 +76,7 @@ impl Function {
         };
         if let Err(error) = received.await {
             // The runtime has seen nothing of this claim, so the pod is still good for another.
-            eprintln!("the code did not arrive: {error}");
+            crate::stderr::write_line(format!("the code did not arrive: {error}"));
             let _ = fs::remove_file(&archive);
             self.state.send_replace(State { phase: Phase::Warm, holder: None });
             return Err(error);
@@ -187,7 +187,7 @@ impl Function {
         let saved =
             serde_json::to_vec(record).map_err(io::Error::from).and_then(|json| fs::write(&draft, json));
         if let Err(error) = saved.and_then(|()| fs::rename(&draft, &path)) {
-            eprintln!("cannot record the claim in {}: {error}", path.display());
+            crate::stderr::write_line(format!("cannot record the claim in {}: {error}", path.display()));
         }
     }
 }

@@ -102,13 +102,11 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("meitner-agent: {error}");
-            ExitCode::FAILURE
-        }
+    if let Err(error) = &result {
+        crate::stderr::write_line(format!("meitner-agent: {error}"));
     }
+    crate::stderr::flush();
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn serve_pod(mode: Mode) -> io::Result<()> {

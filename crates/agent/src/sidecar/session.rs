@@ -61,7 +61,7 @@ where
                 if let Ok(Err(error)) = ended
                     && error.kind() == io::ErrorKind::InvalidData
                 {
-                    eprintln!("refused a connection: {error}");
+                    crate::stderr::write_line(format!("refused a connection: {error}"));
                 }
             }
         }

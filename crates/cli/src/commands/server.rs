@@ -115,6 +115,12 @@ async fn check(session: &Session<'_>) -> Result<()> {
     if server.version != env!("CARGO_PKG_VERSION") {
         warn!("this CLI is version {}", env!("CARGO_PKG_VERSION"));
     }
+    let route = Route::server("/problems", &session.namespace().await?);
+    let problems = found(session.control().await?.get::<Vec<String>>(&route).await)?;
+    if let Some(problems) = problems {
+        ensure!(problems.is_empty(), "{}", problems.join("\n"));
+        say!("ok  its disk has room");
+    }
     let tenants = super::tenant::list(session).await?;
     let failed: Vec<&str> =
         tenants.iter().filter(|it| it.phase == "Failed").map(|it| it.name.as_str()).collect();

@@ -15,6 +15,8 @@ const MAX_EVENTS: u32 = 5000;
 const MAX_EVENTS_PER_NAMESPACE: u32 = 200;
 const TENANT_OBJECTS: i64 = 10_000;
 const TENANT_BYTES: i64 = 128 << 20;
+/// On a full disk, the operator and the controllers can still set a label, a limit or a condition.
+const SMALL_EDIT_BYTES: usize = 4096;
 
 pub(crate) struct Options {
     pub validation: FieldValidation,
@@ -75,6 +77,7 @@ pub(crate) fn create(
     if tx.rows().body(&key)?.is_some() {
         return Err(ApiError::already_exists(kind, &key.name));
     }
+    tx.require_room()?;
     let body = tx.put(&key, None, &mut object)?;
     if *kind == EVENTS {
         forget_old_events(tx, namespace, &options.grants)?;
@@ -134,11 +137,14 @@ pub(crate) fn update(
         delete::remove(tx, key, old, &options.grants)?;
         return Ok(Written { body: serde_json::to_vec(&object)?.into(), warnings });
     }
-    let grew = options.quota && encoded_len(&object) > stored.len();
+    let growth = encoded_len(&object).saturating_sub(stored.len());
+    if growth > if options.quota { 0 } else { SMALL_EDIT_BYTES } {
+        tx.require_room()?;
+    }
     let body = tx.put(key, Some(old), &mut object)?;
     if released {
         delete::finish_namespace(tx, &key.name, &options.grants)?;
-    } else if grew {
+    } else if growth > 0 {
         check_quota(tx.rows(), key, options)?;
     }
     Ok(Written { body, warnings })

@@ -7,6 +7,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use tempfile::NamedTempFile;
 
 use crate::data_dir::persist;
+use crate::reserve::has_bytes;
 use crate::{DataDir, Error};
 
 /// The database's name inside the data folder.
@@ -37,14 +38,39 @@ pub(super) fn open_writer(folder: &DataDir) -> Result<Connection, Error> {
     let open = || {
         let db = Connection::open(&path)?;
         db.pragma_update(None, "synchronous", if folder.is_temporary() { "OFF" } else { "FULL" })?;
+        // A file from before `auto_vacuum` must be rewritten once. If that fails, the next start tries again.
+        let size = path.metadata().map_or(u64::MAX, |file| file.len());
+        if db.pragma_query_value(None, "auto_vacuum", |row| row.get::<_, u32>(0))? == 0
+            && has_bytes(folder.path(), size.saturating_mul(3))
+        {
+            _ = db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; VACUUM;");
+        }
         db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608;
+            "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608; PRAGMA cache_spill = OFF;
              PRAGMA temp_store = MEMORY; PRAGMA secure_delete = FAST;",
         )?;
         db.set_prepared_statement_cache_capacity(32);
         Ok(db)
     };
     open().map_err(|error| classify(&path, &error))
+}
+
+/// Gives the pages of deleted objects back to the disk, and lets the next write reuse the log's space.
+pub(super) fn shrink(db: &Connection) -> rusqlite::Result<()> {
+    // In small steps, since each needs room in the log. Later calls do what is left.
+    const STEPS: usize = 256;
+    for _ in 0..STEPS {
+        let is_folded = |row: &rusqlite::Row| Ok(row.get::<_, i64>(1)? == row.get::<_, i64>(2)?);
+        if !db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], is_folded)? {
+            break;
+        }
+        // It gives a row for each page that it frees.
+        let mut step = db.prepare("PRAGMA incremental_vacuum(256)")?;
+        if step.query_map([], |_| Ok(()))?.collect::<Result<Vec<()>, _>>()?.is_empty() {
+            break;
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn open_reader(path: &Path) -> rusqlite::Result<Connection> {
@@ -62,7 +88,7 @@ fn create(folder: &DataDir, path: &Path) -> Result<(), Error> {
     let image = || -> Result<Vec<u8>, Box<dyn std::error::Error>> {
         let draft = NamedTempFile::new_in(folder.path())?;
         Connection::open(draft.path())?.execute_batch(&format!(
-            "PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID};
+            "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID};
              PRAGMA user_version = {FORMAT}; BEGIN; {SCHEMA} COMMIT; PRAGMA journal_mode = WAL;"
         ))?;
         Ok(std::fs::read(draft.path())?)
@@ -113,4 +139,22 @@ pub fn backup(data_dir: &Path, to: &Path) -> Result<(), Error> {
         Ok(persist(draft, &to)?)
     };
     copy().map_err(|error| Error::unusable(to, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_from_before_auto_vacuum_keeps_its_rows_and_can_shrink() {
+        let folder = DataDir::temporary().unwrap();
+        let path = folder.path().join(DATABASE);
+        let old = "PRAGMA auto_vacuum = NONE; VACUUM;
+                   INSERT INTO objects VALUES ('secrets', 'default', 'a', 1, '', zeroblob(4000000))";
+        open_writer(&folder).unwrap().execute_batch(old).unwrap();
+        let db = open_writer(&folder).unwrap();
+        assert_eq!(db.execute("DELETE FROM objects", []).unwrap(), 1);
+        shrink(&db).unwrap();
+        assert!(path.metadata().unwrap().len() < 100_000);
+    }
 }

@@ -45,12 +45,11 @@ impl Store {
         let failed = |error| Error::unusable(&path, error);
         let db = file::open_writer(folder)?;
         let changes = Arc::new(ChangeLog::new(Rows(&db).revision().map_err(failed)?));
-        let prepared = writer::commit(&db, &changes, prepare).map_err(failed)?;
+        let prepared = writer::commit(&db, &changes, folder.reserve(), prepare).map_err(failed)?;
         let (jobs, queue) = mpsc::channel(QUEUED_WRITES);
         let (log, folder) = (changes.clone(), folder.clone());
         let writer = std::thread::Builder::new().name("store-writer".into()).spawn(move || {
-            writer::run(db, &log, queue);
-            drop(folder);
+            writer::run(db, &log, folder.reserve(), queue);
         });
         let store = Self {
             changes,

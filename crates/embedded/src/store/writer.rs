@@ -8,6 +8,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Change, ChangeLog, Key, Rows, Version};
+use crate::Reserve;
 use crate::error::{ApiError, ApiResult};
 use crate::selector::Facets;
 
@@ -25,6 +26,7 @@ pub(crate) struct Transaction<'a> {
     revision: i64,
     /// In a dry run, objects keep the version they have.
     rehearsing: bool,
+    is_disk_full: bool,
     changes: Vec<Change>,
     after_commit: Vec<Box<dyn FnOnce()>>,
 }
@@ -32,6 +34,11 @@ pub(crate) struct Transaction<'a> {
 impl<'a> Transaction<'a> {
     pub fn rows(&self) -> Rows<'a> {
         Rows(self.db)
+    }
+
+    /// For a write that adds to the store. The reserve is kept for those that do not.
+    pub fn require_room(&self) -> ApiResult<()> {
+        if self.is_disk_full { Err(ApiError::disk_full()) } else { Ok(()) }
     }
 
     /// Runs once the writes so far are on disk, before anyone is told of them.
@@ -105,29 +112,46 @@ impl<'a> Transaction<'a> {
 pub(super) fn commit<T>(
     db: &Connection,
     log: &ChangeLog,
+    reserve: &Reserve,
     work: impl FnOnce(&mut Transaction) -> ApiResult<T>,
 ) -> ApiResult<T> {
     let rollback_on_drop = db.unchecked_transaction()?;
     let revision = Rows(db).revision()?;
-    let mut tx =
-        Transaction { db, revision, rehearsing: false, changes: Vec::new(), after_commit: Vec::new() };
+    let mut tx = Transaction {
+        db,
+        revision,
+        rehearsing: false,
+        is_disk_full: reserve.is_disk_full(),
+        changes: Vec::new(),
+        after_commit: Vec::new(),
+    };
+    let rows_before = db.total_changes();
     let value = work(&mut tx)?;
     if tx.revision != revision {
         db.prepare_cached("UPDATE clock SET revision = ?")?.execute([tx.revision])?;
         log.announce(tx.revision);
     }
-    rollback_on_drop.commit()?;
-    tx.after_commit.into_iter().for_each(|action| action());
-    log.publish(tx.changes);
+    // Nothing has reached the disk yet, as the cache does not spill.
+    let loan = (db.total_changes() != rows_before).then(|| reserve.lend()).flatten();
+    let committed = rollback_on_drop.commit();
+    if committed.is_ok() {
+        tx.after_commit.into_iter().for_each(|action| action());
+        log.publish(tx.changes);
+    }
+    if loan.is_some() {
+        _ = super::file::shrink(db);
+    }
+    committed?;
     Ok(value)
 }
 
-pub(super) fn run(db: Connection, log: &ChangeLog, mut queue: mpsc::Receiver<Job>) {
+pub(super) fn run(db: Connection, log: &ChangeLog, reserve: &Reserve, mut queue: mpsc::Receiver<Job>) {
     let mut batch = Vec::new();
     let mut failing = false;
     while queue.blocking_recv_many(&mut batch, JOBS_PER_COMMIT) > 0 {
         let (works, waiters): (Vec<_>, Vec<_>) = batch.drain(..).map(|job| (job.work, job.done)).unzip();
-        let outcomes = commit(&db, log, |tx| works.into_iter().map(|work| run_job(tx, work)).collect());
+        let outcomes =
+            commit(&db, log, reserve, |tx| works.into_iter().map(|work| run_job(tx, work)).collect());
         if let (Err(error), false) = (&outcomes, std::mem::replace(&mut failing, outcomes.is_err())) {
             tracing::error!("cannot save resources: {error}");
         }
@@ -142,7 +166,7 @@ pub(super) fn run(db: Connection, log: &ChangeLog, mut queue: mpsc::Receiver<Job
 fn run_job(tx: &mut Transaction, work: Work) -> ApiResult<ApiResult<()>> {
     let outcome = catch_unwind(AssertUnwindSafe(|| tx.attempt(false, work)));
     match outcome.map_err(|_| ApiError::internal("a write panicked"))? {
-        Err(error) if error.code.is_server_error() => Err(error),
+        Err(error) if error.is_store_failure() => Err(error),
         outcome => Ok(outcome),
     }
 }

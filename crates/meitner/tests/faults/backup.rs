@@ -73,3 +73,40 @@ async fn nothing_is_restored_from_a_bad_backup_and_nothing_is_written_over() {
     assert!(run(&platform, "backup", "bad", data).await.failed().contains("is no backup"));
     assert_eq!(fs::read(work.join("bad")).unwrap(), b"a letter");
 }
+
+#[tokio::test]
+async fn a_backup_is_of_the_server_that_the_cli_talks_to() {
+    let mut platform = setup!().start().await;
+    let (home, work) = (platform.setup.home(), platform.setup.work_dir());
+    // An earlier server left its data in the default folder.
+    platform.server().kill();
+    let (stale, data) = (home.join(".local/share/meitner"), platform.setup.data_dir.clone());
+    platform.setup.data_dir = stale;
+    platform.restart().await;
+    platform.setup.data_dir = data.clone();
+    platform.restart().await;
+    let saves_the_data = |output: Output| {
+        let said = output.ok();
+        assert!(said.contains(&format!("Saved {} ", data.display())), "{said}");
+    };
+    let without_kubeconfig = async || {
+        let mut command = platform.setup.command(&platform.setup.binary);
+        command.args(["backup", "saved"]);
+        Output::of(command).await
+    };
+    let text = fs::read_to_string(&platform.kubeconfig).unwrap();
+    saves_the_data(without_kubeconfig().await);
+    saves_the_data(platform.cli("backup saved").await);
+    saves_the_data(platform.cli_as(&platform.setup.write("copy", &text), &["backup", "saved"]).await);
+
+    // Nothing connects to this address.
+    platform.setup.write("remote", text.replace("127.0.0.1", "127.0.0.2"));
+    let refusal = platform.cli("backup other --kubeconfig remote").await.failed();
+    assert!(refusal.contains("127.0.0.2") && refusal.contains("--data-dir"), "{refusal}");
+    assert!(!work.join("other").exists());
+
+    platform.server().kill();
+    saves_the_data(platform.cli("backup saved").await);
+    let refusal = without_kubeconfig().await.failed();
+    assert!(refusal.contains(data.to_str().unwrap()) && refusal.contains("--data-dir"), "{refusal}");
+}

@@ -4,7 +4,9 @@
 
 mod backup;
 mod churn;
+mod disk;
 mod ledger;
+mod output;
 mod stopping;
 mod store;
 

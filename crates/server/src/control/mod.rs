@@ -35,6 +35,10 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/tenants/{tenant}/packages/{name}/log", get(archives::build_log))
         .route_layer(from_fn_with_state(platform.clone(), ask_the_leader));
     let control = known_to_the_leader
+        .route(
+            "/problems",
+            get(async |State(platform): Shared| Json(Vec::from_iter(platform.disk.problem()))),
+        )
         .route("/explain", get(tenants::explain))
         .route(
             "/tenants/{tenant}/credentials",

@@ -27,6 +27,9 @@ const SUBSCRIBER_RETRIES: Family =
 const WATCH_RETRIES: Family = counter("meitner_watch_retries_total", "Failed lists and watches.");
 const ARCHIVES: Family = gauge("fission_archives", "Archives in the store.");
 const ARCHIVE_BYTES: Family = gauge("fission_archive_memory_bytes", "Size of the archives in the store.");
+const DISK_FULL: Family = gauge("meitner_disk_full", "Whether a disk that the server writes to is full.");
+const LINES_DROPPED: Family =
+    counter("meitner_log_lines_dropped_total", "Log lines that standard error did not take.");
 const TRACES_EXPORTED: Family = counter("meitner_traces_exported_total", "Requests sent to the collector.");
 const TRACES_DROPPED: Family =
     counter("meitner_traces_dropped_total", "Sampled requests that did not reach the collector.");
@@ -116,6 +119,8 @@ pub async fn render(platform: &Platform, is_shown: impl Fn(&str) -> bool) -> Str
         (LEADER, platform.tenancy.leadership().is_leader().into()),
         (SUBSCRIBER_RETRIES, counts.subscriber_retries),
         (WATCH_RETRIES, counts.watch_retries),
+        (DISK_FULL, platform.disk.problem().is_some().into()),
+        (LINES_DROPPED, meitner_agent::stderr::dropped_lines()),
     ];
     if let Some(traces) = &platform.traces {
         totals.push((TRACES_EXPORTED, traces.counts.exported.load(Relaxed)));

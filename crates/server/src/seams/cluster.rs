@@ -60,6 +60,7 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
             .map(|service| format!("{service}.{namespace}.svc"))
             .into(),
         data_dir: places.data_dir.clone(),
+        reserve: None,
         storage_secret,
         host: Arc::new(InCluster {
             cluster,

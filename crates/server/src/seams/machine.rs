@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::{
     Json, Router,
     extract::{Request, State},
@@ -16,6 +16,7 @@ use meitner_embedded::{DataDir, Embedded, Identity};
 use meitner_processes::{Isolation, Processes, SandboxMode};
 use meitner_servers::Servers;
 use meitner_tenancy::Leadership;
+use rustix::io::Errno;
 use serde_json::json;
 
 use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret};
@@ -24,7 +25,53 @@ use crate::{Options, control::Failure};
 const STORAGE_SECRET_FILE: &str = "storage-secret";
 
 pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -> Result<Seams> {
-    let api = Embedded::open(&folder)?;
+    folder.reserve().top_up();
+    let api = with_room(&folder, async || Ok(Embedded::open(&folder)?)).await?;
+    let processes = with_room(&folder, async || start_processes(options, &folder).await).await?;
+    match processes.isolation() {
+        isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
+        isolation => tracing::warn!("{isolation}"),
+    }
+    let write_files = async || {
+        folder.subdir(crate::serve::SCRATCH)?;
+        Ok((storage_secret(&folder)?, api.publish(api_address)?))
+    };
+    let (storage_secret, tls) = with_room(&folder, write_files).await?;
+    let for_fission =
+        from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
+    Ok(Seams {
+        client: api.client(),
+        runtime: Arc::new(processes.clone()),
+        builds: Arc::new(processes),
+        // A starting interpreter fills a core, so one tenant's starts leave half of the cores to others' calls.
+        concurrent_starts: std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
+        leadership: Leadership::always(),
+        leader: None,
+        tls,
+        api_routes: Router::new().fallback_service(api.router().layer(for_fission)),
+        kubeconfig: Some(folder.path().join(meitner_embedded::KUBECONFIG)),
+        own_namespace: None,
+        own_hosts: Vec::new(),
+        data_dir: folder.path().to_owned(),
+        reserve: Some(folder.reserve().clone()),
+        storage_secret: storage_secret.into_bytes(),
+        host: Arc::new(Machine(api)),
+    })
+}
+
+/// Repeats a step that fails on a full disk, with space from the reserve. Each step has a loan of its own,
+/// and several tries, since whatever filled the disk may still be writing.
+async fn with_room<T>(folder: &DataDir, step: impl AsyncFn() -> Result<T>) -> Result<T> {
+    const LOANS: usize = 4;
+    let mut outcome = step().await;
+    for _ in 0..LOANS {
+        let Some(_loan) = outcome.is_err().then(|| folder.reserve().lend()).flatten() else { break };
+        outcome = step().await;
+    }
+    outcome
+}
+
+async fn start_processes(options: &Options, folder: &DataDir) -> Result<Processes> {
     let mut settings = meitner_processes::Settings::new(folder.path());
     settings.sandbox = match (options.require_sandbox, options.no_sandbox) {
         (true, _) => SandboxMode::Required,
@@ -36,30 +83,15 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
     let servers =
         Servers::install(folder.path().join("servers")).context("cannot write the environment servers")?;
     let processes = Processes::start(settings, servers).await?;
-    match processes.isolation() {
-        isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
-        isolation => tracing::warn!("{isolation}"),
-    }
-    let storage_secret = storage_secret(&folder)?;
-    let for_fission =
-        from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
-    Ok(Seams {
-        client: api.client(),
-        runtime: Arc::new(processes.clone()),
-        builds: Arc::new(processes),
-        // A starting interpreter fills a core, so one tenant's starts leave half of the cores to others' calls.
-        concurrent_starts: std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
-        leadership: Leadership::always(),
-        leader: None,
-        tls: api.publish(api_address)?,
-        api_routes: Router::new().fallback_service(api.router().layer(for_fission)),
-        kubeconfig: Some(folder.path().join(meitner_embedded::KUBECONFIG)),
-        own_namespace: None,
-        own_hosts: Vec::new(),
-        data_dir: folder.path().to_owned(),
-        storage_secret: storage_secret.into_bytes(),
-        host: Arc::new(Machine(api)),
-    })
+    // Else functions would stay unconfined after space is back. The error alone does not tell: the
+    // kernel's limit on namespaces gives it too.
+    let lacked_space = processes.isolation().to_string().contains(&Errno::NOSPC.to_string());
+    ensure!(
+        !(lacked_space && folder.reserve().is_disk_full()),
+        "cannot try the sandbox: the disk of {} is full; free some space",
+        folder.path().display()
+    );
+    Ok(processes)
 }
 
 fn storage_secret(folder: &DataDir) -> Result<String> {

@@ -37,6 +37,8 @@ pub struct Seams {
     /// Names that lead back to this server.
     pub own_hosts: Vec<String>,
     pub data_dir: PathBuf,
+    /// Space in `data_dir` for a full disk, where the resources are stored there.
+    pub reserve: Option<meitner_embedded::Reserve>,
     pub storage_secret: Vec<u8>,
     pub host: Arc<dyn Host>,
 }

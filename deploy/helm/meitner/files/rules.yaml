@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: No replica provisions, or none is scraped.
           description: No instance starts and no trigger fires. Check Meitner's pods and their logs.
+      - alert: MeitnerDiskFull
+        expr: max(meitner_disk_full) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A disk that Meitner writes to is full.
+          description: Loaded functions answer, but uploads, builds and cold starts fail. Free some space.
       - alert: MeitnerTenantsFailed
         expr: max(meitner_tenants{phase="Failed"}) > 0
         for: 10m
