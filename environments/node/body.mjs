@@ -80,9 +80,9 @@ function parserFor(contentType) {
 }
 
 /**
- * Returns nothing, and leaves the stream unread, unless there is a body of a known type.
- * @param {import("node:http").IncomingMessage} request
- * @returns {Promise<unknown> | undefined}
+ * Sets `body` and `rawBody`. Returns nothing, and leaves the stream unread, unless the body is of a known type.
+ * @param {import("./request.mjs").Request} request
+ * @returns {Promise<void> | undefined}
  */
 export function parseBody(request) {
   const { headers } = request;
@@ -92,7 +92,9 @@ export function parseBody(request) {
   return readBody(request, LIMIT).then((bytes) => {
     try {
       const decompress = DECOMPRESSORS[headers["content-encoding"]?.toLowerCase() ?? ""];
-      return parser(decompress ? require("node:zlib")[decompress](bytes, { maxOutputLength: LIMIT }) : bytes);
+      const raw = decompress ? require("node:zlib")[decompress](bytes, { maxOutputLength: LIMIT }) : bytes;
+      request.rawBody = raw;
+      request.body = parser(raw);
     } catch (error) {
       throw new BadBody(400, `cannot parse the body: ${error}`);
     }

@@ -1,7 +1,7 @@
 // Fission's three calling conventions, chosen by the number of parameters that the function declares.
 
-import { pipeline } from "node:stream";
 import { BadBody, parseBody } from "./body.mjs";
+import { isFetchResponse, sendFetchResponse, sendResult } from "./result.mjs";
 
 /** @typedef {import("./request.mjs").Request} Request */
 /** @typedef {import("./response.mjs").Response} Response */
@@ -14,17 +14,16 @@ import { BadBody, parseBody } from "./body.mjs";
 export async function invoke(fn, request, response) {
   try {
     request.parseUrl();
-    const body = parseBody(request);
-    if (body) request.body = await body;
+    const parsing = parseBody(request);
+    if (parsing) await parsing;
     const context = { request, response };
-    if (fn.length >= 2) {
-      await fn(context, reply.bind(undefined, response));
-      return;
-    }
-    const result = await (fn.length === 0 ? fn() : fn(context));
+    const callback = fn.length >= 2 && reply.bind(undefined, response);
+    const result = await (callback ? fn(context, callback) : fn.length === 0 ? fn() : fn(context));
     if (response.headersSent) return;
+    if (isFetchResponse(result)) return sendFetchResponse(response, result);
+    if (callback) return;
     if (fn.length === 0 ? !result?.status : result === undefined || result === null) {
-      throw new TypeError("the function gave no response: return { status, body, headers }");
+      throw new TypeError("the function gave no response: return { status, body, headers } or a Response");
     }
     reply(response, result.status, result.body, result.headers);
   } catch (error) {
@@ -42,13 +41,7 @@ export async function invoke(fn, request, response) {
 function reply(response, status, body, headers) {
   if (!status) return;
   try {
-    if (headers) response.set(headers);
-    response.status(Number(status));
-    if (typeof body?.pipe !== "function") return void response.send(body);
-    response.flushHeaders();
-    pipeline(body, response, (error) => {
-      if (error && error.code !== "ERR_STREAM_PREMATURE_CLOSE") console.error(error);
-    });
+    sendResult(response, status, body, headers);
   } catch (error) {
     fail(response, error);
   }

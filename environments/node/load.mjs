@@ -2,7 +2,7 @@
 
 import { existsSync, readFileSync, readdirSync, statSync } from "node:fs";
 import Module, { createRequire } from "node:module";
-import { extname, join } from "node:path";
+import { extname, join, resolve } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
 
 const require = createRequire(import.meta.url);
@@ -59,7 +59,7 @@ export async function load(path, entryPoint) {
  * @param {string} name without its extension; empty to pick the obvious file
  */
 function findFile(folder, name) {
-  const named = name ? EXTENSIONS.map((extension) => join(folder, name + extension)).find(existsSync) : undefined;
+  const named = name ? EXTENSIONS.map((extension) => join(folder, name + extension)).find(existsSync) : findMain(folder);
   if (named) return named;
   const files = readdirSync(folder).filter((file) => EXTENSIONS.includes(extname(file)));
   if (name || files.length === 0) {
@@ -68,10 +68,28 @@ function findFile(folder, name) {
         "set the entry point to FILE or FILE.EXPORT",
     );
   }
-  const manifest = join(folder, "package.json");
-  const main = files.length > 1 && existsSync(manifest) ? require(manifest).main : undefined;
-  const preferred = [main, "index.js", "index.mjs", "index.cjs", "main.js"].find((file) => files.includes(file));
+  const preferred = ["index.js", "index.mjs", "index.cjs", "main.js"].find((file) => files.includes(file));
   return join(folder, preferred ?? files[0]);
+}
+
+/**
+ * The file that `main` of package.json names, if it names one.
+ * @param {string} folder
+ */
+function findMain(folder) {
+  const manifest = resolve(folder, "package.json");
+  const main = existsSync(manifest) ? require(manifest)?.main : undefined;
+  if (!main || typeof main !== "string") return undefined;
+  try {
+    // Not the folder itself, for which Node would fall back on index.js.
+    return require.resolve(resolve(folder, main));
+  } catch (/** @type {any} */ error) {
+    if (error?.code !== "MODULE_NOT_FOUND") throw error;
+    throw new Error(
+      `"main" of package.json is ${JSON.stringify(main)}, but the package has no such file; ` +
+        'add or build that file, correct or remove "main", or set the entry point to FILE or FILE.EXPORT',
+    );
+  }
 }
 
 /**

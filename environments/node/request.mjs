@@ -2,36 +2,12 @@
 
 import { IncomingMessage } from "node:http";
 import { parse } from "node:querystring";
+import { mediaType } from "./media-types.mjs";
 
-/** @type {Record<string, string>} */
-const MEDIA_TYPES = {
-  bin: "application/octet-stream",
-  css: "text/css",
-  csv: "text/csv",
-  gif: "image/gif",
-  html: "text/html",
-  jpeg: "image/jpeg",
-  jpg: "image/jpeg",
-  js: "text/javascript",
-  json: "application/json",
-  multipart: "multipart/*",
-  pdf: "application/pdf",
-  png: "image/png",
-  svg: "image/svg+xml",
-  text: "text/plain",
-  txt: "text/plain",
-  urlencoded: "application/x-www-form-urlencoded",
-  xml: "application/xml",
-  zip: "application/zip",
-};
-
-/**
- * Expands a short name or file extension, such as `json`.
- * @param {string} name
- */
-export function mediaType(name) {
-  return name.includes("/") ? name : (MEDIA_TYPES[name.replace(/^.*\./, "").toLowerCase()] ?? MEDIA_TYPES.bin);
-}
+const SHORT_NAMES = new Map([
+  ["multipart", "multipart/*"],
+  ["urlencoded", "application/x-www-form-urlencoded"],
+]);
 
 /**
  * @param {string} pattern such as `text/*`
@@ -44,6 +20,8 @@ function matches(pattern, type) {
 export class Request extends IncomingMessage {
   /** @type {unknown} */
   body = undefined;
+  /** @type {Buffer | undefined} */
+  rawBody = undefined;
   /** @type {Record<string, unknown>} */
   query = {};
   /** @type {Record<string, string>} */
@@ -54,12 +32,19 @@ export class Request extends IncomingMessage {
   protocol = "http";
   secure = false;
 
-  /** Fills in what follows from the URL. */
+  /** Fills in what follows from the URL, and from what the router says of the caller's. */
   parseUrl() {
-    const url = (this.originalUrl = this.url ?? "/");
+    const url = this.url ?? "/";
     const mark = url.indexOf("?");
     this.path = mark < 0 ? url : url.slice(0, mark);
     if (mark >= 0) this.query = parse(url.slice(mark + 1));
+    const headers = /** @type {Record<string, string | undefined>} */ (this.headers);
+    const prefix = headers["x-forwarded-prefix"];
+    if (prefix) this.baseUrl = prefix.replace(/\/$/, "");
+    // Prefix plus path would add a slash to `/a`.
+    this.originalUrl = prefix ? (headers["x-fission-full-url"] ?? this.baseUrl + url) : url;
+    this.secure = /^https/i.test(headers["x-forwarded-proto"] ?? "");
+    if (this.secure) this.protocol = "https";
   }
 
   get host() {
@@ -93,7 +78,7 @@ export class Request extends IncomingMessage {
   is(...names) {
     if (!this.headers["content-length"] && !this.headers["transfer-encoding"]) return null;
     const type = (this.headers["content-type"] ?? "").split(";")[0].trim().toLowerCase();
-    const name = names.flat().find((name) => matches(mediaType(name), type));
+    const name = names.flat().find((name) => matches(SHORT_NAMES.get(name) ?? mediaType(name), type));
     return name?.includes("*") ? type : (name ?? false);
   }
 

@@ -2,8 +2,9 @@
 
 import { createReadStream } from "node:fs";
 import { STATUS_CODES, ServerResponse } from "node:http";
-import { join } from "node:path";
-import { mediaType } from "./request.mjs";
+import { basename, extname, join } from "node:path";
+import { mediaType, withCharset } from "./media-types.mjs";
+import { correctFraming, dropStaleEncoding } from "./relay.mjs";
 
 /**
  * @typedef {object} CookieOptions
@@ -15,6 +16,18 @@ import { mediaType } from "./request.mjs";
  * @property {boolean} [secure]
  * @property {boolean | string} [sameSite]
  */
+
+/**
+ * RFC 6266: the name in ASCII, and also in UTF-8 where that loses something or could be misread.
+ * @param {string} name
+ */
+function fileNameParameters(name) {
+  const ascii = name.replace(/[^ -~]/g, "?");
+  const plain = `filename=${JSON.stringify(ascii)}`;
+  if (ascii === name && !/%[\da-f]{2}/i.test(name)) return plain;
+  const encoded = encodeURIComponent(name).replace(/['()*]/g, (mark) => `%${mark.charCodeAt(0).toString(16).toUpperCase()}`);
+  return `${plain}; filename*=UTF-8''${encoded}`;
+}
 
 /** @extends {ServerResponse<import("./request.mjs").Request>} */
 export class Response extends ServerResponse {
@@ -41,9 +54,7 @@ export class Response extends ServerResponse {
     if (name.toLowerCase() !== "content-type") {
       return this.setHeader(name, Array.isArray(value) ? value.map(String) : String(value));
     }
-    const type = mediaType(String(value));
-    const needsCharset = /^(text\/|application\/(json|javascript)\b)/.test(type) && !type.includes("charset");
-    return this.setHeader(name, needsCharset ? `${type}; charset=utf-8` : type);
+    return this.setHeader(name, withCharset(mediaType(String(value))));
   }
 
   /**
@@ -87,7 +98,7 @@ export class Response extends ServerResponse {
    * @returns {this}
    */
   send(body) {
-    if (body === undefined || body === null) return this.end();
+    if (body === undefined || body === null) return this.#finish("", "");
     if (typeof body === "string") return this.#finish("text/html; charset=utf-8", body);
     if (!ArrayBuffer.isView(body)) return this.json(body);
     return this.#finish("application/octet-stream", Buffer.from(body.buffer, body.byteOffset, body.byteLength));
@@ -103,8 +114,11 @@ export class Response extends ServerResponse {
    * @param {string | Buffer} body
    */
   #finish(defaultType, body) {
+    correctFraming(this, false);
     if (this.statusCode === 204 || this.statusCode === 304) return this.end();
-    if (!this.hasHeader("content-type")) this.setHeader("Content-Type", defaultType);
+    if (defaultType && !this.hasHeader("content-type")) this.setHeader("Content-Type", defaultType);
+    if (body.length === 0 && this.req.method === "HEAD") return this.end();
+    dropStaleEncoding(this, body);
     this.setHeader("Content-Length", Buffer.byteLength(body));
     return this.end(body);
   }
@@ -131,8 +145,7 @@ export class Response extends ServerResponse {
   /** @param {string} [name] */
   attachment(name) {
     if (!name) return this.set("Content-Disposition", "attachment");
-    const base = name.replace(/^.*\//, "");
-    return this.type(base).set("Content-Disposition", `attachment; filename=${JSON.stringify(base)}`);
+    return this.type(extname(name)).set("Content-Disposition", `attachment; ${fileNameParameters(basename(name))}`);
   }
 
   /** @param {string} url */

@@ -91,3 +91,89 @@ fn libraries_are_asked_for_and_then_found() {
         }
     }
 }
+
+#[test]
+fn main_of_package_json_is_resolved_as_node_does() {
+    let script = |name: &str| format!("module.exports = () => ({{ status: 200, body: '{name}' }})");
+    let load = |main: &str, top: &str| {
+        let package = folder(&[
+            ("package.json", &format!(r#"{{"main": "{main}"}}"#)),
+            ("dist/app.js", &script("app")),
+            ("dist/index.js", &script("index")),
+            (top, &script("unrelated")),
+        ]);
+        let server = Server::start(Node);
+        (server.load(package.path(), ""), server)
+    };
+    for top in ["README", "tool.js", "index.js"] {
+        for (main, body) in [("dist/app.js", "app"), ("./dist/app", "app"), ("dist", "index")] {
+            let (loaded, server) = load(main, top);
+            loaded.expect(200, "");
+            server.get("/").expect(200, body);
+        }
+        load("absent.js", top).0.mentions(500, r#""main" of package.json is "absent.js""#);
+    }
+}
+
+#[test]
+fn a_fetch_response_is_sent() {
+    let code = "module.exports = async ({ request }) => {
+        if (request.path === '/text') return new Response('x', { status: 201 });
+        if (request.path === '/away') return Response.redirect('https://example.com/', 307);
+        if (request.path === '/echo') return new Response(require('node:stream').Readable.toWeb(request));
+        return new Response(null, { status: 204, headers: [['Set-Cookie', 'a=1, 2'], ['Set-Cookie', 'b=2']] });
+    }";
+    let server = Server::with_code(Node, code);
+    let mut client = server.connect();
+    client.call("GET /text", "", "").expect(201, "x").has("content-type: text/plain;charset=utf-8");
+    client.call("GET /away", "", "").expect(307, "").has("location: https://example.com/");
+    client.call("GET /", "", "").expect(204, "").has("set-cookie: a=1, 2\r\n").has("set-cookie: b=2\r\n");
+    client.write("POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n");
+    client.head().has("chunked");
+    for piece in ["a", "b"] {
+        client.write(format!("1\r\n{piece}\r\n"));
+        assert_eq!(client.chunk(), piece);
+    }
+    Server::with_code(Node, "module.exports = (_, __) => new Response('two')").get("/").expect(200, "two");
+}
+
+#[test]
+fn the_bytes_of_a_parsed_body_are_kept() {
+    let code = "module.exports = ({ request }) => ({ status: 200, body: request.rawBody })";
+    let server = Server::with_code(Node, code);
+    for (content_type, body) in [
+        ("application/json", r#"{"a":  1.0}"#),
+        ("application/x-www-form-urlencoded", "a=%41"),
+        ("text/plain", "\u{feff}é"),
+    ] {
+        server.connect().call("POST /", content_type, body).expect(200, body);
+    }
+}
+
+/// The values are those of Express 5.3, except that it quotes a file name only where it must.
+#[test]
+fn attachments_and_types_are_as_in_express() {
+    let code = "module.exports = ({ request, response }) => {
+        const [method, name] = request.body;
+        response[method](name).send(`${response.get('content-type')} | ${response.get('content-disposition') ?? ''}`);
+    }";
+    let server = Server::with_code(Node, code);
+    for (method, name, headers) in [
+        ("type", "webp", "image/webp | "),
+        ("type", ".MP4", "video/mp4 | "),
+        ("type", "a.md", "text/markdown; charset=utf-8 | "),
+        ("type", "woff2", "font/woff2 | "),
+        ("type", "constructor", "application/octet-stream | "),
+        ("type", "application/json-patch+json", "application/json-patch+json | "),
+        ("attachment", "a/b \"c\".pdf", r#"application/pdf | attachment; filename="b \"c\".pdf""#),
+        ("attachment", "json", r#"application/octet-stream | attachment; filename="json""#),
+        (
+            "attachment",
+            "报告 (1).zip",
+            r#"application/zip | attachment; filename="?? (1).zip"; filename*=UTF-8''%E6%8A%A5%E5%91%8A%20%281%29.zip"#,
+        ),
+    ] {
+        let wish = serde_json::json!([method, name]).to_string();
+        server.connect().call("POST /", "application/json", &wish).expect(200, headers);
+    }
+}
