@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-import inspect
 import logging
 import os
 import select
@@ -19,8 +18,8 @@ from typing import Any
 
 sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "python"))
 
-from meitner_env import loading, serving
-from meitner_env.wire import Connection, Exchange
+from meitner_env import fastapi_app, loading, serving
+from meitner_env.wire import Exchange
 
 PREINSTALLED = {"fastapi", "starlette", "pydantic", "uvicorn", "anyio", "click", "h11", "typing_extensions"}
 FOREVER_SECONDS = 10**9
@@ -35,25 +34,8 @@ class Environment:
 
     def prepare(self) -> None:
         import uvicorn
-        from fastapi import FastAPI, Request, Response, WebSocket
-        from fastapi.encoders import jsonable_encoder
-        from fastapi.responses import JSONResponse
 
-        async def call(scope: Any, receive: Any, send: Any) -> None:
-            assert self.function
-            is_http = scope["type"] == "http"
-            result = self.function(
-                Request(scope, receive, send) if is_http else WebSocket(scope, receive, send)
-            )
-            if inspect.isawaitable(result):
-                result = await result
-            if is_http:
-                response = result if isinstance(result, Response) else JSONResponse(jsonable_encoder(result))
-                await response(scope, receive, send)
-
-        app = FastAPI(openapi_url=None, redirect_slashes=False)
-        app.router.default = call
-        app.middleware_stack = app.build_middleware_stack()
+        app = fastapi_app.create(lambda: self.function)
         config = uvicorn.Config(
             app, lifespan="off", access_log=False, log_level="warning", timeout_keep_alive=FOREVER_SECONDS
         )
@@ -93,7 +75,7 @@ class Environment:
             else:
                 waiting.remove(ready)
                 with ready:
-                    serving.serve(Connection(ready), handle)
+                    serving.serve_once(ready, handle)
         for unused in waiting[1:]:
             unused.close()
 

@@ -19,7 +19,7 @@ if __name__ == "__main__":
         sys.argv.pop()
         fork_instances()
     environment = calling.Environment()
-    server = serving.Server(serving.listen(), environment.handle)
+    server = serving.Server(serving.listen(), environment.handle, environment.may_overlap)
     server.serve_for(warming.patience())
     if not environment.is_claimed:
         warming.rehearse()

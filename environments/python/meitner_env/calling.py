@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import contextvars
 import importlib
 import os
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CoroutineType
 from typing import Any
 
-from . import flask_app, loading, results
-from .websocket import WebSocket
-from .wire import Exchange
+from . import flask_app, loading, overlap, results, serving, websocket
+from .wire import OWN_THREAD, Exchange, Steps
 
 FLASK_FAMILY = {"flask", "werkzeug", "jinja2", "markupsafe", "itsdangerous", "click", "blinker"}
 PREINSTALLED = FLASK_FAMILY | {
@@ -38,11 +37,38 @@ def _is_imported(name: str) -> bool:
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
-class _Call(threading.local):
-    """A thread's exchange while it runs users' code outside Flask, and the context that it got late."""
+def _takes_arguments(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return bool(code is None or code.co_argcount or code.co_flags & 0x04)  # *args
 
-    exchange: Exchange | None = None
-    context: Any = None
+
+def _names_socket_and_clients(function: Any) -> bool:
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    return code is not None and code.co_argcount >= 2
+
+
+def _set_up_logging() -> None:
+    """Fission's level. Like Fission it adds no handler, which would disable the function's `basicConfig`."""
+    logging = sys.modules["logging"]
+    level = logging.getLevelName(os.environ.get("LOG_LEVEL", "").upper())
+    logging.root.setLevel(level if isinstance(level, int) else logging.DEBUG)
+    logging.lastResort.setLevel(logging.INFO)
+
+
+class _Call:
+    """The exchange while users' code runs outside Flask, and the request context that it got late."""
+
+    def __init__(self, exchange: Exchange | None) -> None:
+        self.exchange = exchange
+        self.context: Any = None
+
+    def leave_flask(self) -> None:
+        context, self.exchange, self.context = self.context, None, None
+        if context:
+            context.pop()
+
+
+_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
 
 
 class Environment:
@@ -50,40 +76,49 @@ class Environment:
         self._function: loading.Function | None = None
         self.is_claimed = False  # Also by a function that then failed to load.
         self._app: Any = None
-        self._call = _Call()
-        self._loading = threading.Lock()
-        self._clients: list[WebSocket] = []
+        self._imported_context = contextvars.Context()
+        self._may_overlap: bool | None = None
+        self._awaits_logging = False
+        self._greenlet: Any = None
+        self._clients = websocket.Clients()
         builtins.__import__ = self._import
+
+    def may_overlap(self) -> bool:
+        if self._may_overlap is None and self._function:
+            self._may_overlap = overlap.is_declared() or overlap.shares_nothing(self._function)
+        return bool(self._may_overlap)
 
     def handle(self, exchange: Exchange) -> None:
         if self._function is None:
-            with self._loading:
-                if self._function is None:
-                    return self._specialize(exchange)
+            return loading.specialize(exchange, lambda *wish: self._install(exchange, *wish), PREINSTALLED)
+        # Streams take turns on one thread, and each may keep Flask's request.
+        exchange.context = self._imported_context.copy()
         try:
             if "upgrade" in exchange.headers and self._wants_socket(exchange):
-                self._serve_socket(exchange)
+                exchange.rest = self._socket_steps(exchange)
             elif self._app:
-                flask_app.send(self._app, exchange, self._invoke)
+                exchange.context.run(flask_app.send, self._app, exchange, self._invoke)
             else:
-                self._call_plainly(exchange)
+                exchange.context.run(self._call_plainly, exchange)
         except BaseException as error:  # Also sys.exit(), which must not end the other requests.
-            if exchange.answered and isinstance(error, ConnectionError):
-                raise
-            sys.stderr.write(loading.describe(error))
-            if exchange.answered:
-                exchange.keep_alive = False
-            else:
-                exchange.send_text(500, "Internal Server Error\n")
+            serving.fail(exchange, error)
 
-    def _specialize(self, exchange: Exchange) -> None:
-        def install(path: str, entry_point: str) -> None:
-            self.is_claimed = True
-            _prefer_vendored_flask(path)
-            with self._flask_on_demand(exchange):
-                self._function = loading.load(path, entry_point, PREINSTALLED)
-
-        loading.specialize(exchange, install, PREINSTALLED)
+    def _install(self, exchange: Exchange, path: str, entry_point: str) -> None:
+        self.is_claimed = True
+        self._awaits_logging = "logging" not in sys.modules
+        if not self._awaits_logging:
+            _set_up_logging()
+        _prefer_vendored_flask(path)
+        with self._flask_on_demand(exchange):
+            function = loading.load(path, entry_point, PREINSTALLED)
+        if (
+            _names_socket_and_clients(function)
+            and not overlap.is_declared()
+            and overlap.holds_sqlite_connection()
+        ):
+            self._greenlet = importlib.import_module("greenlet")
+        self._imported_context = contextvars.copy_context()
+        self._function = function
 
     def _invoke(self, *args: Any) -> Any:
         assert self._function
@@ -93,8 +128,8 @@ class Environment:
         return result
 
     def _call_plainly(self, exchange: Exchange) -> None:
-        call = self._call
-        call.exchange = exchange
+        call = _Call(exchange)
+        _call.set(call)
         try:
             result = self._invoke()
         except Exception as error:
@@ -102,7 +137,7 @@ class Environment:
                 raise
             result = error
         finally:
-            self._leave_flask()
+            call.leave_flask()
         if not self._app:
             exchange.discard_body()
             return results.send(exchange, result)
@@ -115,12 +150,26 @@ class Environment:
         return flask_app.send(self._app, exchange, replay)
 
     def _wants_socket(self, exchange: Exchange) -> bool:
-        code = getattr(self._function, "__code__", None)
-        takes_arguments = code is None or code.co_argcount or code.co_flags & 0x04  # *args
-        return bool(takes_arguments) and exchange.headers["upgrade"].lower() == "websocket"
+        return _takes_arguments(self._function) and exchange.headers["upgrade"].lower() == "websocket"
 
-    def _serve_socket(self, exchange: Exchange) -> None:
-        client = WebSocket(exchange)
+    def _socket_steps(self, exchange: Exchange) -> Steps:
+        """A handler blocks, so it needs a thread, unless SQLite binds it to ours. Then it is a greenlet."""
+        if not self._greenlet:
+            yield OWN_THREAD
+            return self._serve_socket(exchange, None)
+
+        def give_way(need: int) -> None:
+            if self._greenlet.getcurrent() is handler:
+                handler.parent.switch(need)
+
+        handler = self._greenlet.greenlet(lambda: self._serve_socket(exchange, give_way))
+        handler.gr_context = contextvars.copy_context()
+        while (need := handler.switch()) is not None:
+            yield need
+
+    def _serve_socket(self, exchange: Exchange, give_way: Callable[[int], None] | None) -> None:
+        client = websocket.WebSocket(exchange, give_way)
+        websocket.handled.set(client)
         self._clients.append(client)
         try:
             with self._flask_on_demand(exchange):
@@ -137,8 +186,14 @@ class Environment:
     ) -> Any:
         """Sees every import statement, also of a Flask that is preloaded and so never looked for."""
         module = _real_import(name, globals, locals, fromlist, level)
-        if self._call.exchange and (
-            self._app or (not level and name.partition(".")[0] in ("flask", "werkzeug"))
+        if self._awaits_logging and _is_imported("logging"):
+            self._awaits_logging = False
+            _set_up_logging()
+        call = _call.get()
+        if (
+            call
+            and call.exchange
+            and (self._app or (not level and name.partition(".")[0] in ("flask", "werkzeug")))
         ):
             if "flask" not in sys.modules and _is_imported("werkzeug"):
                 # Only Flask knows what to do with its responses and exceptions.
@@ -150,22 +205,17 @@ class Environment:
 
     @contextlib.contextmanager
     def _flask_on_demand(self, exchange: Exchange) -> Iterator[None]:
-        self._call.exchange = exchange
+        call = _Call(exchange)
+        _call.set(call)
         try:
             yield
         finally:
-            self._leave_flask()
+            call.leave_flask()
 
     def _enter_flask(self) -> None:
-        exchange, self._call.exchange = self._call.exchange, None
-        if exchange:
+        if (call := _call.get()) and (exchange := call.exchange):
+            call.exchange = None
             self._app = self._app or next(iter(flask_app.spares), None) or flask_app.create()
             context = self._app.request_context(flask_app.wsgi_environ(exchange))
             context.push()
-            self._call.context = context
-
-    def _leave_flask(self) -> None:
-        call = self._call
-        context, call.exchange, call.context = call.context, None, None
-        if context:
-            context.pop()
+            call.context = context

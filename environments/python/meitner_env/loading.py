@@ -10,10 +10,11 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Collection
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from . import aliases
 from .wire import Exchange
 
 Function = Callable[..., Any]
@@ -44,10 +45,11 @@ def load(path: str, entry_point: str, preinstalled: Collection[str]) -> Function
     """Vendored packages come before preinstalled ones, but after the standard library."""
     module_name, _, name = entry_point.rpartition(".")
     name = name or "main"
+    aliases.tell_children(path)
     if os.path.isdir(path):
         sys.path.insert(after_standard_library(), path)
         sys.path_importer_cache.pop(path, None)
-        module = importlib.import_module(module_name.replace("/", ".") or "main")
+        module = _import_entry(path, module_name.replace("/", ".") or "main", preinstalled)
     else:
         module = _import_file(path)
     function: Function | None = getattr(module, name, None)
@@ -61,11 +63,53 @@ def load(path: str, entry_point: str, preinstalled: Collection[str]) -> Function
     return function
 
 
+def _import_entry(folder: str, name: str, preinstalled: Collection[str]) -> ModuleType:
+    """The entry module is the package's, whatever else has its name."""
+    top = name.partition(".")[0]
+    if _is_shadowed(folder, top):
+        aliases.add_finder()
+        name = f"{aliases.PACKAGE}.{name}"
+    if top in preinstalled and os.path.isfile(file := os.path.join(folder, f"{top}.py")):
+        with open(file, "rb") as source:
+            if re.search(rb"(?m)^\s*(from|import) +%b\b" % top.encode(), source.read()):
+                raise ImportError(f"{top}.py hides the library {top!r} that it imports; rename the file")
+        aliases.add_finder()
+        name = f"{aliases.PACKAGE}.{top}"
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:
+        wanted = error.name if isinstance(error, ImportError) else _module_of(error)
+        if wanted and _is_shadowed(folder, taken := wanted.partition(".")[0]):
+            raise ImportError(
+                f"`import {taken}` gives Python's or a library's module, not the package's; "
+                f"rename the package's {taken!r}"
+            ) from error
+        raise
+
+
+def _module_of(error: AttributeError) -> str | None:
+    owner = getattr(error, "obj", None)
+    return owner.__name__ if type(owner) is ModuleType else None
+
+
+def _is_shadowed(folder: str, name: str) -> bool:
+    """Whether the folder has a module of this name, and an import would give another."""
+    own = PathFinder.find_spec(name, [folder])
+    if not own:
+        return False
+    found = (
+        getattr(sys.modules[name], "__spec__", None)
+        if name in sys.modules
+        else importlib.util.find_spec(name)
+    )
+    return not found or found.origin != own.origin
+
+
 def _import_file(path: str) -> ModuleType:
-    loader = SourceFileLoader("mod", path)
-    module = sys.modules["mod"] = ModuleType("mod")
+    loader = SourceFileLoader(aliases.FILE, path)
+    module = sys.modules[aliases.FILE] = ModuleType(aliases.FILE)
     module.__file__, module.__loader__ = path, loader
-    module.__spec__ = importlib.util.spec_from_file_location("mod", path, loader=loader)
+    module.__spec__ = importlib.util.spec_from_file_location(aliases.FILE, path, loader=loader)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
     return module
 

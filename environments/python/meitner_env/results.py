@@ -60,11 +60,7 @@ def send(exchange: Exchange, result: Any) -> None:
     headers = _header_list(given) if given else []
     if not any(name.lower() == "content-type" for name, _ in headers):
         headers.append(content_type)
-    try:
-        exchange.send(STATUS_LINES.get(status) or _status_line(status), headers, result)
-    finally:
-        if hasattr(result, "close"):
-            result.close()
+    exchange.send(STATUS_LINES.get(status) or _status_line(status), headers, result)
 
 
 def _status_line(status: Any) -> str:

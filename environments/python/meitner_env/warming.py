@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import flask_app, loading, results, serving
-from .wire import Connection, Exchange
+from .wire import Exchange
 
 REQUEST = b"POST /?a=b HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}"
 
@@ -67,4 +67,4 @@ def _answer(handle: Callable[[Exchange], None]) -> None:
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(REQUEST)
-        serving.serve(Connection(ours), handle)
+        serving.serve_once(ours, handle)

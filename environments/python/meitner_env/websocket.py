@@ -4,17 +4,32 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import socket
 import struct
 import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
-from .wire import BadRequest, Exchange
+from .wire import READABLE, WRITABLE, BadRequest, Exchange
 
 TEXT, BINARY, CLOSE, PING, PONG = 1, 2, 8, 9, 10
 MAX_MESSAGE = 100 << 20
+STALL_SECONDS = 5
+
+# The socket whose handler is running.
+handled: ContextVar[WebSocket | None] = ContextVar("handled", default=None)
+
+
+class Clients(list["WebSocket"]):
+    """A loop over these misses no socket when another leaves meanwhile."""
+
+    def __iter__(self) -> Iterator[WebSocket]:
+        return (client for client in self.copy() if not client.closed)
 
 
 class WebSocket:
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, give_way: Callable[[int], None] | None) -> None:
+        """With `give_way`, the handler shares its thread, and tells that what it waits for."""
         import hashlib  # Loads OpenSSL, which most functions never need.
 
         key = exchange.headers.get("sec-websocket-key", "") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -22,6 +37,7 @@ class WebSocket:
         self.closed = False
         self.path = exchange.target.partition("?")[0]
         self._connection = exchange.connection
+        self._give_way = give_way
         self._writing = threading.Lock()
         exchange.answered, exchange.keep_alive = True, False
         self._connection.socket.sendall(
@@ -49,12 +65,19 @@ class WebSocket:
         return None
 
     def send(self, message: object, binary: bool | None = None) -> None:
-        if self.closed:
-            raise ConnectionError("the WebSocket is closed")
         if isinstance(message, (bytes, bytearray)):
-            self._write_frame(TEXT if binary is False else BINARY, bytes(message))
+            opcode, payload = TEXT if binary is False else BINARY, bytes(message)
         else:
-            self._write_frame(BINARY if binary else TEXT, str(message).encode())
+            opcode, payload = BINARY if binary else TEXT, str(message).encode()
+        try:
+            if self.closed:
+                raise ConnectionError("the WebSocket is closed")
+            self._write_frame(opcode, payload)
+        except OSError:
+            if handled.get() in (self, None):  # One client's leaving must not end another's broadcast.
+                raise
+        if self._give_way:
+            self._give_way(WRITABLE)  # A handler may never read.
 
     def close(self, code: int = 1000, message: str | bytes = b"") -> None:
         if not self.closed:
@@ -66,6 +89,8 @@ class WebSocket:
     def _read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
+            if self._give_way and not self._connection.buffer:
+                self._give_way(READABLE)
             data += self._connection.read_some(size - len(data))
         return bytes(data)
 
@@ -88,5 +113,18 @@ class WebSocket:
             head = struct.pack("!BBH", 0x80 | opcode, 126, size)
         else:
             head = struct.pack("!BBQ", 0x80 | opcode, 127, size)
-        with self._writing:
-            self._connection.socket.sendall(head + payload)
+        # A client that does not read may hold up its own handler, but nobody else for long.
+        patience = None if handled.get() is self and not self._give_way else STALL_SECONDS
+        if not self._writing.acquire(timeout=patience or -1):
+            raise self._drop()
+        try:
+            for _ in self._connection.write(head + payload):
+                if not self._connection.wait_until_writable(patience):
+                    raise self._drop()
+        finally:
+            self._writing.release()
+
+    def _drop(self) -> ConnectionError:
+        self.closed = True
+        self._connection.socket.shutdown(socket.SHUT_RDWR)
+        return ConnectionError(f"the WebSocket's client read nothing for {STALL_SECONDS} s")

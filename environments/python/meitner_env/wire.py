@@ -1,17 +1,26 @@
-"""HTTP/1.1 on a blocking socket."""
+"""HTTP/1.1 on a blocking socket. What could wait long for the peer is left to the server, as `Steps`."""
 
 from __future__ import annotations
 
 import io
+import itertools
 import re
+import select
 import socket
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextvars import Context
 from http import HTTPStatus
 from typing import Any
 
+from . import relaying
+
 Headers = list[tuple[str, str]]
+# Work that yields what it needs in order to go on.
+Steps = Generator[int, None, None]
+READABLE, WRITABLE, OWN_THREAD = select.POLLIN, select.POLLOUT, 0
 
 MAX_HEAD = 1 << 20
+MAX_READ_AHEAD = 1 << 20
 STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
 _has_line_break = re.compile("[\r\n]").search
 
@@ -28,14 +37,33 @@ class Connection:
         self.buffer = b""
         self.may_be_slow = False  # False while only a quick step is left: reading a head, or a last write.
 
+    def read_ahead(self) -> None:
+        more = self.socket.recv(65536)
+        if not more:
+            raise BadRequest("the request is cut off")
+        self.buffer += more
+
+    def write_some(self, data: bytes | memoryview) -> int:
+        try:
+            return self.socket.send(data, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return 0
+
+    def write(self, data: bytes | memoryview) -> Steps:
+        rest = memoryview(data)
+        while rest := rest[self.write_some(rest) :]:
+            yield WRITABLE
+
+    def wait_until_writable(self, seconds: float | None = None) -> bool:
+        poll = select.poll()
+        poll.register(self.socket, WRITABLE)
+        return bool(poll.poll(seconds and seconds * 1000))
+
     def read_until(self, end: bytes) -> bytes:
         while (found := self.buffer.find(end)) < 0:
-            if self.buffer:
-                self.may_be_slow = True
-            more = self.socket.recv(65536)
-            if not more or len(self.buffer) > MAX_HEAD:
-                raise BadRequest("the request is cut off or its head is too long")
-            self.buffer += more
+            if len(self.buffer) > MAX_HEAD:
+                raise BadRequest("a line of the request is too long")
+            self.read_ahead()
         data, self.buffer = self.buffer[:found], self.buffer[found + len(end) :]
         return data
 
@@ -69,6 +97,13 @@ class Body(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def has_arrived(self) -> bool:
+        """All of it, or as much as is read ahead. A chunk that looks like the end only makes this early."""
+        buffer = self._connection.buffer
+        if self._more_chunks:
+            return len(buffer) >= MAX_READ_AHEAD or buffer.startswith(b"0\r\n") or b"\r\n0\r\n" in buffer
+        return len(buffer) >= min(self._left, MAX_READ_AHEAD)
+
     def readinto(self, target: Any) -> int:
         data = self.take(len(target)) if len(target) else b""
         target[: len(data)] = data
@@ -92,6 +127,9 @@ class Body(io.RawIOBase):
 
 class Exchange:
     """One request, and the way to answer it. Header names are in lower case."""
+
+    rest: Steps | None = None  # What is left of the answer when the handler returns.
+    context: Context | None = None  # The call's, in which the rest runs too.
 
     def __init__(self, connection: Connection) -> None:
         first, *lines = connection.read_until(b"\r\n\r\n").decode("latin-1").split("\r\n")
@@ -124,21 +162,39 @@ class Exchange:
             pass
 
     def send(self, status: str, headers: Headers, body: bytes | Iterable[bytes | str]) -> None:
-        """Sends bytes in one write, and anything else piece by piece as it is produced."""
+        """Sends bytes in one write, and anything else piece by piece as it is produced. Closes the body."""
+        if isinstance(body, bytes):
+            data = self._head(status, headers, body, len(body))[0]
+            if self._has_content(status):
+                data += body
+            self.connection.may_be_slow = len(body) > 1 << 14
+            if (sent := self.connection.write_some(data)) < len(data):
+                self.rest = self.connection.write(memoryview(data)[sent:])
+        else:
+            self.rest = self._stream(status, headers, body)
+
+    def _has_content(self, status: str) -> bool:
+        return self.method != "HEAD" and status[:3] not in ("204", "304")
+
+    def _head(
+        self, status: str, headers: Headers, start: bytes, size: int | None
+    ) -> tuple[bytes, str | None]:
+        """Also gives the length that it declares."""
         head = [f"HTTP/1.1 {status}"]
         length = None
         for name, value in headers:
             lower = name.lower()
             if lower == "content-length":
                 length = value
-            elif lower not in ("connection", "transfer-encoding"):
+            elif lower in relaying.SUSPECT and (corrected := relaying.corrected(headers, start)) != headers:
+                return self._head(status, corrected, start, size)
+            else:
                 head.append(f"{name}: {value}")
         no_content = status[:3] in ("204", "304")
         head_only = no_content or self.method == "HEAD"
-        if isinstance(body, bytes) and not (head_only and length):
-            length = str(len(body))
-        chunked = length is None and self.version == "HTTP/1.1" and not head_only
-        if chunked:
+        if size is not None and not (head_only and length):
+            length = str(size)
+        if length is None and self.version == "HTTP/1.1" and not head_only:
             head.append("Transfer-Encoding: chunked")
         elif length is not None and not no_content:
             head.append(f"Content-Length: {length}")
@@ -146,28 +202,34 @@ class Exchange:
             head.append("Connection: close")
         if _has_line_break("".join(head)):
             raise ValueError("a response header holds a line break")
-        start = ("\r\n".join(head) + "\r\n\r\n").encode("latin-1")
+        data = ("\r\n".join(head) + "\r\n\r\n").encode("latin-1")
         self.answered = True
-        if head_only:
-            self.connection.socket.sendall(start)
-        elif isinstance(body, bytes):
-            self.connection.may_be_slow = len(body) > 1 << 14
-            self.connection.socket.sendall(start + body)
-        else:
-            self._stream(start, body, chunked, length)
+        return data, length
 
-    def _stream(self, start: bytes, body: Iterable[bytes | str], chunked: bool, length: str | None) -> None:
-        write = self.connection.socket.sendall
-        write(start)
-        sent = 0
-        for piece in body:
-            if data := piece.encode() if isinstance(piece, str) else piece:
-                write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
-                sent += len(data)
-        if chunked:
-            write(b"0\r\n\r\n")
-        elif str(sent) != length:
-            self.keep_alive = False
+    def _stream(self, status: str, headers: Headers, body: Iterable[bytes | str]) -> Steps:
+        write = self.connection.write
+        try:
+            pieces = (piece.encode() if isinstance(piece, str) else piece for piece in body)
+            has_content = self._has_content(status)
+            start = next(filter(None, pieces), b"") if has_content and relaying.coding_of(headers) else b""
+            head, length = self._head(status, headers, start, None)
+            yield from write(head)
+            if not has_content:
+                return
+            chunked = length is None and self.version == "HTTP/1.1"
+            sent = 0
+            for data in itertools.chain([start], pieces):
+                if data:
+                    yield from write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
+                    sent += len(data)
+                yield WRITABLE  # Other calls get their turn.
+            if chunked:
+                yield from write(b"0\r\n\r\n")
+            elif str(sent) != length:
+                self.keep_alive = False
+        finally:
+            if hasattr(body, "close"):
+                body.close()
 
     def send_text(self, status: int, text: str, headers: Iterable[tuple[str, str]] = ()) -> None:
         self.discard_body()

@@ -100,6 +100,22 @@ pub async fn variables_that_python_reads_at_its_start_still_apply() {
     assert_eq!(call(&*second).await, "2");
 }
 
+pub async fn process_pools_work_in_started_and_forked_instances() {
+    const CODE: &str = "import multiprocessing, os
+from concurrent.futures import ProcessPoolExecutor
+def square(number): return number * number
+def run(method):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        return pool.submit(square, 3).result()
+def main(): return [os.getppid() == 0, *map(run, ('fork', 'spawn', 'forkserver'))]";
+    let bench = Bench::new(SandboxMode::Required).await;
+    let tenant = bench.processes.functions_of("pools");
+    let started = loaded(&*tenant, json!({}), bench.file(CODE)).await;
+    assert_eq!(call_json(&*started).await, json!([false, 9, 9, 9]));
+    let fork = loaded(&*tenant, json!({}), bench.file(CODE)).await;
+    assert_eq!(call_json(&*fork).await, json!([python_can_fork(), 9, 9, 9]));
+}
+
 pub async fn a_fork_says_how_it_ended_and_a_lost_parent_is_replaced() {
     const EXIT: &str = "import os\ndef main():\n  print('last words')\n  os._exit(7)";
     const IS_FORKED: &str = "import os\ndef main(): return str(os.getppid() == 0).lower()";

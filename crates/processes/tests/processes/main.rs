@@ -39,6 +39,7 @@ const IN_A_SANDBOX: &[Test] = tests![
     instances::code_is_unpacked_once_and_changes_stay_private,
     instances::node_runs_within_a_small_memory_limit,
     forks::a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_other_tenants,
+    forks::process_pools_work_in_started_and_forked_instances,
     forks::variables_that_python_reads_at_its_start_still_apply,
     forks::a_fork_says_how_it_ended_and_a_lost_parent_is_replaced,
     isolation::forbidden_things_fail_only_in_the_sandbox,

@@ -119,6 +119,10 @@ impl Server {
         server
     }
 
+    pub fn with_variable(kind: Kind, name: &str, value: &str) -> Server {
+        Server::start_with(kind, |launch| launch.env.push((name.into(), value.into())))
+    }
+
     pub fn with_package(kind: Kind, path: &Path, entry_point: &str) -> Server {
         let server = Server::start(kind);
         server.load(path, entry_point).expect(200, "");
@@ -178,6 +182,7 @@ pub struct Reply {
     pub status: u16,
     /// In lower case.
     pub head: String,
+    /// Bytes that are not UTF-8 are replaced.
     pub body: String,
 }
 
@@ -220,7 +225,7 @@ impl Client {
     pub fn reply(&mut self) -> Reply {
         let mut reply = self.head();
         if let Some(length) = reply.head.lines().find_map(|line| line.strip_prefix("content-length: ")) {
-            reply.body = String::from_utf8(self.bytes(length.parse().unwrap())).unwrap();
+            reply.body = String::from_utf8_lossy(&self.bytes(length.parse().unwrap())).into_owned();
         } else if reply.head.contains("chunked") {
             reply.body =
                 std::iter::repeat_with(|| self.chunk()).take_while(|chunk| !chunk.is_empty()).collect();
@@ -241,20 +246,40 @@ impl Client {
         self.0.read_line(&mut size).unwrap();
         let chunk = self.bytes(usize::from_str_radix(size.trim(), 16).unwrap());
         assert_eq!(self.bytes(2), b"\r\n");
-        String::from_utf8(chunk).unwrap()
+        String::from_utf8_lossy(&chunk).into_owned()
     }
 
     /// Opens a WebSocket, sends `hi`, and returns the first message.
     pub fn websocket_answer(&mut self) -> String {
+        self.open_websocket();
+        self.send_message("hi");
+        self.message()
+    }
+
+    pub fn open_websocket(&mut self) {
         self.write(
             "GET /chat HTTP/1.1\r\nHost: test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
              Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n",
         );
         self.head().expect(101, "").has("s3pplmbitxaq9kygzzhzrbk+xoo=");
-        self.write([0x81, 0x82, 1, 2, 3, 4, b'h' ^ 1, b'i' ^ 2]);
-        let frame = self.bytes(2);
-        assert_eq!(frame[0], 0x81);
-        String::from_utf8(self.bytes(frame[1].into())).unwrap()
+    }
+
+    pub fn send_message(&mut self, text: &str) {
+        let mask = [1, 2, 3, 4];
+        let masked: Vec<u8> = text.bytes().zip(mask.iter().cycle()).map(|(byte, key)| byte ^ key).collect();
+        self.write([&[0x81, 0x80 | u8::try_from(text.len()).unwrap()], &mask[..], &masked].concat());
+    }
+
+    /// The next message, which must be short. Pings are skipped.
+    pub fn message(&mut self) -> String {
+        loop {
+            let frame = self.bytes(2);
+            let payload = self.bytes(frame[1].into());
+            if frame[0] != 0x89 {
+                assert_eq!(frame[0], 0x81);
+                return String::from_utf8(payload).unwrap();
+            }
+        }
     }
 
     fn bytes(&mut self, count: usize) -> Vec<u8> {

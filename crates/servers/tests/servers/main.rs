@@ -3,6 +3,11 @@
 
 mod compiled;
 mod contract;
+mod forwarded;
 mod harness;
 mod node;
 mod python;
+mod python_imports;
+mod python_threads;
+mod relaying;
+mod websockets;

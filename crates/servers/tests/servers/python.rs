@@ -119,7 +119,7 @@ fn werkzeug_alone_works_whether_or_not_flask_was_loaded_ahead() {
 }
 
 #[test]
-fn a_stream_is_flushed_piece_by_piece() {
+fn a_stream_is_flushed_piece_by_piece_and_declared_threads_overlap() {
     let code = "import threading
 go = threading.Event()
 def pieces():
@@ -128,7 +128,8 @@ def pieces():
     yield 'second'
 streams = [pieces()]
 def main(): return streams.pop() if streams else go.set() or 'set'";
-    let server = Server::with_code(Python, code);
+    let server = Server::with_variable(Python, "WSGI_MULTITHREAD", "true");
+    server.load_code(code).expect(200, "");
     let mut client = server.connect();
     client.write("GET / HTTP/1.1\r\n\r\n");
     client.head().has("chunked");
@@ -186,4 +187,26 @@ fn a_vendored_framework_replaces_the_preloaded_one() {
             server.get("/a").mentions(200, &format!("[\"/a\",\"{}", vendored.display()));
         }
     }
+}
+
+#[test]
+fn logging_reaches_the_log() {
+    let code = "import logging
+def main():
+    logging.getLogger('shop').info('named')
+    logging.info('plain')
+    logging.debug('detail')
+    return ''";
+    let configured = "import logging\nlogging.basicConfig(format='<%(message)s>', level='INFO')\ndef main():\n  \
+         logging.debug('detail')\n  logging.info('own')\n  return ''";
+    let log_of = |server: Server, code: &str| {
+        server.load_code(code).expect(200, "");
+        server.get("/").expect(200, "");
+        server.log()
+    };
+    for server in [bare(Python), Server::preloaded(Python)] {
+        assert_eq!(log_of(server, code), "named\nINFO:root:plain\nDEBUG:root:detail\n");
+    }
+    assert_eq!(log_of(Server::with_variable(Python, "LOG_LEVEL", "info"), code), "named\nINFO:root:plain\n");
+    assert_eq!(log_of(Server::preloaded(Python), configured), "<own>\n");
 }
