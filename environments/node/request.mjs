@@ -41,8 +41,8 @@ export class Request extends IncomingMessage {
     const headers = /** @type {Record<string, string | undefined>} */ (this.headers);
     const prefix = headers["x-forwarded-prefix"];
     if (prefix) this.baseUrl = prefix.replace(/\/$/, "");
-    // Prefix plus path would add a slash to `/a`.
-    this.originalUrl = prefix ? (headers["x-fission-full-url"] ?? this.baseUrl + url) : url;
+    // Prefix plus path would add a slash to `/a`. A redirect to `//name` would lead to the host of that name.
+    this.originalUrl = prefix ? (headers["x-fission-full-url"]?.replace(/^\/+/, "/") ?? this.baseUrl + url) : url;
     this.secure = /^https/i.test(headers["x-forwarded-proto"] ?? "");
     if (this.secure) this.protocol = "https";
   }
