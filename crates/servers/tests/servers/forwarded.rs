@@ -28,10 +28,11 @@ fn check(kind: Kind, code: &str) {
 
 #[test]
 fn flask() {
-    let code = "from flask import redirect, request, url_for
+    let code = "from flask import request, url_for
+from werkzeug.urls import iri_to_uri
 def main():
     urls = request.url, url_for('function', _external=True)
-    return ' '.join([request.path, *(redirect(url).location for url in urls)])";
+    return ' '.join([request.path, *map(iri_to_uri, urls)])";
     check(Python, code);
 }
 
