@@ -287,3 +287,34 @@ async fn a_builder_runs_one_build_after_another_and_streams_their_logs() {
     assert_eq!(pod.read("output"), b"SOURCE");
     assert!(!pod.root.path().join("packages/1").exists());
 }
+
+#[tokio::test]
+async fn code_in_an_enclosing_folder_is_built_and_loaded_there() {
+    let builder = Pod::new(Mode::Builder).await;
+    let [shell, arguments @ ..] = sidecar::builder_command(&builder.root.path().join(sidecar::PACKAGES));
+    let _container = tokio::process::Command::new(shell).args(arguments).kill_on_drop(true).spawn().unwrap();
+    let [tree, zip, output] = ["tree", "zip", "output"].map(|name| builder.root.path().join(name));
+    fs::create_dir(&tree).unwrap();
+    fs::write(tree.join("build.sh"), "\u{feff}#!/bin/sh\r\ntouch main.py\r\ncp -r . $DEPLOY_PKG\r\n")
+        .unwrap();
+    meitner_agent::pack::pack(&tree, Path::new("app"), &zip, false, Default::default()).unwrap();
+    let job = BuildJob {
+        environment: Arc::default(),
+        package: "p".into(),
+        source: builder.code(&builder.read("zip")),
+        command: "./build.sh".into(),
+        output,
+        log: Arc::new(|_| ()),
+    };
+    let connection = builder.dialer().dial_starting(builder.control).await.unwrap();
+    timeout(PATIENCE, builds::run(connection, &job)).await.unwrap().unwrap().unwrap();
+
+    for (entry_point, folder) in [("main.main", "/deployarchive/app"), ("app.main.main", "/deployarchive")] {
+        let pod = Pod::new(Mode::Pool).await;
+        let _runtime = pod.start_runtime();
+        pod.link().await.claim(V3, &pod.claim(entry_point, &builder.read("output"))).await.unwrap();
+        assert_eq!(pod.read("userfunc/deployarchive/app/main.py"), b"");
+        let call = pod.loads.lock()[0].clone();
+        assert!(call["filepath"].as_str().unwrap().ends_with(folder), "{call}");
+    }
+}
