@@ -48,10 +48,10 @@ def _names_socket_and_clients(function: Any) -> bool:
 
 
 def _set_up_logging() -> None:
-    """Fission's level. Like Fission it adds no handler, which would disable the function's `basicConfig`."""
+    """Libraries log credentials at DEBUG. A handler would disable the function's own `basicConfig`."""
     logging = sys.modules["logging"]
     level = logging.getLevelName(os.environ.get("LOG_LEVEL", "").upper())
-    logging.root.setLevel(level if isinstance(level, int) else logging.DEBUG)
+    logging.root.setLevel(level if isinstance(level, int) else logging.INFO)
     logging.lastResort.setLevel(logging.INFO)
 
 

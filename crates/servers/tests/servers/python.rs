@@ -205,8 +205,11 @@ def main():
         server.log()
     };
     for server in [bare(Python), Server::preloaded(Python)] {
-        assert_eq!(log_of(server, code), "named\nINFO:root:plain\nDEBUG:root:detail\n");
+        assert_eq!(log_of(server, code), "named\nINFO:root:plain\n");
     }
-    assert_eq!(log_of(Server::with_variable(Python, "LOG_LEVEL", "info"), code), "named\nINFO:root:plain\n");
+    assert_eq!(
+        log_of(Server::with_variable(Python, "LOG_LEVEL", "debug"), code),
+        "named\nINFO:root:plain\nDEBUG:root:detail\n"
+    );
     assert_eq!(log_of(Server::preloaded(Python), configured), "<own>\n");
 }
