@@ -242,7 +242,12 @@ impl World {
         self.listeners.spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));
         let builder = hyper_util::client::legacy::Client::builder(hyper_util::rt::TokioExecutor::new());
         let client = builder.build_http::<Empty<Bytes>>();
-        async move |path| drop(client.get(format!("http://{address}{path}").parse().unwrap()).await.unwrap())
+        async move |path| {
+            let answer = client.get(format!("http://{address}{path}").parse().unwrap()).await.unwrap();
+            // The function `bad` fails without a body, unlike the platform. A server that starts has no route yet.
+            let is_of_bad = answer.status() == 500 && answer.headers()["content-length"] == "0";
+            assert!(is_of_bad || matches!(answer.status().as_u16(), 200 | 404), "{answer:?}");
+        }
     }
 
     pub async fn send(&self, method: &str, path: &str, body: Value) -> Value {
