@@ -83,7 +83,7 @@ async fn what_is_missing_or_wrong_in_the_resources() {
 
     let closed = json!({"metadata": {"annotations": {"meitner/max-instances": "0"}}});
     platform.api.patch(&format!("/api/v1/namespaces/{}", shop.name), closed).await;
-    is_broken(&shop, "hidden", ["tenant", "meitner/max-instances is 0", "kubectl annotate"]).await;
+    is_broken(&shop, "hidden", ["tenant", "meitner/max-instances is 0", "--max-instances NUMBER"]).await;
 }
 
 #[tokio::test]

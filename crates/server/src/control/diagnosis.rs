@@ -143,17 +143,14 @@ impl Chain<'_> {
 
     fn tenant(&mut self, record: &Record, limits: &TenantLimits) {
         let closed = CALL_LIMITS.into_iter().find(|limit| limits.get(*limit) == Some(0));
-        let finding = match (record.phase, closed.map(Limit::annotation)) {
+        let finding = match (record.phase, closed) {
             (Phase::Failed, _) => Broken(
                 record.failure(),
                 "it is retried until the cause goes; tell the operator if it stays".to_owned(),
             ),
             (_, Some(limit)) => Broken(
-                format!("its limit {limit} is 0"),
-                self.by_operator(format!(
-                    "kubectl annotate --overwrite namespace {} {limit}=NUMBER",
-                    record.name
-                )),
+                format!("its limit {} is 0", limit.annotation()),
+                self.by_operator(format!("meitner tenant set {} --{} NUMBER", record.name, limit.name())),
             ),
             (Phase::Active, None) => Fine(record.phase.to_string()),
             (phase, None) => Notice(phase.to_string(), None),
