@@ -114,7 +114,7 @@ pub async fn failures_name_their_cause() {
 
     for (code, cause) in [
         (&b"1 / 0"[..], "ZeroDivisionError"),
-        (b"import os; print('last words'); os._exit(7)", "exited with code 7. Its last output:\nlast words"),
+        (b"import os; print('last words'); os._exit(7)", "exited with code 7\nIts last output:\nlast words"),
         (b"import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
         (b"PK\x03\x04 and no more", "cut off"),
     ] {

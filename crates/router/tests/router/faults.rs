@@ -98,7 +98,7 @@ async fn bytes_after_a_response_never_answer_the_next_caller() {
     drop(function);
     let response = caller.message().await;
     assert_eq!((response.status(), &*response.body), (500, "until close"));
-    assert_eq!(instance.pool.outcomes(2).await, [Fine, Fine]);
+    assert_eq!(instance.pool.outcomes(2).await, [Fine, ServerError(500)]);
 }
 
 #[tokio::test]
