@@ -1,4 +1,4 @@
-// The shapes of the server's answers (see crates/protocol). Only the type checker reads this file.
+// The shapes of the server's answers (see crates/api/control-api). Only the type checker reads this file.
 
 /** @typedef {{version: string, server: string, routerUrl: string | null, managesTenants: boolean}} Session */
 /** @typedef {{name: string, state: string, error: string | null}} Subscriber */

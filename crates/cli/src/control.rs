@@ -8,7 +8,8 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
-use meitner_protocol::{OPERATOR_ACCOUNT, TENANT_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
+use meitner_control_api::{OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
+use meitner_resources::TENANT_ACCOUNT;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::{
@@ -175,7 +176,7 @@ impl Control {
         let refusal = refusal.unwrap_or_else(|| anyhow!("no namespace was named"));
         Err(match refusal_code(&refusal) {
             // The account exists for as long as the namespace is a tenant.
-            Some(404) => Refused { code: 404, message: meitner_protocol::not_a_tenant(tenant) }.into(),
+            Some(404) => Refused { code: 404, message: meitner_control_api::not_a_tenant(tenant) }.into(),
             Some(401) => refusal,
             _ => refusal.context(format!(
                 "you have no rights to functions in namespace {tenant}; ask for the `edit` role there"

@@ -46,7 +46,7 @@ pub fn command() -> Command {
         text("kube-context", "The context to use in the kubeconfig"),
         text("meitner-namespace", "Where Meitner is installed in the cluster")
             .env("MEITNER_NAMESPACE")
-            .default_value(meitner_protocol::DEFAULT_NAMESPACE),
+            .default_value(meitner_control_api::DEFAULT_NAMESPACE),
         number("verbosity", "0 hides warnings and progress, 2 shows each request")
             .short('v')
             .default_value("1"),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use futures::TryStreamExt;
 use http::Method;
-use meitner_protocol::TenantView;
+use meitner_control_api::TenantView;
 use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger, Package};
 use serde_json::Value;
 
@@ -246,9 +246,9 @@ async fn prepare(
         let mut pace = Pace::new(LONGEST_SILENCE);
         loop {
             match found(control.call(Method::POST, &route).await)? {
-                Some(answer) => return control::read_json::<meitner_protocol::Prepared>(answer).await,
+                Some(answer) => return control::read_json::<meitner_control_api::Prepared>(answer).await,
                 None if pace.pause().await => {}
-                None => bail!(meitner_protocol::not_a_tenant(namespace)),
+                None => bail!(meitner_control_api::not_a_tenant(namespace)),
             }
         }
     };

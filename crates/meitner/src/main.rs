@@ -12,8 +12,8 @@ fn main() -> ExitCode {
     // The server starts itself again in these two ways. They must come before any thread exists.
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|command| command.to_str()) {
-        Some(meitner_agent::sandbox::COMMAND) => return meitner_agent::sandbox::run(arguments),
-        Some(meitner_servers::SERVER_COMMAND) => return meitner_servers::run_builtin(arguments),
+        Some(meitner_sandbox::COMMAND) => return meitner_sandbox::run(arguments),
+        Some(meitner_env_servers::SERVER_COMMAND) => return meitner_env_servers::run_builtin(arguments),
         _ => {}
     }
     let matches = command().get_matches();

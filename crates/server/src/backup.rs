@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use meitner_embedded::{DATABASE, DataDir, Embedded};
+use meitner_local_apiserver::{DATABASE, DataDir, Embedded};
 use ring::digest;
 
 pub(crate) const ARCHIVES: &str = "archives";
@@ -49,7 +49,7 @@ pub fn back_up(data_dir: &Path, file: &Path) -> Result<()> {
     let work = private_folder_beside(file).with_context(cannot_write)?;
     // The database first: each archive that it names was stored before.
     let database = work.path().join(DATABASE);
-    meitner_embedded::backup(data_dir, &database)?;
+    meitner_local_apiserver::backup(data_dir, &database)?;
     let draft = tempfile::NamedTempFile::new_in(work.path()).with_context(cannot_write)?;
     let write = || {
         let tar = tar::Builder::new(BufWriter::new(draft.as_file()));

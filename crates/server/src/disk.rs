@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use meitner_embedded::{DISK_FULL, Reserve, is_disk_full};
+use meitner_local_apiserver::{DISK_FULL, Reserve, is_disk_full};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use axum::{body::Body, http::Request};
 use meitner_archives::{Archives, Guard, fission_storage};
 use meitner_builder::Builder;
-use meitner_edge::{Listener, TowerToHyperService};
 use meitner_executor::{Executor, Peers};
+use meitner_listener::{Listener, TowerToHyperService};
 use meitner_router::{Authentication, Public, Router};
 use meitner_tenancy::Tenancy;
 use meitner_triggers::Triggers;
@@ -58,7 +58,7 @@ pub(crate) struct Platform {
     pub host: Arc<dyn Host>,
     pub leader: Option<Arc<Leader>>,
     pub default_limits: meitner_limits::Limits,
-    pub version: meitner_protocol::Version,
+    pub version: meitner_control_api::Version,
     pub stopping: CancellationToken,
     pub figures: Arc<Figures>,
     pub traces: Option<Arc<Traces>>,
@@ -79,9 +79,9 @@ pub async fn serve(
 
     let traces = Traces::from_environment();
     let claim = Claim::new(&options, &places)?;
-    let functions = meitner_edge::bind(options.listen, "functions (--listen)")?;
-    let api = meitner_edge::bind(options.api_listen, "the API (--api-listen)")?;
-    let admin = meitner_edge::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
+    let functions = meitner_listener::bind(options.listen, "functions (--listen)")?;
+    let api = meitner_listener::bind(options.api_listen, "the API (--api-listen)")?;
+    let admin = meitner_listener::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
     let seams = claim.open(&options, &places, api.local_addr()).await?;
     let listening = Listening {
         functions: functions.local_addr(),
@@ -216,7 +216,7 @@ fn assemble(
         host: seams.host.clone(),
         leader: seams.leader.clone(),
         default_limits,
-        version: meitner_protocol::Version {
+        version: meitner_control_api::Version {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             domain: options.domain.clone(),
             router_url: (!listening.functions.ip().is_unspecified())
@@ -255,7 +255,7 @@ fn handler(routes: axum::Router) -> meitner_router::Handler {
 async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_timeout: Duration) {
     // Until the routes are in, connections wait in the backlog; they would only get a 404.
     platform.stopping.run_until_cancelled(platform.tenancy.ready()).await;
-    let listener = listener.with_limits(meitner_edge::Limits { drain_timeout, ..Default::default() });
+    let listener = listener.with_limits(meitner_listener::Limits { drain_timeout, ..Default::default() });
     listener.serve(|peer| platform.public.service(peer), platform.stopping.cancelled()).await;
 }
 
@@ -265,7 +265,7 @@ async fn serve_routes(
     descriptor_share: u64,
     stop: CancellationToken,
 ) {
-    let limits = meitner_edge::Limits {
+    let limits = meitner_listener::Limits {
         descriptor_share,
         drain_timeout: SHORT_DRAIN,
         drain_linger: Duration::ZERO,

@@ -10,7 +10,7 @@ use http::{Method, Request, header::CONTENT_LENGTH};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use indicatif::{ProgressBar, ProgressStyle};
-use meitner_protocol::StoredArchive;
+use meitner_control_api::StoredArchive;
 use tokio_util::io::ReaderStream;
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Command};
-use meitner_protocol::Activity;
+use meitner_control_api::Activity;
 use meitner_resources::{Environment, Function};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use futures::TryStreamExt;
 use http::{Method, Request};
-use meitner_protocol::{
+use meitner_control_api::{
     ANSWER_HEADER, Activity, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogEntry, decode_header,
     encode_header,
 };

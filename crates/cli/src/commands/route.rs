@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
-use meitner_protocol::Explanation;
+use meitner_control_api::Explanation;
 use meitner_resources::{FunctionRef, GatewayParentRef, HttpTrigger};
 
 use crate::{

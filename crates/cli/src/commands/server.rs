@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command, value_parser};
 use clap_complete::Shell;
-use meitner_protocol::{Activity, FunctionActivity, TenantView, Version};
+use meitner_control_api::{Activity, FunctionActivity, TenantView, Version};
 use meitner_resources::{API_VERSION, KINDS};
 use serde_json::{Value, json};
 

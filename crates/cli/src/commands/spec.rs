@@ -16,6 +16,7 @@ use meitner_specs::{
     pack::Packed,
     plan::{Action, Change},
 };
+use meitner_triggers::cron::Schedule;
 use serde_json::Value;
 
 use super::archive::{is_stored, upload};
@@ -134,7 +135,7 @@ fn warn_of(problems: &[Problem]) {
 }
 
 fn validate(specs: &Specs) -> Result<()> {
-    let report = specs.validate();
+    let report = specs.validate(Schedule::parse);
     warn_of(&report.warnings);
     let errors: String = report.errors.iter().map(|error| format!("\n{error}")).collect();
     ensure!(errors.is_empty(), "the specs are not valid:{}", printable(&errors));

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
 use futures::TryStreamExt;
 use http::Method;
+use meitner_control_api::TenantView;
 use meitner_limits::{HOSTS_ANNOTATION, Limit, parse_hosts};
-use meitner_protocol::TenantView;
 use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
 
@@ -173,7 +173,7 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
             break;
         }
         ensure!(
-            !tenant.sources.iter().any(|source| source == meitner_protocol::SOURCE_FLAG),
+            !tenant.sources.iter().any(|source| source == meitner_control_api::SOURCE_FLAG),
             "namespace {name} stays a tenant because the server's --tenant flag lists it; start the server without that"
         );
         ensure!(

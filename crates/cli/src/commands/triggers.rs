@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use clap::{Arg, Command};
 use jiff::Timestamp;
-use meitner_cron::Schedule;
 use meitner_resources::{FunctionRef, KubernetesWatchTrigger, MessageQueueTrigger, TimeTrigger};
+use meitner_triggers::cron::Schedule;
 
 use super::route::functions;
 use crate::{

@@ -65,7 +65,7 @@ pub async fn upgrade(platform: &Platform, value: &str) -> [Replica; 2] {
     settled(platform).await
 }
 
-/// Runs `xtask/testcluster`.
+/// Runs `tools/xtask/testcluster`.
 pub async fn script(platform: &Platform, words: &[&str]) {
     platform.run(&setting("MEITNER_TEST_CLUSTER_SCRIPT"), words).await.ok();
 }

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Request;
-use meitner_protocol::{CALL_HEADER, Call, base_path, encode_header};
+use meitner_control_api::{CALL_HEADER, Call, base_path, encode_header};
 use meitner_testkit::{Answer, Api, Latch, Router, check, eventually, setup};
 use ring::{digest, hkdf, hmac};
 use serde_json::Value;

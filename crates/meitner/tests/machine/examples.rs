@@ -50,7 +50,7 @@ async fn binary() {
 #[tokio::test]
 async fn go() {
     let platform = examples_answer("go").await;
-    // Compiling Go's standard library is slow, and the tests of meitner-servers can use this result.
+    // Compiling Go's standard library is slow, and the tests of meitner-env-servers can use this result.
     let home = fs::read_dir(platform.setup.data_dir.join("build-caches")).unwrap().flatten();
     for cache in home.map(|home| home.path().join(".cache/go-build/.")).filter(|cache| cache.exists()) {
         let shared = concat!(env!("CARGO_TARGET_TMPDIR"), "/go-cache");

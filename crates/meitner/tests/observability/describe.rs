@@ -1,6 +1,6 @@
 //! `fn describe` names the first broken link, the cause and the cure.
 
-use meitner_protocol::{Health, Link};
+use meitner_control_api::{Health, Link};
 use meitner_testkit::{Tenant, check, eventually, setup, zip};
 use serde_json::json;
 

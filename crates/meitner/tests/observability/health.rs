@@ -1,6 +1,6 @@
 //! What does not work does not look healthy, and every cure runs with a tenant's own kubeconfig.
 
-use meitner_protocol::{Health, Link};
+use meitner_control_api::{Health, Link};
 use meitner_testkit::{Latch, Output, Tenant, check, eventually, setup};
 use serde_json::{Value, json};
 

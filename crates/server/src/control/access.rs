@@ -107,7 +107,7 @@ impl FromRequestParts<Arc<Platform>> for Allowed {
 
 impl Allowed {
     pub fn no_tenant(&self) -> Failure {
-        Failure::not_found(meitner_protocol::not_a_tenant(&self.namespace))
+        Failure::not_found(meitner_control_api::not_a_tenant(&self.namespace))
     }
 
     pub fn tenant(&self) -> Result<Tenant, Failure> {

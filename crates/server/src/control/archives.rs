@@ -8,7 +8,7 @@ use axum::{
 };
 use futures::TryStreamExt;
 use meitner_archives::{ArchiveError, ArchiveId, Shelf, Stored};
-use meitner_protocol::StoredArchive;
+use meitner_control_api::StoredArchive;
 use serde::Deserialize;
 
 use super::{Answer, Failure, access::Allowed, functions::OPAQUE};

@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use axum::Json;
+use meitner_backend::Problem;
+use meitner_control_api::{Health, Link};
 use meitner_executor::{Death, FunctionSnapshot, PoolSnapshot};
 use meitner_limits::{Limit, TenantLimits};
-use meitner_protocol::{Health, Link};
 use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, ObjectRef, Package, Violation};
 use meitner_router::{Metrics, RouteStatus, TenantRouter};
-use meitner_runtime::Problem;
 use meitner_tenancy::{Phase, Record};
 use serde_json::Value;
 

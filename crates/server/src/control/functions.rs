@@ -10,13 +10,13 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::StreamExt;
-use meitner_executor::Workloads;
-use meitner_protocol::{
+use meitner_backend::LogQuery;
+use meitner_control_api::{
     ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header,
 };
+use meitner_executor::Workloads;
 use meitner_resources::{Function, Package};
 use meitner_router::{Reason, TenantRouter};
-use meitner_runtime::LogQuery;
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -105,7 +105,7 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
         None => None,
     };
     let answer =
-        meitner_protocol::Answer { status: head.status.as_u16(), headers: as_text(&head.headers), cause };
+        meitner_control_api::Answer { status: head.status.as_u16(), headers: as_text(&head.headers), cause };
     Ok((OPAQUE, [(ANSWER_HEADER, encode_header(&answer))], Body::new(body)).into_response())
 }
 

@@ -52,7 +52,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())));
     Router::new()
         // A cluster's API server takes the prefix off; on one machine the request comes whole.
-        .nest(&meitner_protocol::base_path("{installed_in}"), control.clone())
+        .nest(&meitner_control_api::base_path("{installed_in}"), control.clone())
         .nest("/v1", control)
         .route("/peer/v1/{tenant}", post(answer_peer))
         .route("/peer/v1/{tenant}/rollouts/{rollout}", post(count_calls))
@@ -140,6 +140,6 @@ impl From<meitner_archives::ArchiveError> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
-        (self.status, retry, Json(meitner_protocol::Failure { error: self.message })).into_response()
+        (self.status, retry, Json(meitner_control_api::Failure { error: self.message })).into_response()
     }
 }

@@ -5,12 +5,12 @@ use axum::{
     extract::{Query, State},
     http::{Method, Uri},
 };
-use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
-use meitner_limits::{HOSTS_ANNOTATION, TenantLimits};
-use meitner_protocol::{
+use meitner_control_api::{
     Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity,
     SubscriberView, TenantView,
 };
+use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
+use meitner_limits::{HOSTS_ANNOTATION, TenantLimits};
 use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
 use serde::Deserialize;
@@ -165,7 +165,7 @@ pub async fn explain(
             platform
                 .tenancy
                 .tenant(own)
-                .ok_or_else(|| Failure::not_found(meitner_protocol::not_a_tenant(own)))?,
+                .ok_or_else(|| Failure::not_found(meitner_control_api::not_a_tenant(own)))?,
         ),
         _ => None,
     };

@@ -12,9 +12,9 @@ use axum::{
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
-use meitner_embedded::{DataDir, Embedded, Identity};
+use meitner_env_servers::Servers;
+use meitner_local_apiserver::{DataDir, Embedded, Identity};
 use meitner_processes::{Isolation, Processes, SandboxMode};
-use meitner_servers::Servers;
 use meitner_tenancy::Leadership;
 use rustix::io::Errno;
 use serde_json::json;
@@ -49,7 +49,7 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         leader: None,
         tls,
         api_routes: Router::new().fallback_service(api.router().layer(for_fission)),
-        kubeconfig: Some(folder.path().join(meitner_embedded::KUBECONFIG)),
+        kubeconfig: Some(folder.path().join(meitner_local_apiserver::KUBECONFIG)),
         own_namespace: None,
         own_hosts: Vec::new(),
         data_dir: folder.path().to_owned(),
@@ -116,7 +116,7 @@ async fn answer_fission_cli(
         json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": STORAGE_SECRET}, "data": data})
     } else if path == "/api/v1/services" && query.contains("fission-storage") {
         let service =
-            json!({"metadata": {"name": "storagesvc", "namespace": meitner_protocol::DEFAULT_NAMESPACE}});
+            json!({"metadata": {"name": "storagesvc", "namespace": meitner_control_api::DEFAULT_NAMESPACE}});
         json!({"apiVersion": "v1", "kind": "ServiceList", "metadata": {}, "items": [service]})
     } else {
         return next.run(request).await;
@@ -133,8 +133,8 @@ async fn answer_fission_cli(
 
 struct Machine(Embedded);
 
-impl From<meitner_embedded::ApiError> for Failure {
-    fn from(error: meitner_embedded::ApiError) -> Self {
+impl From<meitner_local_apiserver::ApiError> for Failure {
+    fn from(error: meitner_local_apiserver::ApiError) -> Self {
         Self::new(error.code, error.message)
     }
 }

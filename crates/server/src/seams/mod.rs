@@ -10,7 +10,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use anyhow::{Result, anyhow};
 use axum::http::HeaderMap;
 use futures::future::BoxFuture;
-use meitner_runtime::{BuildRuntime, Runtime};
+use meitner_backend::{BuildRuntime, Runtime};
 use meitner_tenancy::Leadership;
 
 use crate::{Options, Places, control::Failure, peers::Leader};
@@ -38,7 +38,7 @@ pub struct Seams {
     pub own_hosts: Vec<String>,
     pub data_dir: PathBuf,
     /// Space in `data_dir` for a full disk, where the resources are stored there.
-    pub reserve: Option<meitner_embedded::Reserve>,
+    pub reserve: Option<meitner_local_apiserver::Reserve>,
     pub storage_secret: Vec<u8>,
     pub host: Arc<dyn Host>,
 }
@@ -74,7 +74,7 @@ pub trait Host: Send + Sync + 'static {
 
 /// The data folder, claimed before any port so that a second server is told of the folder.
 pub enum Claim {
-    Machine(meitner_embedded::DataDir),
+    Machine(meitner_local_apiserver::DataDir),
     Cluster,
 }
 
@@ -83,7 +83,7 @@ impl Claim {
         Ok(if options.kubernetes {
             Self::Cluster
         } else {
-            Self::Machine(meitner_embedded::DataDir::open(&places.data_dir)?)
+            Self::Machine(meitner_local_apiserver::DataDir::open(&places.data_dir)?)
         })
     }
 

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::Result;
 use axum::http::{HeaderMap, header::AUTHORIZATION};
-use meitner_protocol::{OPERATOR_ACCOUNT, TENANT_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER};
+use meitner_control_api::{OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER};
+use meitner_resources::TENANT_ACCOUNT;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Semaphore;

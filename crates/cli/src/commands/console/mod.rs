@@ -9,7 +9,7 @@ use std::{net::Ipv4Addr, process::Stdio, sync::Arc, time::Duration};
 use anyhow::{Result, anyhow};
 use axum::middleware::{from_fn, from_fn_with_state};
 use clap::{Command, value_parser};
-use meitner_edge::{Limits, TowerToHyperService};
+use meitner_listener::{Limits, TowerToHyperService};
 use ring::rand::{SystemRandom, generate};
 
 use crate::{
@@ -32,7 +32,7 @@ pub fn command() -> Command {
 pub async fn run(session: &Session<'_>) -> Result<()> {
     let flags = session.flags;
     let port = flags.get::<u16>("port").unwrap_or_default();
-    let listener = meitner_edge::bind((Ipv4Addr::LOCALHOST, port).into(), "the console (--port)")?;
+    let listener = meitner_listener::bind((Ipv4Addr::LOCALHOST, port).into(), "the console (--port)")?;
     let config = target::config(flags).await?;
     let (api, install_namespace) = (Api::new(&config)?, flags.text("meitner-namespace"));
     let upstream = relay::Upstream {

@@ -11,7 +11,7 @@ use axum::{
 };
 use http::{HeaderMap, Method, Request, StatusCode, header::CONTENT_TYPE, request::Parts};
 use hyper::body::Incoming;
-use meitner_protocol::{ANSWER_HEADER, CALL_HEADER, Version};
+use meitner_control_api::{ANSWER_HEADER, CALL_HEADER, Version};
 use meitner_resources::{
     Environment, FissionTenant, Function, HttpTrigger, Kind, Package, TimeTrigger, check_label, is_subdomain,
 };
@@ -188,6 +188,6 @@ impl From<anyhow::Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        (self.status, Json(meitner_protocol::Failure { error: self.message })).into_response()
+        (self.status, Json(meitner_control_api::Failure { error: self.message })).into_response()
     }
 }

@@ -1,0 +1,125 @@
+//! Instances: started warm from an Environment, then claimed once by a function.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{future::BoxFuture, stream::BoxStream};
+use meitner_dispatch::Address;
+use meitner_resources::{Environment, Function, Violation};
+use meitner_tenancy::Scope;
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Deployments, LogLine, LogQuery, Problem, Progress};
+
+pub trait Runtime: Send + Sync + 'static {
+    /// Called by the executor as it onboards a tenant. Tasks belong to `scope`.
+    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>>;
+
+    /// Removes all that runs for a namespace, whoever started it, and returns when it is gone.
+    fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>>;
+}
+
+pub trait TenantRuntime: Send + Sync + 'static {
+    /// Refuses an Environment that can never run here, without starting anything.
+    fn check(&self, environment: &Environment) -> Result<(), Problem>;
+
+    /// The fields that have no effect in this runtime.
+    fn ignored_in_environment(&self, _environment: &Environment) -> Vec<Violation> {
+        Vec::new()
+    }
+
+    fn ignored_in_function(&self, _function: &Function) -> Vec<Violation> {
+        Vec::new()
+    }
+
+    /// Returns once the instance listens. Failing or dropping the future leaves nothing behind.
+    fn start(
+        &self,
+        template: Template,
+        progress: Progress,
+    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>>;
+
+    /// The pool instances that an earlier process or another replica started, as their agents report them.
+    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>>;
+
+    /// Whether the last survey left out instances that it could not judge yet, so that another is due.
+    fn survey_is_incomplete(&self) -> bool {
+        false
+    }
+
+    /// While it is on, [`attach`](Self::attach) must work without the API server.
+    fn stand_by(&self, _on: bool) {}
+
+    /// A handle on one instance that another replica started.
+    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>>;
+
+    /// `None` where there is no cluster: `newdeploy` then runs as pool instances.
+    fn deployments(&self) -> Option<&dyn Deployments>;
+
+    fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine>;
+
+    /// Adds a line of Meitner's own to a function's log.
+    fn note(&self, function: &str, text: &str);
+
+    /// Stops all that runs for the tenant's functions, and returns when it is gone.
+    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>>;
+}
+
+/// Dropping the last handle ends a process, but leaves a pod for the next server to adopt.
+pub trait Instance: Send + Sync + 'static {
+    fn name(&self) -> &str;
+
+    /// Where requests go.
+    fn address(&self) -> Address;
+
+    /// Places the code and files and loads the function. Makes no call to the resource API before it returns.
+    fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>>;
+
+    /// Resolves, with the cause, once the instance must get no more requests. May be called many times.
+    fn ended(&self) -> BoxFuture<'static, Problem>;
+
+    /// How long after its death [`Self::ended`] may resolve.
+    fn ending_lag(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Ends it at once, and returns when it is gone.
+    fn stop(&self) -> BoxFuture<'_, ()>;
+}
+
+/// What warm instances are made from.
+#[derive(Clone)]
+pub struct Template {
+    pub environment: Arc<Environment>,
+    /// Changes when running instances must be replaced. At most 32 hex digits.
+    pub key: String,
+}
+
+/// File contents by object name, then by key.
+pub type Files = BTreeMap<String, BTreeMap<String, Bytes>>;
+
+/// All that turns a warm instance into a function's instance.
+#[derive(Clone)]
+pub struct Claim {
+    pub function: Arc<Function>,
+    /// A digest of the code, entry point, environment and files. At most 32 hex digits.
+    pub key: String,
+    pub code: Code,
+    pub secrets: Files,
+    pub config_maps: Files,
+}
+
+pub struct Found {
+    pub instance: Arc<dyn Instance>,
+    pub environment: String,
+    pub template_key: String,
+    /// `None` while it is warm.
+    pub holds: Option<Holding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    pub function: String,
+    pub function_uid: String,
+    pub claim_key: String,
+}

@@ -1,0 +1,138 @@
+//! Builds in builder pods. A pod runs one build at a time, so deleting it cancels exactly that build.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use meitner_agent::wire::{self, Order, Report};
+use meitner_backend::{BuildJob, BuildRuntime, Problem, TenantBuilders};
+use meitner_packaging::{build_command, unpack::Limits};
+use meitner_tenancy::Scope;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    Cluster,
+    launch::{NewPod, agent_address, random_suffix},
+    link::{Connection, read_report, send_with_code},
+    manifests::{self, WORKLOAD},
+    observed::Meta,
+    site::{Site, remove_workloads},
+};
+
+const IDLE: Duration = Duration::from_secs(60);
+const BUILD_FAILED: &str = "BuildFailed";
+
+impl BuildRuntime for Cluster {
+    fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
+        Arc::new(Builders { scope: scope.clone(), idle: Arc::default() })
+    }
+}
+
+struct Builders {
+    scope: Scope,
+    idle: Arc<Mutex<Vec<Idle>>>,
+}
+
+struct Idle {
+    /// The Environment's UID and generation.
+    environment: (String, Option<i64>),
+    /// Tells this wait from the pod's earlier ones.
+    turn: u64,
+    pod: NewPod,
+    ip: IpAddr,
+}
+
+impl TenantBuilders for Builders {
+    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async move {
+            build_command::split(&job.command)
+                .map_err(|error| Problem::new(BUILD_FAILED, error.to_string()))?;
+            let site = Site::of(&self.scope).await?;
+            let environment =
+                (job.environment.metadata.uid().to_owned(), job.environment.metadata.generation);
+            let (pod, ip, connection) = match self.reuse(&site, &environment).await {
+                Some(builder) => builder,
+                None => {
+                    let suffix = random_suffix();
+                    let manifest =
+                        site.manifest(|it| manifests::pod::builder(it, &job.environment, &suffix))?;
+                    NewPod::launch(&site, manifest, &job.log).await?
+                }
+            };
+            let outcome = tokio::select! {
+                outcome = run(connection, &job) => outcome,
+                problem = pod.trouble() => return Err(problem),
+            };
+            match outcome {
+                Ok(result) => {
+                    self.rest(Idle { environment, turn: fastrand::u64(..), pod, ip });
+                    result
+                }
+                // The pod's status usually says more than the broken connection.
+                Err(error) => {
+                    Err(timeout(Duration::from_secs(2), pod.trouble()).await.unwrap_or_else(|_| {
+                        Problem::new(
+                            Problem::INSTANCE_LOST,
+                            format!("The exchange with the builder failed: {error}."),
+                        )
+                    }))
+                }
+            }
+        })
+    }
+
+    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async move {
+            self.idle.lock().clear();
+            match self.scope.get::<Site>().filter(|site| site.is_leader()) {
+                Some(site) => remove_workloads(&site.api, &format!("{WORKLOAD}=builder")).await,
+                None => Ok(()),
+            }
+        })
+    }
+}
+
+impl Builders {
+    async fn reuse(
+        &self,
+        site: &Site,
+        environment: &(String, Option<i64>),
+    ) -> Option<(NewPod, IpAddr, Connection)> {
+        let Idle { pod, ip, .. } =
+            self.idle.lock().extract_if(.., |idle| idle.environment == *environment).next()?;
+        pod.pods.view().borrow().objects.get(&pod.name).filter(|pod| pod.trouble().is_none())?;
+        Some((pod, ip, site.dialer.dial(agent_address(ip)).await.ok()?))
+    }
+
+    fn rest(&self, builder: Idle) {
+        let (idle, turn) = (Arc::clone(&self.idle), builder.turn);
+        idle.lock().push(builder);
+        self.scope.spawn(async move {
+            sleep(IDLE).await;
+            idle.lock().retain(|builder| builder.turn != turn);
+        });
+    }
+}
+
+/// The inner result is the build's; an outer error leaves the pod in an unknown state.
+pub(crate) async fn run(mut connection: Connection, job: &BuildJob) -> std::io::Result<Result<(), Problem>> {
+    let keep_archive = job.environment.spec.keep_archive;
+    let order =
+        Order::Build(wire::Build { command: job.command.clone(), keep_archive, size: job.source.size });
+    send_with_code(&mut connection.writer, wire::encode(&order)?, &job.source).await?;
+    loop {
+        match read_report(&mut connection.reader).await? {
+            Report::State(_) => {}
+            Report::Log(line) => (job.log)(&line),
+            Report::BuildFailed(why) => return Ok(Err(Problem::new(BUILD_FAILED, why))),
+            // The agent checks this too, but it runs beside the tenant's code.
+            Report::Built { size } if size > Limits::default().archive_bytes => {
+                return Err(std::io::Error::other(format!("a result of {size} bytes is over the limit")));
+            }
+            Report::Built { size } => {
+                let mut output = tokio::fs::File::create(&job.output).await?;
+                return wire::copy(&mut connection.reader, &mut output, size).await.map(Ok);
+            }
+        }
+    }
+}

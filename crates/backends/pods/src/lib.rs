@@ -1,0 +1,94 @@
+//! Functions and builds as pods, and Meitner's rights in each tenant's namespace.
+//!
+//! Make one [`Cluster`]. It is the executor's `Runtime` and the builder's `BuildRuntime`, and both wait
+//! for its [`Rights`] subscriber. [`Exposure`] is the subscriber that makes Ingresses and HTTPRoutes.
+
+mod api;
+mod arrivals;
+mod authority;
+mod builds;
+mod deployments;
+mod exposure;
+mod launch;
+mod link;
+mod logs;
+mod manifests;
+mod observed;
+mod pool;
+mod replicas;
+mod rights;
+#[cfg(test)]
+mod sidecar_tests;
+mod site;
+
+use std::{net::IpAddr, sync::Arc};
+
+pub use authority::{Authority, Identity};
+pub use exposure::Exposure;
+use meitner_backend::Problem;
+use meitner_tenancy::Leadership;
+pub use rights::Rights;
+
+use crate::{api::Api, arrivals::Arrivals};
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Meitner's own namespace.
+    pub namespace: String,
+    pub agent_image: String,
+    /// For the agent, and for images whose Environment or Function names no policy.
+    pub image_pull_policy: String,
+    /// The Gateway, as `NAME` or `NAMESPACE/NAME`, of HTTPRoutes whose trigger names none.
+    pub gateway_parent: Option<String>,
+    /// Annotations that triggers may put on an Ingress or HTTPRoute, besides the harmless ones built in.
+    pub route_annotations: Vec<String>,
+    /// Where new pods can reach this replica, to be used sooner.
+    pub own_address: Option<IpAddr>,
+}
+
+/// Clones are cheap.
+#[derive(Clone)]
+pub struct Cluster {
+    client: kube::Client,
+    settings: Arc<Settings>,
+    leadership: Leadership,
+    authority: Arc<Authority>,
+    agent_tls: Arc<rustls::ClientConfig>,
+    arrivals: Option<Arc<Arrivals>>,
+}
+
+impl Cluster {
+    /// Reads or makes the certificate authority. `leadership` is the one that the tenancy is given.
+    pub async fn connect(
+        client: kube::Client,
+        settings: Settings,
+        leadership: Leadership,
+    ) -> Result<Self, Problem> {
+        let authority = Arc::new(Authority::load_or_create(client.clone(), &settings.namespace).await?);
+        let agent_tls = authority.client_config()?;
+        let mut arrivals = None;
+        if let Some(ip) = settings.own_address {
+            match Arrivals::listen(ip).await {
+                Ok(listening) => arrivals = Some(Arc::new(listening)),
+                Err(error) => tracing::warn!(%ip, %error, "cannot listen for new pods, so they serve later"),
+            }
+        }
+        Ok(Self { client, settings: Arc::new(settings), leadership, authority, agent_tls, arrivals })
+    }
+
+    pub fn authority(&self) -> &Authority {
+        &self.authority
+    }
+
+    pub fn rights(&self) -> Rights {
+        Rights(self.clone())
+    }
+
+    pub fn exposure(&self) -> Exposure {
+        Exposure(self.clone())
+    }
+
+    fn api(&self, namespace: &str) -> Api {
+        Api::new(self.client.clone(), namespace)
+    }
+}

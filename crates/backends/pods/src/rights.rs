@@ -1,0 +1,121 @@
+//! Granting Meitner its rights in a tenant's namespace, and taking them back.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::try_join_all;
+use meitner_backend::Problem;
+use meitner_resources::TENANT_ACCOUNT;
+use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    Cluster,
+    api::{Api, ApiError, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT, tolerate},
+    authority::{agent_name, secret_text},
+    link::pause_since,
+    manifests::{
+        WORKLOAD,
+        rights::{self, AGENT_SECRET, ISSUED_TO, POLICY, TENANT_ROLE},
+    },
+    site::{Site, remove_workloads},
+};
+
+/// Every replica grants, which is idempotent; only the leader takes back.
+pub struct Rights(pub(crate) Cluster);
+
+impl Subscriber for Rights {
+    /// The namespace.
+    type State = String;
+
+    fn name(&self) -> &'static str {
+        "rights"
+    }
+
+    fn stage(&self) -> Stage {
+        Stage::Rights
+    }
+
+    async fn onboard(&self, scope: Scope) -> Result<String, BoxError> {
+        self.grant(&self.0.api(scope.name()), scope.uid()).await?;
+        scope.provide(Arc::new(Site::new(&self.0, scope.clone())));
+        Ok(scope.name().to_owned())
+    }
+
+    async fn offboard(&self, namespace: &String) {
+        let mut backoff = Backoff::default();
+        while let Err(error) = self.clean_up(namespace).await {
+            tracing::warn!(tenant = namespace, %error, "cannot take back the tenant's rights yet");
+            backoff.wait().await;
+        }
+    }
+
+    async fn clean_up(&self, namespace: &str) -> Result<(), BoxError> {
+        if self.0.leadership.is_leader() {
+            revoke(&self.0.api(namespace)).await?;
+        }
+        Ok(())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>, BoxError> {
+        // Selecting by name is what lets a role that is limited to this name list them.
+        let selector = format!("metadata.name={TENANT_ROLE}");
+        let bindings = self.0.api("").list::<Value>(ROLE_BINDING, ("fieldSelector", &selector)).await;
+        let bindings = bindings.map_err(Problem::from)?;
+        let ours = bindings.iter().filter(|it| it["subjects"][0]["namespace"] == *self.0.settings.namespace);
+        Ok(ours.filter_map(|it| Some(it["metadata"]["namespace"].as_str()?.to_owned())).collect())
+    }
+}
+
+impl Rights {
+    async fn grant(&self, api: &Api, namespace_uid: &str) -> Result<(), Problem> {
+        let own_namespace = &self.0.settings.namespace;
+        api.apply(ROLE_BINDING, &rights::role_binding(own_namespace)).await?;
+        let (policy, account) = (rights::network_policy(own_namespace), rights::cli_account());
+        let apply = async |kind, object| Ok(once_bound(|| api.apply(kind, object)).await?);
+        let certificate = self.certify(api, namespace_uid);
+        tokio::try_join!(certificate, apply(NETWORK_POLICY, &policy), apply(SERVICE_ACCOUNT, &account))?;
+        Ok(())
+    }
+
+    /// Keeps a certificate that is still good, so that a restart writes nothing.
+    async fn certify(&self, api: &Api, namespace_uid: &str) -> Result<(), Problem> {
+        let (authority, name) = (self.0.authority(), agent_name(namespace_uid));
+        let existing = tolerate(once_bound(|| api.get::<Value>(SECRET, AGENT_SECRET)).await, &[404])?;
+        if existing.is_some_and(|secret| {
+            secret["metadata"]["annotations"][ISSUED_TO] == *name
+                && secret_text(&secret, "ca.crt").is_some_and(|pem| pem == authority.certificate())
+        }) {
+            return Ok(());
+        }
+        let secret = rights::agent_secret(authority.certificate(), &name, &authority.issue_server(&name)?);
+        once_bound(|| api.apply(SECRET, &secret)).await?;
+        Ok(())
+    }
+}
+
+/// Waits out the moment that a new RoleBinding takes to reach every API server.
+async fn once_bound<T, F>(call: impl Fn() -> F) -> Result<T, ApiError>
+where
+    F: Future<Output = Result<T, ApiError>>,
+{
+    let start = Instant::now();
+    loop {
+        match call().await {
+            Err(error) if error.code == 403 && start.elapsed() < Duration::from_secs(2) => {}
+            result => return result,
+        }
+        pause_since(start).await;
+    }
+}
+
+async fn revoke(api: &Api) -> Result<(), Problem> {
+    // Usually gone by now, but nothing could remove them afterwards.
+    remove_workloads(api, WORKLOAD).await?;
+    let objects = [(SECRET, AGENT_SECRET), (NETWORK_POLICY, POLICY), (SERVICE_ACCOUNT, TENANT_ACCOUNT)];
+    try_join_all(objects.map(|(kind, name)| async move { tolerate(api.delete(kind, name).await, &[403]) }))
+        .await?;
+    // Last, because it is also the record by which unfinished removals are found.
+    tolerate(api.delete(ROLE_BINDING, TENANT_ROLE).await, &[403])?;
+    Ok(())
+}

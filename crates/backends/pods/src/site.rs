@@ -1,0 +1,186 @@
+//! A tenant's namespace as a place to run pods, once Meitner has its rights there.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures::future::try_join_all;
+use meitner_backend::Problem;
+use meitner_tenancy::{Backoff, Scope, Snapshot, Tenant};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::{sync::watch, time::Instant};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{
+    Cluster, Settings,
+    api::{AUTOSCALER, Api, ApiError, DEPLOYMENT, POD, REPLICA_SET, SERVICE, tolerate},
+    arrivals::Arrivals,
+    authority::agent_name,
+    launch::Pending,
+    link::Dialer,
+    logs::LogBook,
+    manifests::{Context, WORKLOAD},
+    observed::{Deployment, Pod},
+};
+
+/// Less than the time that offboarding is given.
+const REMOVAL: Duration = Duration::from_secs(45);
+
+pub(crate) struct Site {
+    /// That of [`Rights`](crate::Rights), which ends after those of all workloads.
+    pub scope: Scope,
+    pub api: Api,
+    pub dialer: Dialer,
+    pub arrivals: Option<Arc<Arrivals>>,
+    pub logs: LogBook,
+    /// The pods that a task of this process is starting or building in.
+    pub occupied: Mutex<BTreeSet<String>>,
+    pub pending: Pending,
+    settings: Arc<Settings>,
+    pods: Mutex<Weak<Watched<Pod>>>,
+    deployments: Mutex<Weak<Watched<Deployment>>>,
+}
+
+/// Keeps a watch open. With no holder there is none, so an idle tenant costs the API server nothing.
+pub(crate) struct Watched<K> {
+    view: watch::Receiver<View<K>>,
+    _stop: DropGuard,
+}
+
+pub(crate) struct View<K> {
+    pub objects: Arc<Snapshot<K>>,
+    pub listed: bool,
+    /// Why the watch is broken just now.
+    pub error: Option<Problem>,
+}
+
+impl<K> Watched<K> {
+    pub fn view(&self) -> watch::Receiver<View<K>> {
+        self.view.clone()
+    }
+}
+
+impl Site {
+    pub fn new(cluster: &Cluster, scope: Scope) -> Self {
+        Self {
+            api: cluster.api(scope.name()),
+            dialer: Dialer { config: Arc::clone(&cluster.agent_tls), agent_name: agent_name(scope.uid()) },
+            arrivals: cluster.arrivals.clone(),
+            logs: LogBook::default(),
+            occupied: Mutex::default(),
+            pending: Pending::default(),
+            settings: Arc::clone(&cluster.settings),
+            pods: Mutex::default(),
+            deployments: Mutex::default(),
+            scope,
+        }
+    }
+
+    /// Waits for onboarding to grant the rights.
+    pub async fn of(tenant: &Tenant) -> Result<Arc<Self>, Problem> {
+        tenant.wait_for().await.ok_or_else(gone)
+    }
+
+    pub fn manifest<T>(&self, make: impl FnOnce(&Context) -> T) -> T {
+        let namespace = self.scope.namespace().borrow().clone();
+        make(&Context { settings: &self.settings, namespace: &namespace })
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.scope.leadership().is_leader()
+    }
+
+    pub fn pods(&self) -> Arc<Watched<Pod>> {
+        self.watch(&self.pods)
+    }
+
+    pub fn deployments(&self) -> Arc<Watched<Deployment>> {
+        self.watch(&self.deployments)
+    }
+
+    fn watch<K>(&self, slot: &Mutex<Weak<Watched<K>>>) -> Arc<Watched<K>>
+    where
+        K: kube::Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
+    {
+        let mut slot = slot.lock();
+        if let Some(watched) = slot.upgrade() {
+            return watched;
+        }
+        let mut feed = self.scope.local_feed::<K>(WORKLOAD);
+        let (sender, view) = watch::channel(View { objects: Arc::default(), listed: false, error: None });
+        let stop = self.spawn_guarded(async move {
+            loop {
+                match feed.next_or_error().await {
+                    Ok(objects) => drop(sender.send_replace(View { objects, listed: true, error: None })),
+                    Err(error) => {
+                        let action = format!("watch {}", K::plural(&()));
+                        let problem = ApiError { code: 0, action, message: error.to_string() }.into();
+                        sender.send_modify(|view| view.error = Some(problem));
+                    }
+                }
+            }
+        });
+        let watched = Arc::new(Watched { view, _stop: stop });
+        *slot = Arc::downgrade(&watched);
+        watched
+    }
+
+    /// Runs `task` until the guard is dropped or the tenant goes.
+    pub fn spawn_guarded(&self, task: impl Future<Output = ()> + Send + 'static) -> DropGuard {
+        let stop = CancellationToken::new();
+        let guard = stop.clone().drop_guard();
+        self.scope.spawn(async move {
+            stop.run_until_cancelled(task).await;
+        });
+        guard
+    }
+}
+
+pub(crate) fn gone() -> Problem {
+    Problem::new("TenantGone", "The tenant was removed, or the server is stopping.")
+}
+
+/// Repeats a write through an outage of the API server, for some minutes.
+pub(crate) async fn persist<T, F>(write: impl Fn() -> F)
+where
+    F: Future<Output = Result<T, ApiError>>,
+{
+    let (start, mut backoff) = (Instant::now(), Backoff::default());
+    while let Err(error) = tolerate(write().await, &[404]).map(drop) {
+        if start.elapsed() > Duration::from_secs(600) {
+            return tracing::warn!(action = error.action, error = error.message, "giving up on a write");
+        }
+        backoff.wait().await;
+    }
+}
+
+/// Deletes the workloads that match, and returns when their pods are gone or only Kubernetes can do more.
+///
+/// A 403 means that the namespace is being deleted, or that Meitner never got its rights there.
+pub(crate) async fn remove_workloads(api: &Api, selector: &str) -> Result<(), Problem> {
+    let delete = |kind| async move {
+        tolerate(api.delete_labelled(kind, selector).await, &[403]).map(Option::unwrap_or_default)
+    };
+    try_join_all([AUTOSCALER, SERVICE].map(delete)).await?;
+    let start = Instant::now();
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(500));
+    loop {
+        // Again each time, because a controller or a late request may still add one.
+        let left = delete(DEPLOYMENT).await? + delete(REPLICA_SET).await? + delete(POD).await?;
+        if left == 0 {
+            return Ok(());
+        }
+        if start.elapsed() > REMOVAL {
+            tracing::warn!(
+                tenant = api.namespace,
+                left,
+                "deleted workloads are slow to go; check their grace periods, finalizers and nodes"
+            );
+            return Ok(());
+        }
+        backoff.wait().await;
+    }
+}

@@ -1,0 +1,204 @@
+//! One tenant's builds. Each is a process of its own, so there is no idle builder to stop.
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use futures::future::BoxFuture;
+use meitner_backend::{BuildJob, Code, Problem, TenantBuilders};
+use meitner_packaging::{build_command, pack::pack, source::place_source, unpack::UnpackError};
+use meitner_sandbox::protocol::{Ending, Plan};
+use tokio::sync::RwLock;
+
+use crate::{
+    blocking,
+    container::Container,
+    folders::{self, Scratch},
+    machine::Machine,
+    machine_problem,
+    process::{Job, describe},
+};
+
+const PACKAGES: &str = "packages";
+const SOURCE: &str = "packages/source";
+const RESULT: &str = "packages/deploy";
+const SANDBOX_HOME: &str = "/home/builder";
+/// Where Fission's builder images keep, or are taken to keep, their script.
+const STOCK_SCRIPTS: [&str; 3] = ["build", "/build", "/usr/local/bin/build"];
+
+pub struct Builders {
+    machine: Arc<Machine>,
+    namespace: String,
+    owner: u64,
+    /// The builds' `HOME`, which holds the package managers' caches.
+    home: PathBuf,
+    /// Shared by running builds. Whoever empties the home takes it whole.
+    home_in_use: Arc<RwLock<()>>,
+}
+
+impl Builders {
+    pub fn new(machine: Arc<Machine>, namespace: &str, namespace_uid: &str) -> Self {
+        // What root wrote with the sandbox off, the sandbox's user could not use.
+        let user = machine.user().map(|user| format!("_{user}")).unwrap_or_default();
+        let name = format!("{namespace}_{namespace_uid}{user}").replace('/', "_");
+        let home = machine.build_caches.join(name);
+        Self {
+            machine,
+            namespace: namespace.to_owned(),
+            owner: fastrand::u64(..),
+            home,
+            home_in_use: Arc::default(),
+        }
+    }
+
+    /// Also returns the source's enclosing folder.
+    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Ending, PathBuf), Problem> {
+        let command = build_command::split(&job.command).map_err(build_failed)?;
+        let mut plan = self.plan(job, command.clone(), folder).await?;
+        let in_use = self.home_in_use.clone().read_owned().await;
+        let (machine, own, home, source) =
+            (self.machine.clone(), folder.clone(), self.home.clone(), job.source.clone());
+        let prepared = blocking(move || prepare(&machine, &own.path, &home, &source, &command))
+            .await
+            .map_err(machine_problem)?;
+        let (source_is_folder, enclosing) = prepared.map_err(|error| match error {
+            UnpackError::Io(error) => machine_problem(error),
+            refused => build_failed(refused),
+        })?;
+        plan.working_folder.push(if source_is_folder { SOURCE } else { PACKAGES });
+
+        let log = job.log.clone();
+        // The output's reader lasts as long as the processes do, also when this future is dropped.
+        let output = Arc::new(move |line: &str| {
+            let _held = &in_use;
+            log(line);
+        });
+        let process =
+            self.machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: self.owner, output });
+        Ok((process.ended().await, enclosing))
+    }
+
+    /// Its working folder is the root that the build sees.
+    async fn plan(
+        &self,
+        job: &BuildJob,
+        (program, arguments): (String, Vec<String>),
+        folder: &Scratch,
+    ) -> Result<Plan, Problem> {
+        let container = Container::of_builder(&job.environment)?;
+        let kind = container.kind;
+        let launch = self.machine.launch(move |servers| servers.build_launch(kind)).await?;
+        let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, &container);
+        if !STOCK_SCRIPTS.contains(&program.as_str()) {
+            plan.program = program.into();
+            plan.arguments.clear();
+        }
+        plan.arguments.extend(arguments);
+        plan.keep_folder = true;
+        let (root, home) = match &mut plan.confinement {
+            Some(confinement) => {
+                let own = [PACKAGES, "tmp"].map(|name| (folder.path.join(name), Path::new("/").join(name)));
+                confinement.writable.extend(own);
+                confinement.writable.push((self.home.clone(), SANDBOX_HOME.into()));
+                confinement.processes = self.machine.settings.build_processes;
+                (Path::new("/"), Path::new(SANDBOX_HOME))
+            }
+            None => (folder.path.as_path(), self.home.as_path()),
+        };
+        let places = [
+            ("SRC_PKG", root.join(SOURCE)),
+            ("DEPLOY_PKG", root.join(RESULT)),
+            ("TMPDIR", root.join("tmp")),
+            ("HOME", home.to_owned()),
+        ];
+        plan.variables.extend(places.map(|(name, path)| (name.to_owned(), path.display().to_string())));
+        plan.working_folder = root.to_owned();
+        Ok(plan)
+    }
+
+    fn ended_badly(&self, job: &BuildJob, ending: &Ending) -> Problem {
+        let limit = Container::of_builder(&job.environment).ok().and_then(|it| it.memory_bytes);
+        let problem =
+            build_failed(format!("the build command {:?} {}", job.command, describe(ending, limit)));
+        if *ending != Ending::OutOfMemory || limit.is_none() {
+            return problem;
+        }
+        let environment = job.environment.metadata.name.as_deref().unwrap_or_default();
+        problem
+            .continued(". Raise resources.limits.memory of the builder's container")
+            .cured_by(format!("kubectl edit environment -n {} {environment}", self.namespace))
+    }
+
+    /// Empties the home if it is too large, or cannot be measured, and no build is running.
+    async fn trim_home(&self) -> io::Result<()> {
+        let Ok(alone) = self.home_in_use.clone().try_write_owned() else { return Ok(()) };
+        let (machine, home) = (self.machine.clone(), self.home.clone());
+        blocking(move || {
+            let _alone = alone;
+            if !folders::size(&home).is_ok_and(|bytes| bytes <= machine.settings.build_cache_bytes) {
+                folders::remove_or_warn(&home);
+            }
+        })
+        .await
+    }
+}
+
+impl TenantBuilders for Builders {
+    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async move {
+            let folder = Arc::new(Scratch::within(&self.machine.run));
+            let (ending, enclosing) = self.run(&job, &folder).await?;
+            self.trim_home().await.map_err(machine_problem)?;
+            if ending != Ending::Exited(0) {
+                return Err(self.ended_badly(&job, &ending));
+            }
+            let (keep_archive, limits) =
+                (job.environment.spec.keep_archive, self.machine.settings.archive_limits);
+            let packed = blocking(move || {
+                let folder = folder;
+                pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, limits)
+            });
+            packed.await.map_err(machine_problem)?.map_err(build_failed)
+        })
+    }
+
+    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async {
+            self.machine.supervisors.stop(&self.namespace, Some(self.owner)).await;
+            // Moving it away is quick, and the removal goes on in the background.
+            if let Ok(_alone) = self.home_in_use.try_write() {
+                let discarded = Scratch::within(&self.machine.run);
+                let _ = tokio::fs::rename(&self.home, &discarded.path).await;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Says whether the source is a folder, and which folder enclosed it.
+fn prepare(
+    machine: &Machine,
+    folder: &Path,
+    home: &Path,
+    source: &Code,
+    (program, arguments): &(String, Vec<String>),
+) -> Result<(bool, PathBuf), UnpackError> {
+    let user = machine.user();
+    for path in [&folder.join(PACKAGES), &folder.join("tmp"), home] {
+        folders::create_for(path, user)?;
+    }
+    // Marks the cache as in use, for the clearing at start.
+    File::open(home)?.set_modified(SystemTime::now())?;
+    let target = folder.join(SOURCE);
+    let enclosing = place_source(&source.path, &target, program, arguments, machine.settings.archive_limits)?;
+    folders::hand_over(&target, user)?;
+    Ok((target.is_dir(), enclosing))
+}
+
+fn build_failed(cause: impl ToString) -> Problem {
+    Problem::new("BuildFailed", cause.to_string())
+}

@@ -1,0 +1,93 @@
+//! One tenant's instances.
+
+use std::sync::{Arc, Weak};
+
+use futures::{future::BoxFuture, stream::BoxStream};
+use meitner_backend::{
+    Deployments, Found, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantRuntime,
+};
+use meitner_resources::{Environment, Function, Violation};
+use parking_lot::Mutex;
+
+use crate::{
+    code_cache::CodeCache, container::Container, family::Family, fields, instance::ProcessInstance,
+    logs::LogStore, machine::Machine,
+};
+
+pub struct Functions(Arc<Shared>);
+
+/// What a tenant's instances have in common.
+pub struct Shared {
+    pub machine: Arc<Machine>,
+    pub namespace: String,
+    pub owner: u64,
+    pub code: CodeCache,
+    pub logs: Arc<LogStore>,
+    pub family: Mutex<Weak<Family>>,
+}
+
+impl Functions {
+    pub fn new(machine: Arc<Machine>, namespace: &str) -> Self {
+        let (code, namespace) = (CodeCache::within(&machine.run), namespace.to_owned());
+        let (logs, family) = Default::default();
+        Self(Arc::new(Shared { machine, namespace, owner: fastrand::u64(..), code, logs, family }))
+    }
+
+    pub fn log_store(&self) -> &Arc<LogStore> {
+        &self.0.logs
+    }
+}
+
+impl TenantRuntime for Functions {
+    fn check(&self, environment: &Environment) -> Result<(), Problem> {
+        Container::of_runtime(environment).map(drop)
+    }
+
+    fn ignored_in_environment(&self, environment: &Environment) -> Vec<Violation> {
+        fields::ignored_in_environment(environment, self.0.machine.isolation.is_sandboxed())
+    }
+
+    fn ignored_in_function(&self, function: &Function) -> Vec<Violation> {
+        fields::ignored_in_function(function)
+    }
+
+    fn start(
+        &self,
+        template: Template,
+        _progress: Progress,
+    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>> {
+        Box::pin(async {
+            Ok(Arc::new(ProcessInstance::start(self.0.clone(), template.environment).await?) as _)
+        })
+    }
+
+    /// Processes die with their server, so there are none to adopt.
+    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
+
+    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
+        let message = format!("instance {name} is not this server's, and one machine has no other replica");
+        Box::pin(async { Err(Problem::new(Problem::INSTANCE_LOST, message)) })
+    }
+
+    fn deployments(&self) -> Option<&dyn Deployments> {
+        None
+    }
+
+    fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine> {
+        self.0.logs.query(query)
+    }
+
+    fn note(&self, function: &str, text: &str) {
+        self.0.logs.note(function, text);
+    }
+
+    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async {
+            self.0.machine.supervisors.stop(&self.0.namespace, Some(self.0.owner)).await;
+            self.0.code.clear();
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,277 @@
+//! An environment server as a process: started warm, then loaded with one function.
+
+use std::{
+    fs, io,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use meitner_backend::{Claim, Files, Instance, Problem, Progress};
+use meitner_dispatch::Address;
+use meitner_env_servers::specialize::{Specialize, SpecializeError, specialize};
+use meitner_env_servers::{Kind, MISSING_LIBRARY_HEADER, SOCKET_VARIABLE};
+use meitner_packaging::place::{USERFUNC, code_path};
+use meitner_resources::Environment;
+use meitner_sandbox::protocol::{Content, Ending, Placement};
+use tokio::{net::UnixStream, time::timeout};
+
+use crate::{
+    blocking,
+    code_cache::Unpacked,
+    container::Container,
+    family::{self, Family},
+    folders::{self, Scratch},
+    functions::Shared,
+    logs::InstanceLog,
+    machine_problem,
+    process::{Job, Process, describe},
+};
+
+const START_DEADLINE: Duration = Duration::from_secs(120);
+/// How long a server that broke off a load gets to exit, so that the cause can be told.
+const EXIT_DEADLINE: Duration = Duration::from_secs(30);
+/// How long the supervisor may take to report a death.
+const ENDING_LAG: Duration = Duration::from_secs(2);
+/// The folder where the server makes its socket, below the instance's root and its folder on the host.
+const HANDOVER: &str = "handover";
+const START_FAILED: &str = "StartFailed";
+const SOCKET: &str = "socket";
+/// Names the folder that holds `userfunc`, `secrets` and `configs`: `/` in a sandbox.
+const ROOT_VARIABLE: &str = "MEITNER_ROOT";
+
+pub struct ProcessInstance {
+    name: String,
+    process: Process,
+    tenant: Arc<Shared>,
+    environment: Arc<Environment>,
+    kind: Kind,
+    memory_bytes: Option<u64>,
+    /// As the server sees it.
+    root: PathBuf,
+    socket: PathBuf,
+    log: Arc<InstanceLog>,
+    code: OnceLock<Arc<Unpacked>>,
+    _family: Option<Arc<Family>>,
+}
+
+impl ProcessInstance {
+    pub async fn start(tenant: Arc<Shared>, environment: Arc<Environment>) -> Result<Self, Problem> {
+        let machine = &tenant.machine;
+        let container = Container::of_runtime(&environment)?;
+        let kind = container.kind;
+        let launch = machine.launch(move |servers| servers.launch(kind)).await?;
+        let (mut _family, mut parent) = (None, None);
+        if kind == Kind::Python && family::can_fork(&tenant, &launch, container.variable_names()) {
+            let joined = Family::join(&tenant, &launch).await;
+            (_family, parent) = (Some(joined.0), joined.1);
+        }
+        let folder = Arc::new(Scratch::within(&machine.run));
+        let name =
+            format!("{}-{}", environment.metadata.name.as_deref().unwrap_or_default(), &folder.id[..10]);
+
+        let mut plan = machine.plan(&name, &tenant.namespace, &folder, launch, &container);
+        let root = match &mut plan.confinement {
+            Some(confinement) => {
+                confinement.writable.push((folder.path.join(HANDOVER), Path::new("/").join(HANDOVER)));
+                PathBuf::from("/")
+            }
+            None => folder.path.clone(),
+        };
+        plan.parent = parent;
+        plan.code_cache = Some(tenant.code.path().to_owned());
+        plan.working_folder.clone_from(&root);
+        for (variable, below) in [("HOME", "tmp"), ("TMPDIR", "tmp"), ("USERFUNCVOL", USERFUNC)] {
+            plan.variables
+                .entry(variable.to_owned())
+                .or_insert_with(|| root.join(below).display().to_string());
+        }
+        plan.variables.insert(ROOT_VARIABLE.to_owned(), root.display().to_string());
+        // Relative, so that it is short however long the root is.
+        plan.variables.insert(SOCKET_VARIABLE.to_owned(), format!("{HANDOVER}/{SOCKET}"));
+
+        let (shared, own) = (tenant.clone(), folder.clone());
+        let prepare = move || {
+            folders::create_private(shared.code.path())?;
+            folders::create_for(&own.path.join(HANDOVER), shared.machine.user())
+        };
+        blocking(prepare).await.flatten().map_err(machine_problem)?;
+
+        let log = Arc::new(InstanceLog::new(tenant.logs.clone(), name.clone()));
+        let writer = log.clone();
+        let output = Arc::new(move |line: &str| writer.write(line));
+        let process =
+            machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: tenant.owner, output });
+        let socket = machine.short_run.join(&folder.id).join(SOCKET);
+        let instance = Self {
+            name,
+            process,
+            tenant,
+            environment,
+            kind,
+            memory_bytes: container.memory_bytes,
+            root,
+            socket,
+            log,
+            code: OnceLock::new(),
+            _family,
+        };
+        if let Err(problem) = instance.take_socket(folder).await {
+            instance.process.stop().await;
+            return Err(problem);
+        }
+        Ok(instance)
+    }
+
+    async fn take_socket(&self, folder: Arc<Scratch>) -> Result<(), Problem> {
+        let Ok(status) = timeout(START_DEADLINE, self.process.until(|status| status.listening)).await else {
+            let message = with_last_lines(&format!("did not listen within {START_DEADLINE:?}"), &self.log);
+            return Err(Problem::new(START_FAILED, message));
+        };
+        if status.ending.is_some() {
+            return Err(Problem { reason: START_FAILED.to_owned(), ..self.ended().await });
+        }
+        let moved = blocking(move || move_socket_out_of_reach(&folder.path)).await.flatten();
+        moved.map_err(|error| {
+            Problem::new(START_FAILED, format!("the instance gave no usable socket: {error}"))
+        })
+    }
+
+    async fn place(&self, claim: &Claim) -> Result<(), Problem> {
+        let spec = &self.environment.spec;
+        let code = self.tenant.code.get(&self.tenant.machine, &claim.code, spec.keep_archive).await?;
+        let contents = |files: &Files| {
+            let of_object = |keys: &std::collections::BTreeMap<String, _>| {
+                keys.iter().map(|(key, bytes)| (key.clone(), Content(Clone::clone(bytes)))).collect()
+            };
+            files.iter().map(|(name, keys)| (name.clone(), of_object(keys))).collect()
+        };
+        let placement = Placement {
+            code: self.code.get_or_init(|| code).name().to_owned(),
+            environment_version: spec.version,
+            secrets: contents(&claim.secrets),
+            config_maps: contents(&claim.config_maps),
+        };
+        match self.process.place(&placement).await {
+            Some(Ok(())) => Ok(()),
+            Some(Err(why)) => Err(load_failed(format!("cannot place the function's files: {why}"))),
+            None => Err(self.lost().await),
+        }
+    }
+
+    /// The outer error is for a server that was gone before it was asked.
+    async fn specialize(&self, claim: &Claim) -> Result<Result<(), SpecializeError>, Problem> {
+        let Ok(stream) = UnixStream::connect(&self.socket).await else { return Err(self.lost().await) };
+        let version = self.environment.spec.version;
+        let entry_point = if version < 2 { "" } else { claim.function.entry_point() };
+        let mut path = code_path(&self.root, version);
+        if let Some(code) = self.code.get() {
+            path = code.to_load(path, entry_point);
+        }
+        let call = Specialize {
+            // Version 1's call names no path, so it serves only where the code is at `/userfunc`.
+            environment_version: if self.root == Path::new("/") { version } else { version.max(2) },
+            code_path: &path,
+            entry_point,
+            function_metadata: &serde_json::to_value(&claim.function.metadata).unwrap_or_default(),
+        };
+        Ok(specialize(stream, &call).await)
+    }
+
+    async fn lost(&self) -> Problem {
+        self.process.stop().await;
+        Problem { reason: Problem::INSTANCE_LOST.to_owned(), ..self.ended().await }
+    }
+}
+
+impl Instance for ProcessInstance {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn address(&self) -> Address {
+        Address::Unix(self.socket.clone())
+    }
+
+    fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>> {
+        Box::pin(async move {
+            if !self.log.claim(claim.function.metadata.name.as_deref().unwrap_or_default()) {
+                return Err(Problem::new(Problem::INSTANCE_LOST, "the instance already holds a function"));
+            }
+            self.place(claim).await?;
+            let mut answer = self.specialize(claim).await?;
+            if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
+            {
+                let installed =
+                    self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
+                installed.map_err(|error| Problem::new("LibrariesMissing", error.to_string()))?;
+                answer = self.specialize(claim).await?;
+            }
+            match answer {
+                Ok(()) => Ok(()),
+                Err(SpecializeError::Refused { body, .. }) if !body.is_empty() => Err(load_failed(body)),
+                Err(refused @ SpecializeError::Refused { .. }) => Err(load_failed(refused.to_string())),
+                Err(broken) => Err(match timeout(EXIT_DEADLINE, self.ended()).await {
+                    Ok(cause) => cause.while_loading(),
+                    Err(_) => load_failed(broken.to_string()),
+                }),
+            }
+        })
+    }
+
+    fn ended(&self) -> BoxFuture<'static, Problem> {
+        let (ending, log, limit) = (self.process.ended(), self.log.clone(), self.memory_bytes);
+        let environment = self.environment.clone();
+        Box::pin(async move {
+            let ending = ending.await;
+            let message = with_last_lines(&describe(&ending, limit), &log);
+            match ending {
+                Ending::OutOfMemory => out_of_memory(message, &environment, limit),
+                Ending::Exited(_) | Ending::Signalled(_) => Problem::new(Problem::CRASHED, message),
+                Ending::NotStarted(_) | Ending::Stopped => Problem::new(Problem::INSTANCE_LOST, message),
+            }
+        })
+    }
+
+    fn ending_lag(&self) -> Duration {
+        ENDING_LAG
+    }
+
+    fn stop(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.process.stop())
+    }
+}
+
+fn load_failed(message: String) -> Problem {
+    Problem::new(Problem::LOAD_FAILED, message)
+}
+
+fn out_of_memory(message: String, environment: &Environment, limit: Option<u64>) -> Problem {
+    let problem = Problem::new(Problem::OUT_OF_MEMORY, message);
+    let Some(bytes) = limit else { return problem.continued(". Use less, or ask the operator for more") };
+    let [namespace, name] = [&environment.metadata.namespace, &environment.metadata.name]
+        .map(|text| text.as_deref().unwrap_or_default());
+    let command =
+        format!("meitner env update -n {namespace} --name {name} --maxmemory {}", (bytes >> 20) * 2);
+    problem.continued(". Use less, or raise the limit").cured_by(command)
+}
+
+fn with_last_lines(what_happened: &str, log: &InstanceLog) -> String {
+    match log.last_lines().trim() {
+        "" => format!("the instance {what_happened}"),
+        lines => format!("the instance {what_happened}\nIts last output:\n{lines}"),
+    }
+}
+
+/// Checked only after the move, so the instance cannot swap in a link afterwards.
+fn move_socket_out_of_reach(folder: &Path) -> io::Result<()> {
+    let (handover, socket) = (folder.join(HANDOVER), folder.join(SOCKET));
+    fs::rename(handover.join(SOCKET), &socket)?;
+    if !fs::symlink_metadata(&socket)?.file_type().is_socket() {
+        return Err(io::Error::other("it is a link or a file"));
+    }
+    // It was the instance's only way to write to the host's disk.
+    fs::remove_dir(handover)
+}

@@ -1,0 +1,96 @@
+//! The runtime on one machine: functions and builds as sandboxed processes. See `docs/sandbox.md`.
+
+mod builds;
+mod cgroups;
+mod code_cache;
+mod container;
+mod family;
+mod fields;
+mod folders;
+mod functions;
+mod instance;
+mod logs;
+mod machine;
+mod output;
+mod process;
+mod settings;
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use meitner_backend::{BuildRuntime, Problem, Runtime, TenantBuilders, TenantRuntime};
+use meitner_env_servers::Servers;
+use meitner_tenancy::Scope;
+pub use settings::{Isolation, SandboxMode, Settings};
+
+use crate::{builds::Builders, functions::Functions, machine::Machine};
+
+const LOG_EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+
+/// Cheap to clone. All processes end when the last handle on it, or on anything it made, is dropped.
+#[derive(Clone)]
+pub struct Processes(Arc<Machine>);
+
+impl Processes {
+    /// Clears what an earlier server left, and finds out what sandbox this system can give.
+    ///
+    /// The caller must hold the data folder's lock, and should tell the user of [`Self::isolation`].
+    pub async fn start(settings: Settings, servers: Servers) -> io::Result<Self> {
+        Ok(Self(Arc::new(Machine::start(settings, servers).await?)))
+    }
+
+    pub fn isolation(&self) -> &Isolation {
+        &self.0.isolation
+    }
+
+    /// How many instances, parents of instances and builds have processes now.
+    pub fn running(&self) -> usize {
+        self.0.supervisors.count()
+    }
+
+    /// As [`Runtime::for_tenant`] with no scope, so logs give way to newer ones but never expire.
+    pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantRuntime> {
+        Arc::new(Functions::new(self.0.clone(), namespace))
+    }
+
+    /// As [`BuildRuntime::builders`] with no scope.
+    pub fn builders_of(&self, namespace: &str, namespace_uid: &str) -> Arc<dyn TenantBuilders> {
+        Arc::new(Builders::new(self.0.clone(), namespace, namespace_uid))
+    }
+}
+
+impl Runtime for Processes {
+    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>> {
+        let functions = Functions::new(self.0.clone(), scope.name());
+        let logs = Arc::downgrade(functions.log_store());
+        scope.spawn(async move {
+            while logs.upgrade().map(|logs| logs.expire()).is_some() {
+                tokio::time::sleep(LOG_EXPIRY_INTERVAL).await;
+            }
+        });
+        Box::pin(async { Ok(Arc::new(functions) as _) })
+    }
+
+    fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>> {
+        Box::pin(async move {
+            self.0.supervisors.stop(namespace, None).await;
+            Ok(())
+        })
+    }
+}
+
+impl BuildRuntime for Processes {
+    fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
+        self.builders_of(scope.name(), scope.uid())
+    }
+}
+
+/// Runs file work off the async threads.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)
+}
+
+/// A fault of this machine, not of the tenant's resources.
+fn machine_problem(error: io::Error) -> Problem {
+    Problem::new("MachineFault", format!("the server cannot prepare the process: {error}"))
+}

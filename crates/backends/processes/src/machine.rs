@@ -1,0 +1,199 @@
+//! What all tenants' processes share: the folders, and the sandbox that the start-up probe found.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use meitner_backend::Problem;
+use meitner_env_servers::{Launch, Servers};
+use meitner_sandbox::protocol::{CgroupParent, Confinement, Ending, Plan};
+
+use crate::{
+    Isolation, SandboxMode, Settings, blocking, cgroups,
+    container::Container,
+    folders::{self, Scratch},
+    machine_problem,
+    process::{Job, Supervisors, describe},
+};
+
+const PROBE_DEADLINE: Duration = Duration::from_secs(60);
+/// A socket's path holds about 100 bytes, and an instance's part of it takes under 30.
+const LONGEST_SOCKET_FOLDER: usize = 70;
+/// Clears the caches of namespaces that were deleted while the server was down.
+const BUILD_CACHE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub struct Machine {
+    pub settings: Settings,
+    pub servers: Servers,
+    pub isolation: Isolation,
+    pub supervisors: Supervisors,
+    /// Holds a folder for each instance, build and code cache. Emptied at start.
+    pub run: PathBuf,
+    /// Another name for `run` that is short enough for a socket's path.
+    pub short_run: PathBuf,
+    pub build_caches: PathBuf,
+    cgroups: Vec<CgroupParent>,
+    _keeps_short_run: Box<dyn Send + Sync>,
+}
+
+impl Machine {
+    pub async fn start(settings: Settings, servers: Servers) -> io::Result<Self> {
+        let mut machine = blocking(move || Self::prepare(settings, servers)).await??;
+        if machine.settings.sandbox != SandboxMode::Off {
+            machine.isolation = machine.find_isolation().await?;
+        }
+        match &machine.isolation {
+            Isolation::Unavailable { why } if machine.settings.sandbox == SandboxMode::Required => Err(
+                io::Error::other(format!("the sandbox is required, but this system cannot give it: {why}")),
+            ),
+            _ => Ok(machine),
+        }
+    }
+
+    /// The ID that owns the files of sandboxed code, where it is not the server's.
+    pub fn user(&self) -> Option<u32> {
+        (self.isolation.is_sandboxed() && rustix::process::geteuid().is_root()).then_some(self.settings.user)
+    }
+
+    /// Asks off the async threads, since the first answer for a kind runs its interpreter.
+    pub async fn launch(
+        &self,
+        ask: impl FnOnce(&Servers) -> Result<Launch, meitner_env_servers::Error> + Send + 'static,
+    ) -> Result<Launch, Problem> {
+        let servers = self.servers.clone();
+        let launch = blocking(move || ask(&servers)).await.map_err(machine_problem)?;
+        launch.map_err(|error| Problem::new("ToolchainMissing", error.to_string()))
+    }
+
+    /// The part of a plan that instances and builds have in common.
+    pub fn plan(
+        &self,
+        name: &str,
+        namespace: &str,
+        folder: &Scratch,
+        launch: Launch,
+        container: &Container,
+    ) -> Plan {
+        let confinement = self.isolation.is_sandboxed().then(|| Confinement {
+            readable: launch.read_only_paths,
+            memory_bytes: container.memory_bytes,
+            ..self.confinement(folder)
+        });
+        Plan {
+            name: name.to_owned(),
+            namespace: namespace.to_owned(),
+            folder: folder.path.clone(),
+            program: launch.program,
+            arguments: launch.args.iter().map(|argument| argument.to_string_lossy().into_owned()).collect(),
+            variables: launch.env.into_iter().chain(container.variables(name, namespace)).collect(),
+            confinement,
+            ..Plan::default()
+        }
+    }
+
+    fn confinement(&self, folder: &Scratch) -> Confinement {
+        Confinement {
+            hidden: self.settings.hidden.iter().chain([&self.settings.data_dir]).cloned().collect(),
+            user: rustix::process::geteuid().is_root().then_some(self.settings.user),
+            processes: self.settings.instance_processes,
+            cgroups: self.cgroups.clone(),
+            cgroup_name: cgroups::name(&folder.id),
+            ..Confinement::default()
+        }
+    }
+
+    fn prepare(mut settings: Settings, servers: Servers) -> io::Result<Self> {
+        folders::create_private(&settings.data_dir)?;
+        settings.data_dir = settings.data_dir.canonicalize()?;
+        settings.hidden = settings.hidden.iter().filter_map(|path| std::path::absolute(path).ok()).collect();
+        let (run, build_caches) = (settings.data_dir.join("run"), settings.data_dir.join("build-caches"));
+        folders::remove_or_warn(&run);
+        folders::create_private(&run)?;
+        folders::create_private(&build_caches)?;
+        for cache in fs::read_dir(&build_caches)?.flatten() {
+            if cache.metadata()?.modified()?.elapsed().is_ok_and(|age| age > BUILD_CACHE_LIFE) {
+                folders::remove_or_warn(&cache.path());
+            }
+        }
+        let supervisor = match &settings.supervisor {
+            Some(program) => std::path::absolute(program)?,
+            // Still this version after an upgrade has replaced the file.
+            None if cfg!(target_os = "linux") => PathBuf::from("/proc/self/exe"),
+            None => std::env::current_exe()?,
+        };
+        let (short_run, _keeps_short_run) = short_name(&run)?;
+        Ok(Self {
+            settings,
+            servers,
+            isolation: Isolation::Off,
+            supervisors: Supervisors::new(supervisor),
+            run,
+            short_run,
+            build_caches,
+            cgroups: Vec::new(),
+            _keeps_short_run,
+        })
+    }
+
+    async fn find_isolation(&mut self) -> io::Result<Isolation> {
+        let mut lacking = match self.probe().await {
+            Ok(lacking) => lacking,
+            Err(why) => return Ok(Isolation::Unavailable { why }),
+        };
+        let with_cgroups = match blocking(cgroups::parents).await? {
+            Ok(parents) => {
+                self.cgroups = parents;
+                self.probe().await
+            }
+            Err(why) => Err(why),
+        };
+        if let Err(why) = with_cgroups {
+            self.cgroups.clear();
+            lacking
+                .push(format!("cgroups ({why}): a memory limit holds for each process, not for their sum"));
+        }
+        Ok(Isolation::Sandboxed { lacking })
+    }
+
+    /// Runs an empty script in a real sandbox.
+    async fn probe(&self) -> Result<Vec<String>, String> {
+        let folder = Arc::new(Scratch::within(&self.run));
+        let plan = Plan {
+            name: "probe".to_owned(),
+            folder: folder.path.clone(),
+            program: "/bin/sh".into(),
+            arguments: vec!["-c".to_owned(), ":".to_owned()],
+            working_folder: "/".into(),
+            confinement: Some(Confinement { memory_bytes: Some(64 << 20), ..self.confinement(&folder) }),
+            ..Plan::default()
+        };
+        let process = self.supervisors.spawn(Job { plan, folder, owner: 0, output: Arc::new(|_| ()) });
+        let status = tokio::time::timeout(PROBE_DEADLINE, process.until(|_| false)).await;
+        let status = status.map_err(|_| format!("a trial did not end within {PROBE_DEADLINE:?}"))?;
+        match status.ending.unwrap_or(Ending::Stopped) {
+            Ending::Exited(0) => Ok(status.lacking),
+            Ending::NotStarted(why) => Err(why),
+            other => Err(format!("a trial {}", describe(&other, None))),
+        }
+    }
+}
+
+/// A short path to a folder, and the thing that keeps it valid.
+fn short_name(folder: &Path) -> io::Result<(PathBuf, Box<dyn Send + Sync>)> {
+    if folder.as_os_str().len() <= LONGEST_SOCKET_FOLDER {
+        return Ok((folder.to_owned(), Box::new(())));
+    }
+    if cfg!(target_os = "linux") {
+        let open = File::open(folder)?;
+        return Ok((format!("/proc/self/fd/{}", open.as_raw_fd()).into(), Box::new(open)));
+    }
+    let holder = tempfile::tempdir_in("/tmp")?;
+    let link = holder.path().join("run");
+    std::os::unix::fs::symlink(folder, &link)?;
+    Ok((link, Box::new(holder)))
+}

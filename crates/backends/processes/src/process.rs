@@ -1,0 +1,280 @@
+//! Starting supervisors, and following each until it and all below it are gone.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::{fd::OwnedFd, unix::net::UnixStream as StdUnixStream},
+    path::PathBuf,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use meitner_backend::Progress;
+use meitner_sandbox::protocol::{Ending, Placement, Plan, Report, encode};
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{UnixStream, unix::pipe},
+    process::{Child, Command},
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{blocking, folders, folders::Scratch, output::read_lines};
+
+/// How long a supervisor that was told to stop gets before it is killed.
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+/// Outside a sandbox, a stray process may keep the output open.
+const OUTPUT_DEADLINE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Default)]
+pub struct Status {
+    pub lacking: Vec<String>,
+    pub listening: bool,
+    pub placed: Option<Result<(), String>>,
+    /// Set once no process is left and all output has been read.
+    pub ending: Option<Ending>,
+}
+
+pub struct Job {
+    pub plan: Plan,
+    /// The plan's folder, kept until the processes are gone.
+    pub folder: Arc<Scratch>,
+    /// Tells apart those who start processes in one namespace.
+    pub owner: u64,
+    pub output: Progress,
+}
+
+#[derive(Clone)]
+struct Control {
+    owner: u64,
+    stop: CancellationToken,
+    status: watch::Receiver<Status>,
+}
+
+/// Dropping it ends the processes.
+pub struct Process {
+    control: Control,
+    orders: mpsc::Sender<Vec<u8>>,
+}
+
+impl Process {
+    pub fn status(&self) -> Status {
+        self.control.status.borrow().clone()
+    }
+
+    /// The status once `reached` holds or the process has ended.
+    pub fn until<F>(&self, reached: F) -> impl Future<Output = Status> + use<F>
+    where
+        F: Fn(&Status) -> bool,
+    {
+        let mut status = self.control.status.clone();
+        async move {
+            let found = status.wait_for(|status| reached(status) || status.ending.is_some()).await;
+            found.map_or(Status { ending: Some(Ending::Stopped), ..Status::default() }, |status| {
+                status.clone()
+            })
+        }
+    }
+
+    pub fn ended(&self) -> impl Future<Output = Ending> + use<> {
+        let status = self.until(|_| false);
+        async { status.await.ending.unwrap_or(Ending::Stopped) }
+    }
+
+    /// `None` if the process ended first.
+    pub async fn place(&self, placement: &Placement) -> Option<Result<(), String>> {
+        self.orders.send(encode(placement).ok()?).await.ok()?;
+        self.until(|status| status.placed.is_some()).await.placed
+    }
+
+    pub async fn stop(&self) {
+        self.control.stop.cancel();
+        self.ended().await;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.control.stop.cancel();
+    }
+}
+
+/// Completes a sentence that starts with the program.
+pub fn describe(ending: &Ending, memory_bytes: Option<u64>) -> String {
+    match ending {
+        Ending::NotStarted(why) => format!("could not start: {why}"),
+        Ending::Exited(code) => format!("exited with code {code}"),
+        Ending::Signalled(signal) => match signal_name(*signal) {
+            Some(name) => format!("was killed by signal {signal} ({name})"),
+            None => format!("was killed by signal {signal}"),
+        },
+        Ending::OutOfMemory => match memory_bytes {
+            Some(bytes) => format!("ran out of memory at its limit of {} MiB", bytes >> 20),
+            None => "was killed because the machine ran out of memory".to_owned(),
+        },
+        Ending::Stopped => "was stopped".to_owned(),
+    }
+}
+
+fn signal_name(number: i32) -> Option<&'static str> {
+    let names = [
+        (Signal::ABORT, "SIGABRT"),
+        (Signal::BUS, "SIGBUS"),
+        (Signal::FPE, "SIGFPE"),
+        (Signal::ILL, "SIGILL"),
+        (Signal::KILL, "SIGKILL"),
+        (Signal::SEGV, "SIGSEGV"),
+        (Signal::SYS, "SIGSYS"),
+        (Signal::TERM, "SIGTERM"),
+    ];
+    names.into_iter().find(|(signal, _)| signal.as_raw() == number).map(|(_, name)| name)
+}
+
+/// By namespace, then by folder. Each entry is removed by the task that follows it.
+type Running = Arc<Mutex<BTreeMap<(String, String), Control>>>;
+
+pub struct Supervisors {
+    program: PathBuf,
+    running: Running,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+impl Supervisors {
+    pub fn new(program: PathBuf) -> Self {
+        Self { program, running: Running::default(), tasks: Mutex::default() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.lock().len()
+    }
+
+    /// A failure to start shows as the process's ending.
+    pub fn spawn(&self, job: Job) -> Process {
+        let (status, watched) = watch::channel(Status::default());
+        let (orders, taken) = mpsc::channel(1);
+        let control = Control { owner: job.owner, stop: CancellationToken::new(), status: watched };
+        let key = (job.plan.namespace.clone(), job.folder.id.clone());
+        self.running.lock().insert(key.clone(), control.clone());
+
+        let (program, running, stop) = (self.program.clone(), self.running.clone(), control.stop.clone());
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move {
+            let ending = follow(program, job, taken, &status, stop).await;
+            running.lock().remove(&key);
+            let ending = ending.unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
+            status.send_modify(|status| status.ending = Some(ending));
+        });
+        Process { control, orders }
+    }
+
+    /// Ends a namespace's processes, or those of one owner in it, and returns when they are gone.
+    pub async fn stop(&self, namespace: &str, owner: Option<u64>) {
+        let chosen: Vec<Control> = (self.running.lock().range((namespace.to_owned(), String::new())..))
+            .take_while(|((found, _), _)| found == namespace)
+            .filter(|(_, control)| owner.is_none_or(|owner| owner == control.owner))
+            .map(|(_, control)| control.clone())
+            .collect();
+        chosen.iter().for_each(|control| control.stop.cancel());
+        for mut control in chosen {
+            let _ = control.status.wait_for(|status| status.ending.is_some()).await;
+        }
+    }
+}
+
+async fn follow(
+    program: PathBuf,
+    job: Job,
+    mut orders: mpsc::Receiver<Vec<u8>>,
+    status: &watch::Sender<Status>,
+    stop: CancellationToken,
+) -> io::Result<Ending> {
+    let folder = job.folder.clone();
+    let title = [job.plan.namespace.clone(), job.plan.name.clone()];
+    let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder)).await??;
+    let (reports, mut writer) = socket.split();
+    let plan = encode(&job.plan)?;
+
+    let give_orders = async {
+        let write = async {
+            writer.write_all(&plan).await?;
+            while let Some(order) = orders.recv().await {
+                writer.write_all(&order).await?;
+            }
+            io::Result::Ok(())
+        };
+        stop.run_until_cancelled(write).await;
+        // The end of its input is what tells a supervisor to stop.
+        let _ = writer.shutdown().await;
+        tokio::time::sleep(STOP_DEADLINE).await;
+    };
+    let supervise = async {
+        let reported = tokio::select! {
+            ending = take_reports(reports, status) => ending,
+            () = give_orders => None,
+        };
+        if reported.is_none() {
+            let _ = child.start_kill();
+        }
+        let exit = child.wait().await?;
+        Ok(reported.unwrap_or_else(|| match std::os::unix::process::ExitStatusExt::signal(&exit) {
+            Some(signal) => Ending::Signalled(signal),
+            None => Ending::NotStarted(format!("its supervisor ended with {exit}")),
+        }))
+    };
+    let (mut supervise, mut read) = (pin!(supervise), pin!(read_lines(output, |line| (job.output)(line))));
+    tokio::select! {
+        ending = &mut supervise => {
+            let _ = timeout(OUTPUT_DEADLINE, read).await;
+            ending
+        }
+        () = &mut read => supervise.await,
+    }
+}
+
+async fn take_reports(
+    reports: tokio::net::unix::ReadHalf<'_>,
+    status: &watch::Sender<Status>,
+) -> Option<Ending> {
+    let mut lines = BufReader::with_capacity(512, reports).lines();
+    loop {
+        match serde_json::from_str(&lines.next_line().await.ok()??).ok()? {
+            Report::Lacking(lacking) => status.send_modify(|status| status.lacking = lacking),
+            Report::Listening => status.send_modify(|status| status.listening = true),
+            Report::Placed(placed) => status.send_modify(|status| status.placed = Some(placed)),
+            Report::Ended(ending) => return Some(ending),
+        }
+    }
+}
+
+/// The `title` only tells a reader of `ps` whose process this is.
+fn launch(
+    program: PathBuf,
+    title: [String; 2],
+    folder: &Scratch,
+) -> io::Result<(Child, UnixStream, pipe::Receiver)> {
+    folders::create_private(&folder.path)?;
+    let (ours, theirs) = StdUnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let (output, writer) = io::pipe()?;
+    let (socket, output) = (UnixStream::from_std(ours)?, pipe::Receiver::from_owned_fd(output.into())?);
+    let child = Command::new(&program)
+        .arg0("meitner")
+        .arg(meitner_sandbox::COMMAND)
+        .args(title)
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(theirs))
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn()
+        .map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot run {}: {error}", program.display()))
+        })?;
+    Ok((child, socket, output))
+}

@@ -1,0 +1,141 @@
+//! A tenant's code on local disk. It goes with the tenant.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use futures::future::BoxFuture;
+use meitner_backend::{Code, CodeStore, Problem, TenantCode};
+use meitner_resources::Archive;
+use meitner_tenancy::Tenant;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, Semaphore};
+
+use crate::{
+    ArchiveError, ArchiveId, Archives, oci,
+    spool::{Spooled, largest_archive},
+};
+
+/// What is kept beside the code that is in use.
+const SPARE_FILES: usize = 32;
+const SPARE_BYTES: u64 = 1 << 30;
+const FETCHES_AT_ONCE: usize = 4;
+const FETCH_DEADLINE: std::time::Duration = std::time::Duration::from_secs(600);
+
+type Slot = Arc<OnceCell<Arc<Spooled>>>;
+
+struct TenantCache {
+    archives: Archives,
+    tenant: Tenant,
+    slots: Mutex<HashMap<String, (Slot, Instant)>>,
+    fetches: Semaphore,
+}
+
+impl CodeStore for Archives {
+    fn for_tenant(&self, tenant: &Tenant) -> Arc<dyn TenantCode> {
+        self.cache(tenant)
+    }
+}
+
+impl Archives {
+    /// Fetches past the cache: a rebuild must see what a URL without a checksum holds now.
+    pub async fn fetch_afresh(&self, tenant: &Tenant, archive: &Archive) -> Result<Code, ArchiveError> {
+        self.cache(tenant).fill(archive).await.map(|file| code(&file))
+    }
+
+    fn cache(&self, tenant: &Tenant) -> Arc<TenantCache> {
+        tenant.shared(|| TenantCache {
+            archives: self.clone(),
+            tenant: tenant.clone(),
+            slots: Mutex::default(),
+            fetches: Semaphore::new(FETCHES_AT_ONCE),
+        })
+    }
+}
+
+fn code(file: &Arc<Spooled>) -> Code {
+    Code { sha256: file.sha256.clone(), size: file.size, path: file.path.to_path_buf(), pin: file.clone() }
+}
+
+impl TenantCode for TenantCache {
+    fn fetch<'a>(&'a self, archive: &'a Archive) -> BoxFuture<'a, Result<Code, Problem>> {
+        Box::pin(async {
+            let slot = self.slot(identity(archive));
+            Ok(code(slot.get_or_try_init(|| self.fill(archive)).await?))
+        })
+    }
+}
+
+/// Equal for archives with the same content, as far as that shows without fetching them.
+pub fn identity(archive: &Archive) -> String {
+    let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+    match &archive.oci {
+        Some(oci) => {
+            digest.update(format!("oci\n{}\n{}\n{}", oci.image, oci.digest, oci.sub_path).as_bytes())
+        }
+        None if archive.literal.is_empty() => {
+            digest.update(format!("url\n{}\n{}", archive.url, archive.checksum.sum).as_bytes())
+        }
+        None => {
+            digest.update(b"literal\n");
+            digest.update(&archive.literal);
+        }
+    }
+    hex::encode(digest.finish())
+}
+
+impl TenantCache {
+    fn slot(&self, identity: String) -> Slot {
+        let mut slots = self.slots.lock();
+        if let Some((slot, used)) = slots.get_mut(&identity) {
+            *used = Instant::now();
+            return slot.clone();
+        }
+        evict(&mut slots);
+        slots.entry(identity).or_insert((Slot::default(), Instant::now())).0.clone()
+    }
+
+    async fn fill(&self, archive: &Archive) -> Result<Arc<Spooled>, ArchiveError> {
+        let scratch = self.archives.scratch();
+        if archive.oci.is_none() && !archive.literal.is_empty() {
+            let chunks = futures::stream::iter([Ok(archive.literal.clone().into())]);
+            return Spooled::write(scratch, chunks, largest_archive()).await.map(Arc::new);
+        }
+        let spooled = match ArchiveId::in_url(&archive.url).filter(|_| archive.oci.is_none()) {
+            Some(id) => self.archives.shelf(&self.tenant).copy_out(&id, scratch).await?,
+            None => {
+                let _turn = self.fetches.acquire().await;
+                let late =
+                    |_| ArchiveError::Transfer(format!("it took more than {} s", FETCH_DEADLINE.as_secs()));
+                tokio::time::timeout(FETCH_DEADLINE, self.download(archive)).await.map_err(late)??
+            }
+        };
+        if archive.oci.is_none() {
+            spooled.verify(&archive.checksum.sum)?;
+        }
+        Ok(Arc::new(spooled))
+    }
+
+    async fn download(&self, archive: &Archive) -> Result<Spooled, ArchiveError> {
+        match &archive.oci {
+            Some(image) => oci::pull(&self.archives, self.tenant.name(), image).await,
+            None => self.archives.0.guard.download(&archive.url, self.archives.scratch()).await,
+        }
+    }
+}
+
+/// Drops failed fetches, and the least recently used of the files that nothing holds.
+fn evict(slots: &mut HashMap<String, (Slot, Instant)>) {
+    slots.retain(|_, (slot, _)| slot.initialized() || Arc::strong_count(slot) > 1);
+    let spare = |(identity, (slot, used)): (&String, &(Slot, Instant))| {
+        let file = slot.get().filter(|file| Arc::strong_count(file) == 1)?;
+        Some((std::cmp::Reverse(*used), file.size, identity.clone()))
+    };
+    let mut spares: Vec<_> = slots.iter().filter_map(spare).collect();
+    spares.sort();
+    let mut bytes = 0;
+    for (rank, (_, size, identity)) in spares.into_iter().enumerate() {
+        bytes += size;
+        if rank >= SPARE_FILES || bytes > SPARE_BYTES {
+            slots.remove(&identity);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Bytes on their way to a file, measured and hashed as they pass.
+
+use std::{io::Read, path::Path, time::Duration};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use ring::digest::{Context, SHA256};
+use tempfile::{NamedTempFile, TempPath};
+use tokio::io::AsyncWriteExt;
+
+use crate::ArchiveError;
+
+pub type Chunks = BoxStream<'static, std::io::Result<Bytes>>;
+
+pub const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const CHUNK: usize = 256 << 10;
+
+pub fn largest_archive() -> u64 {
+    meitner_packaging::unpack::Limits::default().archive_bytes
+}
+
+/// A file that is deleted when this is dropped.
+pub struct Spooled {
+    pub path: TempPath,
+    pub sha256: String,
+    pub size: u64,
+}
+
+impl Spooled {
+    pub async fn write(
+        folder: &Path,
+        chunks: impl Stream<Item = std::io::Result<Bytes>>,
+        most_bytes: u64,
+    ) -> Result<Self, ArchiveError> {
+        let (file, path) = NamedTempFile::new_in(folder)?.into_parts();
+        let mut file = tokio::io::BufWriter::with_capacity(CHUNK, tokio::fs::File::from_std(file));
+        let (mut digest, mut size) = (Context::new(&SHA256), 0);
+        let mut chunks = std::pin::pin!(chunks);
+        let silent = |_| ArchiveError::Transfer(format!("nothing came for {} s", LONGEST_SILENCE.as_secs()));
+        while let Some(chunk) = tokio::time::timeout(LONGEST_SILENCE, chunks.next()).await.map_err(silent)? {
+            let chunk = chunk.map_err(|error| ArchiveError::Transfer(error.to_string()))?;
+            size += chunk.len() as u64;
+            if size > most_bytes {
+                return Err(ArchiveError::TooLarge(most_bytes));
+            }
+            digest.update(&chunk);
+            file.write_all(&chunk).await?;
+        }
+        file.flush().await?;
+        Ok(Self { path, sha256: hex::encode(digest.finish()), size })
+    }
+
+    /// Takes over a file that is already there.
+    pub async fn adopt(path: TempPath) -> Result<Self, ArchiveError> {
+        blocking(move || {
+            let mut file = std::fs::File::open(&path)?;
+            let (mut digest, mut size, mut buffer) = (Context::new(&SHA256), 0, vec![0; CHUNK]);
+            while let count @ 1.. = file.read(&mut buffer)? {
+                digest.update(&buffer[..count]);
+                size += count as u64;
+            }
+            Ok(Self { path, sha256: hex::encode(digest.finish()), size })
+        })
+        .await
+    }
+
+    /// An empty checksum asks for nothing.
+    pub fn verify(&self, checksum: &str) -> Result<(), ArchiveError> {
+        if checksum.is_empty() || checksum.trim().eq_ignore_ascii_case(&self.sha256) {
+            return Ok(());
+        }
+        Err(ArchiveError::Checksum { expected: checksum.to_owned(), actual: self.sha256.clone() })
+    }
+}
+
+pub async fn read(path: &Path) -> std::io::Result<Chunks> {
+    let file = tokio::fs::File::open(path).await?;
+    Ok(tokio_util::io::ReaderStream::with_capacity(file, CHUNK).into_stream().boxed())
+}
+
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ArchiveError> + Send + 'static,
+) -> Result<T, ArchiveError> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}

@@ -1,0 +1,160 @@
+//! A store over the embedded API, and servers on loopback.
+
+use std::{
+    net::SocketAddr,
+    path::Path,
+    process::{Child, Command},
+    time::Duration,
+};
+
+use futures::TryStreamExt;
+use meitner_archives::{ArchiveError, ArchiveId, Archives, Guard, Settings, Shelf, Stored};
+use meitner_backend::{Code, CodeStore, Problem};
+use meitner_local_apiserver::Embedded;
+use meitner_resources::Archive;
+use meitner_tenancy::{Tenancy, Tenant};
+use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
+
+pub async fn until<T>(what: &str, mut find: impl AsyncFnMut() -> Option<T>) -> T {
+    let poll = async {
+        loop {
+            match find().await {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(120), poll).await;
+    waited.unwrap_or_else(|_| panic!("waited in vain until {what}"))
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+pub async fn put(shelf: &Shelf, bytes: impl Into<Vec<u8>>) -> Result<Stored, ArchiveError> {
+    shelf.put(futures::stream::iter([Ok(bytes.into().into())]), None).await
+}
+
+pub async fn read(shelf: &Shelf, id: &ArchiveId) -> Result<Vec<u8>, ArchiveError> {
+    Ok(shelf.read(id).await?.map_ok(Vec::from).try_concat().await?)
+}
+
+/// Call it after a store has been opened, which sets up TLS.
+pub fn http() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(60)).build().unwrap()
+}
+
+pub async fn listen(router: axum::Router) -> (SocketAddr, AbortOnDropHandle<()>) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    (address, AbortOnDropHandle::new(tokio::spawn(async { axum::serve(listener, router).await.unwrap() })))
+}
+
+/// A program that works in a folder of its own, and ends with this.
+pub struct Server {
+    pub child: Child,
+    folder: tempfile::TempDir,
+}
+
+impl Server {
+    pub fn start(program: &str, prepare: impl FnOnce(&mut Command, &Path)) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let log = std::fs::File::create(folder.path().join("log")).unwrap();
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", folder.path());
+        command.current_dir(&folder).stdout(log.try_clone().unwrap()).stderr(log);
+        prepare(&mut command, folder.path());
+        let child = command.spawn().unwrap_or_else(|error| panic!("{program} must be on the PATH: {error}"));
+        Self { child, folder }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.folder.path().join("log")).unwrap()).into_owned()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+pub struct World {
+    pub api: Embedded,
+    pub archives: Archives,
+    pub folder: tempfile::TempDir,
+    tenancy: Tenancy,
+}
+
+pub fn settings(folder: &Path, client: kube::Client) -> Settings {
+    Settings {
+        folder: folder.join("archives"),
+        scratch: folder.join("scratch"),
+        s3: None,
+        default_limits: Default::default(),
+        guard: Guard::default(),
+        client,
+    }
+}
+
+impl World {
+    /// Its tenant is `default`.
+    pub fn new() -> Self {
+        let (api, folder) = (Embedded::temporary().unwrap(), tempfile::tempdir().unwrap());
+        let archives = Archives::open(settings(folder.path(), api.client())).unwrap();
+        let tenancy = Tenancy::builder(api.client(), Default::default()).start();
+        Self { api, archives, folder, tenancy }
+    }
+
+    pub fn settings(&self) -> Settings {
+        settings(self.folder.path(), self.api.client())
+    }
+
+    pub async fn tenant(&self) -> Tenant {
+        until("default is a tenant", async || self.tenancy.tenant("default")).await
+    }
+
+    pub async fn fetch(&self, archive: &Archive) -> Result<Code, Problem> {
+        self.archives.for_tenant(&self.tenant().await).fetch(archive).await
+    }
+
+    pub async fn refusal(&self, archive: &Archive) -> Problem {
+        self.fetch(archive).await.err().expect("it is refused")
+    }
+
+    pub async fn create(&self, path: &str, object: Value) {
+        let request = axum::http::Request::post(path).header("content-type", "application/json");
+        let _: Value =
+            self.api.client().request(request.body(object.to_string().into()).unwrap()).await.unwrap();
+    }
+
+    /// Makes a namespace that is no tenant.
+    pub async fn namespace(&self, name: &str, annotations: Value) -> Shelf {
+        let metadata = json!({"name": name, "annotations": annotations});
+        self.create(
+            "/api/v1/namespaces",
+            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}),
+        )
+        .await;
+        self.archives.shelf_of_namespace(name).await.unwrap()
+    }
+
+    pub async fn delete_namespace(&self, name: &str) {
+        let request = axum::http::Request::delete(format!("/api/v1/namespaces/{name}")).body(Vec::new());
+        let _: Value = self.api.client().request(request.unwrap()).await.unwrap();
+        until("it is gone", async || self.archives.shelf_of_namespace(name).await.err()).await;
+    }
+
+    pub async fn package(&self, namespace: &str, name: &str, field: &str, id: &ArchiveId) {
+        let spec = json!({"environment": {"name": "env", "namespace": namespace}, field: {"url": id.url()}});
+        let object = json!({"apiVersion": "fission.io/v1", "kind": "Package", "metadata": {"name": name}, "spec": spec});
+        self.create(&format!("/apis/fission.io/v1/namespaces/{namespace}/packages"), object).await;
+    }
+
+    pub fn scratch_files(&self) -> usize {
+        self.archives.scratch().read_dir().unwrap().count()
+    }
+}

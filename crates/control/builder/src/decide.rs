@@ -1,0 +1,181 @@
+//! What to do next for one Package. No I/O.
+
+use std::sync::Arc;
+
+use meitner_backend::Problem;
+use meitner_resources::{Archive, BuildStatus, Environment, Package, PackageStatus, Violation};
+use serde_json::Value;
+
+use crate::{
+    record::{self, Outcome, Record},
+    status::{INVALID, Verdict},
+};
+
+/// A Package as it is stored, usable or not.
+pub struct Subject {
+    pub package: Arc<Package>,
+    fault: Option<String>,
+}
+
+impl Subject {
+    pub fn of(package: Arc<Package>) -> Self {
+        let violations = package.validate();
+        Self { fault: (!violations.is_empty()).then(|| Violation::join(&violations)), package }
+    }
+
+    pub fn read(stored: Value) -> Self {
+        match Package::from_json(stored.clone()) {
+            Ok(package) => Self::of(Arc::new(package)),
+            Err(violation) => {
+                let package = Package {
+                    metadata: serde_json::from_value(stored["metadata"].clone()).unwrap_or_default(),
+                    status: serde_json::from_value(stored["status"].clone()).unwrap_or_default(),
+                    ..Package::default()
+                };
+                Self { package: Arc::new(package), fault: Some(violation.to_string()) }
+            }
+        }
+    }
+}
+
+/// What is known beside the Package.
+#[derive(Default)]
+pub struct Facts {
+    pub environment: Option<Arc<Environment>>,
+    pub max_builds: Option<u64>,
+    /// The tenant runs `max_builds` builds now.
+    pub is_at_limit: bool,
+    /// This process's build of a Package of this name.
+    pub build: Option<Activity>,
+    /// The archive of the last good build is no longer in the store.
+    pub last_good_is_lost: bool,
+}
+
+#[derive(Clone)]
+pub struct Activity {
+    pub package_uid: Option<String>,
+    pub input: String,
+    pub phase: Phase,
+}
+
+#[derive(Clone)]
+pub enum Phase {
+    Queued,
+    Running,
+    Finished { result: Arc<Result<Archive, Problem>>, log: Arc<str> },
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Nothing is to do until something changes.
+    Rest,
+    Start(Arc<Environment>),
+    /// Drop the build, finished or not.
+    Discard,
+    /// Write a build's result into the spec.
+    Deploy(Archive),
+    /// Write the last good build back into the spec.
+    Restore(Archive),
+    Report(PackageStatus),
+}
+
+pub fn decide(Subject { package, fault }: &Subject, facts: &Facts) -> Step {
+    let input = record::input(package);
+    let is_current = |build: &Activity| build.input == input && build.package_uid == package.metadata.uid;
+    if facts.build.as_ref().is_some_and(|build| fault.is_some() || !is_current(build)) {
+        return Step::Discard;
+    }
+    let report = |verdict: Verdict, record: Option<&Record>| {
+        verdict.change(package, record).map_or(Step::Rest, Step::Report)
+    };
+    let is_asked = matches!(package.build_status(), Some(BuildStatus::Pending | BuildStatus::Running));
+    let stored = Record::stored(package);
+    if let Some(fault) = fault {
+        let owed = stored.filter(|_| is_asked).map(|record| Record { outcome: Outcome::Due, ..record });
+        return report(Verdict::failed(&Problem::new(INVALID, fault)), owed.as_ref());
+    }
+    let (source, deployment) = (&package.spec.source, &package.spec.deployment);
+    if source.is_empty() {
+        let verdict = if deployment.is_empty() { no_code() } else { Verdict::supplied() };
+        return report(verdict, Some(&Record { input, outcome: Outcome::Supplied, deployment: None }));
+    }
+
+    let mut record = stored.unwrap_or_else(|| Record::assumed(package, input.clone()));
+    record.deployment.take_if(|last_good| facts.last_good_is_lost || last_good.is_empty());
+    if deployment.is_empty()
+        && let Some(last_good) = record.deployment
+    {
+        return Step::Restore(last_good);
+    }
+    let lacks_code = deployment.is_empty() && record.outcome != Outcome::Failed;
+    if record.input != input || is_asked || lacks_code || facts.build.is_some() {
+        (record.input, record.outcome) = (input, Outcome::Due);
+    }
+    let verdict = match (record.outcome, facts.build.as_ref().map(|build| &build.phase)) {
+        (Outcome::Succeeded, _) => Verdict::succeeded(),
+        (Outcome::Supplied, _) => Verdict::supplied(),
+        (Outcome::Failed, _) => Verdict::still_failed(package),
+        (Outcome::Due, Some(Phase::Finished { result, log })) => {
+            return conclude(package, record, result, log);
+        }
+        (Outcome::Due, phase) => match (builder_for(package, facts), phase) {
+            (Ok(environment), None) => return Step::Start(environment),
+            (Ok(_), Some(Phase::Queued)) => {
+                Verdict::queued(package, facts.max_builds.filter(|_| facts.is_at_limit))
+            }
+            (Ok(_), Some(_)) => Verdict::running(),
+            (Err(_), Some(_)) => return Step::Discard,
+            // The build stays due, so it starts once the obstacle is gone.
+            (Err(obstacle), None) => Verdict::failed(&obstacle).with_log(&format!("{obstacle}\n")),
+        },
+    };
+    report(verdict, Some(&record))
+}
+
+/// The spec is written first, so that the status speaks of the generation that holds the result.
+fn conclude(package: &Package, record: Record, result: &Result<Archive, Problem>, log: &str) -> Step {
+    let stored = &package.spec.deployment;
+    let (verdict, record) = match result {
+        Ok(built) if (&built.url, &built.checksum.sum) != (&stored.url, &stored.checksum.sum) => {
+            return Step::Deploy(built.clone());
+        }
+        Ok(built) => {
+            let deployment = Some(built.clone());
+            (Verdict::succeeded(), Record { outcome: Outcome::Succeeded, deployment, ..record })
+        }
+        Err(problem) => (Verdict::failed(problem), Record { outcome: Outcome::Failed, ..record }),
+    };
+    verdict.with_log(log).change(package, Some(&record)).map_or(Step::Discard, Step::Report)
+}
+
+fn no_code() -> Verdict {
+    let message = "the Package has neither a source nor a deployment archive; give it one";
+    Verdict::failed(&Problem::new("NoCode", message)).with_log(&format!("{message}\n"))
+}
+
+fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Problem> {
+    let name = &package.spec.environment.name;
+    let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+    let Some(environment) = &facts.environment else {
+        let message = format!("Environment {name:?} is not found; create it, and the build will start");
+        return Err(Problem::new("EnvironmentNotFound", message));
+    };
+    if !environment.has_builder() {
+        let cure = match environment.spec.version {
+            ..=1 => "version 1 cannot have one, so create it again with --version 3 and --builder IMAGE"
+                .to_owned(),
+            _ => format!(
+                "add one with `meitner env update --name {name} --builder IMAGE -n {namespace}`, or give the code with --deploy"
+            ),
+        };
+        return Err(Problem::new("NoBuilder", format!("Environment {name:?} has no builder; {cure}")));
+    }
+    if facts.max_builds == Some(0) {
+        let message = format!(
+            "the tenant's limit meitner/max-builds is 0; the build starts once an operator raises it \
+             with `meitner tenant set {namespace} --max-builds N`"
+        );
+        return Err(Problem::new("BuildsNotAllowed", message));
+    }
+    Ok(environment.clone())
+}

@@ -1,0 +1,86 @@
+//! A runtime whose builds do what their source says: `hold` waits for a release, `fail` fails, `panic` panics.
+
+use std::{collections::HashSet, sync::Arc};
+
+use futures::future::BoxFuture;
+use meitner_backend::{BuildJob, BuildRuntime, Problem, TenantBuilders};
+use meitner_tenancy::Scope;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+#[derive(Default)]
+pub struct Workshop {
+    /// `start TENANT SOURCE`, `end TENANT SOURCE` and `stop TENANT`, in order.
+    events: Mutex<Vec<String>>,
+    pub commands: Mutex<Vec<String>>,
+    released: watch::Sender<HashSet<String>>,
+}
+
+impl Workshop {
+    pub fn release(&self, source: &str) {
+        self.released.send_modify(|released| released.extend([source.to_owned()]));
+    }
+
+    pub fn events(&self) -> Vec<String> {
+        self.events.lock().clone()
+    }
+
+    pub fn has_seen(&self, event: &str) -> bool {
+        self.events.lock().iter().any(|it| it == event)
+    }
+
+    /// The sources of all builds so far.
+    pub fn started(&self) -> Vec<String> {
+        let source = |event: &String| Some(event.strip_prefix("start ")?.split_once(' ')?.1.to_owned());
+        self.events.lock().iter().filter_map(source).collect()
+    }
+}
+
+pub struct Runtime(pub Arc<Workshop>);
+
+impl BuildRuntime for Runtime {
+    fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
+        Arc::new(Bench { workshop: self.0.clone(), tenant: scope.name().to_owned() })
+    }
+}
+
+struct Bench {
+    workshop: Arc<Workshop>,
+    tenant: String,
+}
+
+struct NoteOnDrop<'a>(&'a Workshop, String);
+
+impl Drop for NoteOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.events.lock().push(self.1.clone());
+    }
+}
+
+impl TenantBuilders for Bench {
+    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
+        Box::pin(async move {
+            let Self { workshop, tenant } = self;
+            let source = std::fs::read_to_string(&job.source.path).unwrap();
+            (job.log)(&format!("building {source}"));
+            workshop.commands.lock().push(job.command);
+            workshop.events.lock().push(format!("start {tenant} {source}"));
+            let _end = NoteOnDrop(workshop, format!("end {tenant} {source}"));
+            if source.contains("hold") {
+                workshop.released.subscribe().wait_for(|released| released.contains(&source)).await.unwrap();
+                (job.log)("released");
+            }
+            assert!(!source.contains("panic") || workshop.released.borrow().contains(&source), "as asked");
+            if source.contains("fail") {
+                return Err(Problem::new("BuildFailed", "the command exited with 1"));
+            }
+            std::fs::write(job.output, format!("built {source}")).unwrap();
+            Ok(())
+        })
+    }
+
+    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+        self.workshop.events.lock().push(format!("stop {}", self.tenant));
+        Box::pin(async { Ok(()) })
+    }
+}

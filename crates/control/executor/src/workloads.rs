@@ -1,0 +1,111 @@
+//! One tenant's functions, as the router and the control API reach them.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::stream::BoxStream;
+use meitner_backend::{LogLine, LogQuery, Problem};
+use meitner_dispatch::{Functions, Instances};
+use meitner_tenancy::Tenant;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, timeout},
+};
+
+use crate::{
+    FunctionSnapshot, PoolSnapshot, Settings,
+    driver::{Driver, Errand, Readiness},
+    line::{FEED_LAG, Lines},
+};
+
+/// How long a function that was just written may take to reach the executor.
+const ARRIVAL: Duration = Duration::from_secs(30);
+/// Beyond any start and load.
+const LONGEST_TRY: Duration = Duration::from_secs(1800);
+
+/// Found with `tenant.get::<Workloads>()`.
+pub struct Workloads {
+    pub(crate) lines: Arc<Lines>,
+    pub(crate) errands: watch::Sender<Option<mpsc::Sender<Errand>>>,
+    /// Ticks after each turn of the driver.
+    pub(crate) changed: watch::Sender<()>,
+}
+
+impl Workloads {
+    pub(crate) fn of(tenant: &Tenant, settings: &Arc<Settings>) -> Arc<Self> {
+        tenant.shared(|| Self {
+            lines: Arc::new(Lines::new(Arc::clone(settings))),
+            errands: watch::Sender::default(),
+            changed: watch::Sender::default(),
+        })
+    }
+
+    /// `None` while the executor does not serve the tenant.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Driver) -> T + Send + 'static,
+    ) -> Option<T> {
+        let errands = self.errands.borrow().clone()?;
+        let (reply, answer) = oneshot::channel();
+        errands.send(Box::new(|driver| drop(reply.send(question(driver))))).await.ok()?;
+        answer.await.ok()
+    }
+
+    /// Sorted by name.
+    pub async fn functions(&self) -> Vec<FunctionSnapshot> {
+        self.ask(|driver| driver.function_snapshots(None)).await.unwrap_or_default()
+    }
+
+    pub async fn function(&self, name: &str) -> Option<FunctionSnapshot> {
+        let name = name.to_owned();
+        self.ask(move |driver| driver.function_snapshots(Some(&name)).pop()).await?
+    }
+
+    /// Sorted by name. Only the leader has warm instances.
+    pub async fn pools(&self) -> Vec<PoolSnapshot> {
+        self.ask(|driver| driver.pool_snapshots()).await.unwrap_or_default()
+    }
+
+    pub async fn logs(&self, query: LogQuery) -> Result<BoxStream<'static, LogLine>, Problem> {
+        self.ask(|driver| driver.runtime.logs(query)).await.ok_or_else(not_served)
+    }
+
+    /// Resolves once that generation or a later one is known and an instance has loaded its code.
+    /// The instance stays for the first call. A pending build is an error with reason `BuildPending`.
+    pub async fn prepare(&self, function: &str, generation: i64) -> Result<(), Problem> {
+        let (began, mut changed) = (Instant::now(), self.changed.subscribe());
+        let mut seen = None;
+        loop {
+            let (name, patient) =
+                (function.to_owned(), seen.is_none_or(|seen: Instant| seen.elapsed() < FEED_LAG));
+            changed.mark_unchanged();
+            match self.ask(move |driver| driver.readiness(&name, generation, patient)).await {
+                Some(Readiness::Trying(answer)) => {
+                    let slow = Problem::new("NotReady", format!("Function {function:?} is still not ready"));
+                    let gone =
+                        Problem::new("FunctionNotFound", format!("Function {function:?} has been removed"));
+                    return timeout(LONGEST_TRY, answer).await.map_err(|_| slow)?.map_err(|_| gone)?;
+                }
+                Some(Readiness::Unsettled) => seen = seen.or(Some(Instant::now())),
+                Some(Readiness::Undecodable(problem)) if began.elapsed() >= FEED_LAG => return Err(problem),
+                Some(Readiness::Unseen) if began.elapsed() >= ARRIVAL => {
+                    let message =
+                        format!("generation {generation} of Function {function:?} has not been seen");
+                    return Err(Problem::new("FunctionNotFound", message));
+                }
+                None if began.elapsed() >= ARRIVAL => return Err(not_served()),
+                _ => {}
+            }
+            timeout(FEED_LAG / 4, changed.changed()).await.ok();
+        }
+    }
+}
+
+fn not_served() -> Problem {
+    Problem::new("TenantNotActive", "the executor does not serve this tenant; see `meitner tenant status`")
+}
+
+impl Functions for Workloads {
+    fn instances(&self, function: &str) -> Arc<dyn Instances> {
+        self.lines.get(function)
+    }
+}

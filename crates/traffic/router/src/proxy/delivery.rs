@@ -1,0 +1,176 @@
+//! Gets a request to an instance, and decides when it may be sent again.
+
+use std::{future::poll_fn, io, sync::Arc, task::Poll, time::Duration};
+
+use http::HeaderMap;
+use meitner_dispatch::{Instances, Lease, Outcome};
+use tokio::time::Instant;
+
+use super::{Tally, hang_up::Unanswered};
+use crate::{
+    Failure, Reason,
+    route::Patience,
+    tenant::Gate,
+    upstream::{Exchange, Fault, Head, Upload},
+};
+
+const MAX_TRIES: u32 = 10;
+
+/// A response whose head has come.
+pub(super) struct Answer {
+    pub head: Head,
+    // Before the lease, so that the connection is closed by the time the instance is free.
+    pub exchange: Exchange,
+    pub lease: Lease,
+    pub patience: Patience,
+    pub sent_at: Instant,
+}
+
+enum Miss {
+    /// The instance saw none of it, so another may have it.
+    Unsent(Box<Upload>, Failure),
+    Final(Failure),
+}
+
+pub(super) struct Delivery<'a, 'b> {
+    pub gate: &'a Arc<Gate>,
+    pub patience: Patience,
+    pub websocket: bool,
+    /// Whether HTTP lets the request be sent twice.
+    pub repeatable: bool,
+    /// Receives the response's fields.
+    pub headers: &'a mut HeaderMap,
+    pub tally: &'a mut Tally<'b>,
+}
+
+impl Delivery<'_, '_> {
+    pub async fn deliver(
+        &mut self,
+        instances: &dyn Instances,
+        mut upload: Upload,
+    ) -> Result<Answer, Failure> {
+        if upload.awaits_caller() {
+            self.gather(&mut upload).await?;
+        }
+        let mut tries = 0;
+        loop {
+            let lease = if self.websocket {
+                instances.lease_for_socket().await?
+            } else if let Some(lease) = instances.try_lease() {
+                lease
+            } else {
+                instances.lease().await?
+            };
+            tries += 1;
+            match self.send(lease, upload).await {
+                Ok(answer) => return Ok(answer),
+                Err(Miss::Unsent(again, _)) if tries < MAX_TRIES => upload = *again,
+                Err(Miss::Unsent(_, failure) | Miss::Final(failure)) => return Err(failure),
+            }
+            if tries > 1 {
+                Box::pin(tokio::time::sleep(Duration::from_millis(1 << tries))).await;
+            }
+        }
+    }
+
+    /// Waits for a small body, so that headers alone occupy no instance.
+    async fn gather(&mut self, upload: &mut Upload) -> Result<(), Failure> {
+        let (allowed, overrun) = self.time_to_answer();
+        match tokio::time::timeout(allowed, poll_fn(|cx| upload.poll_sendable(cx))).await {
+            Ok(gathered) => gathered.map_err(|fault| Reason::BadRequest.because(fault)),
+            Err(_) => {
+                Err(overrun.because(format_args!("the request's body did not arrive within {allowed:?}")))
+            }
+        }
+    }
+
+    fn time_to_answer(&self) -> (Duration, Reason) {
+        match self.patience {
+            Patience::Timeout(timeout) => (timeout, Reason::FunctionTimeout),
+            Patience::Streaming { idle, max: Some(max) } if max <= idle => (max, Reason::StreamMaxDuration),
+            Patience::Streaming { idle, .. } => (idle, Reason::StreamIdle),
+        }
+    }
+
+    async fn send(&mut self, mut lease: Lease, mut upload: Upload) -> Result<Answer, Miss> {
+        let sent_at = self.tally.leased(lease.is_cold());
+        let (allowed, overrun) = self.time_to_answer();
+        let mut kept = lease.endpoint().take_idle();
+        // Set once the instance may have read the request. From then on no other instance gets it.
+        let mut broke_off = None;
+        loop {
+            let was_kept = kept.is_some();
+            let connected = match kept.take() {
+                Some(connection) => Ok(connection),
+                None => Box::pin(lease.endpoint().connect()).await,
+            };
+            let mut connection = match connected {
+                Ok(connection) => connection,
+                Err(error) => {
+                    lease.set_outcome(if is_our_shortage(&error) { Outcome::Fine } else { Outcome::Broken });
+                    return Err(broke_off
+                        .map_or_else(|| Miss::Unsent(upload.into(), dial_failure(&error)), Miss::Final));
+                }
+            };
+            connection.timer.as_mut().reset(sent_at + allowed);
+            upload.restart();
+            let mut call = Unanswered { gate: self.gate, parts: None };
+            let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
+            let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {
+                Poll::Pending => exchange.connection.timer.as_mut().poll(cx).map(|()| None),
+                ready => ready.map(Some),
+            });
+            let head = head.await;
+            let late = |what| Err(Miss::Final(overrun.because(format_args!("{what} within {allowed:?}"))));
+            // A slow or broken caller counts as one that left, and so gets no instance replaced.
+            match &head {
+                Some(Err(fault @ Fault::Caller(_))) => {
+                    return Err(Miss::Final(Reason::BadRequest.because(fault)));
+                }
+                None if exchange.upload.awaits_caller() => return late("the request's body did not arrive"),
+                _ => {}
+            }
+            let exchange;
+            (exchange, lease) = call.into_parts();
+            let fault = match head {
+                Some(Ok(head)) => {
+                    return Ok(Answer { head, exchange, lease, patience: self.patience, sent_at });
+                }
+                Some(Err(fault)) => fault,
+                None => {
+                    lease.set_outcome(Outcome::TimedOut);
+                    return late("the function did not answer");
+                }
+            };
+            let failure = Reason::FunctionError.because(fault);
+            let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.heard);
+            upload = exchange.upload;
+            // The instance may just have closed an idle connection as we took it.
+            if was_kept && (unsent || silent && self.repeatable && upload.can_restart()) {
+                broke_off = (!unsent).then_some(failure);
+                continue;
+            }
+            lease.set_outcome(Outcome::Broken);
+            let elsewhere = unsent && broke_off.is_none();
+            return Err(if elsewhere { Miss::Unsent(upload.into(), failure) } else { Miss::Final(failure) });
+        }
+    }
+}
+
+/// Out of descriptors or ports here, which says nothing about the instance.
+fn is_our_shortage(error: &io::Error) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    matches!(error.raw_os_error(), Some(ENFILE | EMFILE)) || error.kind() == io::ErrorKind::AddrNotAvailable
+}
+
+fn dial_failure(error: &io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused => {
+            Reason::ConnectionRefused.because("the instance refused the connection")
+        }
+        io::ErrorKind::TimedOut => Reason::DialError
+            .because("connecting to the instance timed out; a NetworkPolicy may be in the way"),
+        _ => Reason::DialError.because(format_args!("cannot connect to the instance: {error}")),
+    }
+}

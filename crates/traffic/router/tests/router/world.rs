@@ -1,0 +1,282 @@
+//! A router with real tenancy, the embedded API and a listener. Only the instances are the tests' own.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
+};
+use meitner_dispatch::{Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal};
+use meitner_local_apiserver::Embedded;
+use meitner_resources::{Function, HttpTrigger};
+use meitner_router::{Public, RouteStatus, Router, Settings, TenantRouter};
+use meitner_tenancy::{Tenancy, Tenant};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+use crate::wire::{Message, Wire, soon, until};
+
+/// One function's instances. The first is lent until it turns out broken and there is another.
+#[derive(Default)]
+pub struct Pool {
+    endpoints: Mutex<VecDeque<Arc<Endpoint>>>,
+    pub refusal: Mutex<Option<Refusal>>,
+    outcomes: Mutex<Vec<Outcome>>,
+}
+
+struct Loan(Arc<Pool>, Arc<Endpoint>);
+struct Lending(Arc<Pool>);
+
+impl Pool {
+    pub fn add(&self, address: Address) {
+        self.endpoints.lock().push_back(Arc::new(Endpoint::new(address)));
+    }
+
+    pub fn released(&self) -> usize {
+        self.outcomes.lock().len()
+    }
+
+    pub async fn outcomes(&self, count: usize) -> Vec<Outcome> {
+        until(async || self.released() >= count).await;
+        self.outcomes.lock().clone()
+    }
+}
+
+impl Lender for Loan {
+    fn endpoint(&self) -> &Endpoint {
+        &self.1
+    }
+
+    fn release(self: Arc<Self>, outcome: Outcome) {
+        let mut endpoints = self.0.endpoints.lock();
+        if outcome == Outcome::Broken && endpoints.len() > 1 {
+            endpoints.pop_front();
+        }
+        self.0.outcomes.lock().push(outcome);
+    }
+}
+
+impl Instances for Lending {
+    fn try_lease(&self) -> Option<Lease> {
+        let endpoint = self.0.endpoints.lock().front().cloned()?;
+        Some(Lease::warm(Arc::new(Loan(self.0.clone(), endpoint))))
+    }
+
+    fn lease(&self) -> BoxFuture<'_, Result<Lease, Refusal>> {
+        Box::pin(async {
+            self.try_lease().ok_or_else(|| self.0.refusal.lock().clone().unwrap_or(Refusal::Gone))
+        })
+    }
+}
+
+/// Pools by function name, whatever the tenant.
+#[derive(Clone, Default)]
+struct Pools(Arc<Mutex<HashMap<String, Arc<Pool>>>>);
+
+impl Provider for Pools {
+    fn functions(&self, _: &Tenant) -> Arc<dyn Functions> {
+        Arc::new(self.clone())
+    }
+}
+
+impl Functions for Pools {
+    fn instances(&self, function: &str) -> Arc<dyn Instances> {
+        Arc::new(Lending(self.0.lock().entry(function.into()).or_default().clone()))
+    }
+}
+
+pub struct Instance {
+    listener: TcpListener,
+    pub pool: Arc<Pool>,
+}
+
+impl Instance {
+    pub async fn accept(&self) -> Wire {
+        Wire::new(soon(self.listener.accept()).await.unwrap().0)
+    }
+}
+
+pub struct World {
+    embedded: Embedded,
+    pools: Pools,
+    address: SocketAddr,
+    tasks: Mutex<JoinSet<()>>,
+    pub tenancy: Tenancy,
+    pub router: Router,
+}
+
+impl World {
+    pub async fn new() -> Self {
+        Self::with(Settings::default(), Duration::from_secs(600), |_| ()).await
+    }
+
+    /// Tenant `shop` is there from the start.
+    pub async fn with(
+        settings: Settings,
+        drain_deadline: Duration,
+        adjust: impl FnOnce(&mut Public),
+    ) -> Self {
+        let (embedded, pools) = (Embedded::temporary().unwrap(), Pools::default());
+        let router = Router::new(settings, Arc::new(pools.clone()));
+        let settings = meitner_tenancy::Settings { drain_deadline, event_source: None, ..Default::default() };
+        let tenancy = Tenancy::builder(embedded.client(), settings).subscriber(router.clone()).start();
+        let mut public = Public::new(router.clone());
+        adjust(&mut public);
+        let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "a test").unwrap();
+        let (address, mut tasks) = (listener.local_addr(), JoinSet::new());
+        tasks.spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));
+        let world = Self { embedded, pools, address, tasks: tasks.into(), tenancy, router };
+        world.add_tenant("shop").await;
+        world
+    }
+
+    fn namespaces(&self) -> Api<DynamicObject> {
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Namespace"));
+        Api::all_with(self.embedded.client(), &kind)
+    }
+
+    pub fn triggers(&self, tenant: &str) -> Api<HttpTrigger> {
+        Api::namespaced(self.embedded.client(), tenant)
+    }
+
+    pub async fn add_tenant(&self, name: &str) {
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        self.namespaces()
+            .create(&Default::default(), &serde_json::from_value(namespace).unwrap())
+            .await
+            .unwrap();
+        self.set_managed(name, true).await;
+    }
+
+    pub async fn set_managed(&self, name: &str, managed: bool) {
+        self.patch_namespace(name, json!({"labels": {"fission.io/managed": managed.then_some("true")}}))
+            .await;
+        until(async || self.tenancy.tenant(name).is_some() == managed).await;
+    }
+
+    pub async fn annotate(&self, name: &str, key: &str, value: &str) {
+        self.patch_namespace(name, json!({"annotations": {key: value}})).await;
+        let namespace = self.tenancy.tenant(name).unwrap().namespace();
+        until(async || namespace.borrow().annotations.iter().flatten().any(|(k, v)| k == key && v == value))
+            .await;
+    }
+
+    async fn patch_namespace(&self, name: &str, metadata: Value) {
+        let patch = Patch::Merge(json!({"metadata": metadata}));
+        self.namespaces().patch(name, &Default::default(), &patch).await.unwrap();
+    }
+
+    pub fn of(&self, tenant: &str) -> Arc<TenantRouter> {
+        TenantRouter::of(&self.tenancy.tenant(tenant).unwrap())
+    }
+
+    /// A function without instances.
+    pub async fn function(&self, tenant: &str, name: &str, mut spec: Value) -> Arc<Pool> {
+        spec["environment"] = json!({"name": "python", "namespace": tenant});
+        spec["package"] = json!({"packageref": {"name": name, "namespace": tenant}});
+        spec["InvokeStrategy"] =
+            json!({"StrategyType": "execution", "ExecutionStrategy": {"ExecutorType": "poolmgr"}});
+        let object = json!({"apiVersion": "fission.io/v1", "kind": "Function", "metadata": {"name": name}, "spec": spec});
+        let api = Api::<Function>::namespaced(self.embedded.client(), tenant);
+        api.create(&Default::default(), &serde_json::from_value(object).unwrap()).await.unwrap();
+        until(async || self.of(tenant).has_function(name)).await;
+        self.pools.0.lock()[name].clone()
+    }
+
+    /// A trigger for GET and POST, and for the function of its own name, unless `spec` says otherwise.
+    pub async fn route(&self, tenant: &str, name: &str, spec: Value) -> RouteStatus {
+        let mut full = json!({"methods": ["GET", "POST"], "functionref": {"type": "name", "name": name}});
+        full.as_object_mut().unwrap().extend(spec.as_object().unwrap().clone());
+        let object = json!({"apiVersion": "fission.io/v1", "kind": "HTTPTrigger", "metadata": {"name": name}, "spec": full});
+        self.triggers(tenant)
+            .create(&Default::default(), &serde_json::from_value(object).unwrap())
+            .await
+            .unwrap();
+        soon(self.of(tenant).judged(name, 1)).await.unwrap()
+    }
+
+    /// A function and a route in `shop`, with an instance that the test plays.
+    pub async fn instance(&self, name: &str, function: Value, route: Value) -> Instance {
+        let (pool, listener) = (self.function("shop", name, function).await, listen().await);
+        pool.add(Address::Tcp(listener.local_addr().unwrap()));
+        assert!(self.route("shop", name, route).await.admitted);
+        Instance { listener, pool }
+    }
+
+    /// A function that answers with the request that it got.
+    pub async fn echo(&self, tenant: &str, name: &str) {
+        let (pool, listener) = (self.function(tenant, name, json!({})).await, listen().await);
+        pool.add(Address::Tcp(listener.local_addr().unwrap()));
+        self.tasks.lock().spawn(async move {
+            let mut connections = JoinSet::new();
+            loop {
+                let mut wire = Wire::new(listener.accept().await.unwrap().0);
+                connections.spawn(async move {
+                    while let Some(Message { head, body }) = wire.try_message().await {
+                        let length = head.len() + body.len();
+                        wire.send(&format!(
+                            "HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n{head}{body}"
+                        ))
+                        .await;
+                    }
+                });
+            }
+        });
+    }
+
+    /// Sends `METHOD [host]/path` with more header lines, and the start of a body.
+    pub async fn start(&self, request: &str, fields: &[&str], body: &str) -> Wire {
+        let (method, url) = request.split_once(' ').unwrap();
+        let (host, path) = url.split_at(url.find('/').unwrap());
+        let host = if host.is_empty() { "localhost:8888" } else { host };
+        let fields: String = fields.iter().map(|field| format!("{field}\r\n")).collect();
+        let mut wire = Wire::new(TcpStream::connect(self.address).await.unwrap());
+        wire.send(&format!("{method} {path} HTTP/1.1\r\nHost: {host}\r\n{fields}\r\n{body}")).await;
+        wire
+    }
+
+    pub async fn ask(&self, request: &str, fields: &[&str]) -> Message {
+        self.start(request, fields, "").await.message().await
+    }
+
+    /// What an [`echo`](Self::echo) function got.
+    pub async fn echoed(&self, request: &str, fields: &[&str]) -> Message {
+        let response = self.ask(request, fields).await;
+        assert_eq!(response.status(), 200, "{request}: {response:?}");
+        Message { head: response.body, body: String::new() }
+    }
+
+    /// The name of the [`echo`](Self::echo) function that answers, or else the status.
+    pub async fn who(&self, request: &str) -> String {
+        match self.ask(request, &[]).await {
+            response if response.status() != 200 => response.status().to_string(),
+            Message { body, .. } => {
+                Message { head: body, body: String::new() }.field("x-fission-function-name")
+            }
+        }
+    }
+
+    /// Waits until [`Self::who`] changes from `before` to `after`. Nothing else may come between.
+    pub async fn until_who(&self, request: &str, before: &str, after: &str) {
+        until(async || {
+            let who = self.who(request).await;
+            assert!(who == before || who == after, "{request}: {who}");
+            who == after
+        })
+        .await;
+    }
+}
+
+async fn listen() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").await.unwrap()
+}

@@ -1,0 +1,154 @@
+//! Letting a process from outside into the sandbox: a fork of a parent that has already done the slow
+//! part of a start. Init notes each step of its own way in, and the fork takes the same steps.
+//! The other side is `environments/python/meitner_env/forking.py`.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, IoSlice, PipeWriter, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
+    process::Resource,
+};
+use serde::Serialize;
+
+use crate::{
+    Context,
+    cgroup::Cgroup,
+    protocol::{Ending, Plan, encode},
+    restrict::{FILTER_FLAGS, Restrictions},
+};
+
+const MOST_DESCRIPTORS: usize = 32;
+
+/// A place in the list of descriptors that comes with the steps.
+type Descriptor = usize;
+
+#[derive(Default, Serialize)]
+struct Steps {
+    namespaces_before_fork: Vec<Descriptor>,
+    cgroups: Vec<Descriptor>,
+    namespaces: Vec<Descriptor>,
+    user: Option<u32>,
+    namespaces_as_user: Vec<Descriptor>,
+    limits: Vec<(u32, u64)>,
+    landlock: Option<Landlock>,
+    seccomp: Option<Seccomp>,
+    working_folder: PathBuf,
+    variables: BTreeMap<String, String>,
+    output: Descriptor,
+    ready: Descriptor,
+}
+
+#[derive(Serialize)]
+struct Landlock {
+    call: libc::c_long,
+    ruleset: Descriptor,
+}
+
+#[derive(Serialize)]
+struct Seccomp {
+    call: libc::c_long,
+    mode: libc::c_uint,
+    flags: libc::c_ulong,
+    filter: Vec<(u16, u8, u8, u32)>,
+}
+
+pub struct Admission {
+    parent: UnixStream,
+    steps: Steps,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Admission {
+    pub fn connect(socket: &Path) -> io::Result<Self> {
+        let (folder, name) = socket.parent().zip(socket.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        // The path itself may be too long for a socket.
+        let folder = File::open(folder)?;
+        let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name);
+        Ok(Self { parent: UnixStream::connect(short)?, steps: Steps::default(), descriptors: Vec::new() })
+    }
+
+    /// Called with the new root in place, and before the change to `user`.
+    pub fn note_surroundings(&mut self, cgroups: &[Cgroup], user: Option<u32>) -> io::Result<()> {
+        for cgroup in cgroups {
+            let entrance = self.add(cgroup.entrance()?);
+            self.steps.cgroups.push(entrance);
+        }
+        self.steps.namespaces_before_fork = vec![self.namespace("pid")?];
+        self.steps.namespaces = vec![self.namespace("mnt")?, self.namespace("ipc")?, self.namespace("uts")?];
+        self.steps.user = user;
+        Ok(())
+    }
+
+    pub fn note_user_namespace(&mut self) -> io::Result<()> {
+        let namespace = self.namespace("user")?;
+        match self.steps.user {
+            Some(_) => self.steps.namespaces_as_user.push(namespace),
+            // It is what gives an ordinary user the right to enter the others.
+            None => self.steps.namespaces_before_fork.insert(0, namespace),
+        }
+        Ok(())
+    }
+
+    pub fn note_restrictions(&mut self, limits: &[(Resource, u64)], restrictions: Restrictions) {
+        self.steps.limits = limits.iter().map(|(resource, value)| (*resource as u32, *value)).collect();
+        self.steps.landlock = (restrictions.ruleset)
+            .map(|ruleset| Landlock { call: libc::SYS_landlock_restrict_self, ruleset: self.add(ruleset) });
+        self.steps.seccomp = restrictions.filter.map(|filter| Seccomp {
+            call: libc::SYS_seccomp,
+            mode: libc::SECCOMP_SET_MODE_FILTER,
+            flags: FILTER_FLAGS,
+            filter: filter.iter().map(|step| (step.code, step.jt, step.jf, step.k)).collect(),
+        });
+    }
+
+    /// Returns when the fork has ended.
+    pub fn send_and_wait(mut self, plan: &Plan, ready: PipeWriter) -> io::Result<Ending> {
+        self.steps.working_folder.clone_from(&plan.working_folder);
+        self.steps.variables.clone_from(&plan.variables);
+        self.steps.output = self.add(io::stdout().as_fd().try_clone_to_owned()?);
+        self.steps.ready = self.add(ready);
+        // SAFETY: no handler is set. The kernel now reaps the orphans that the program leaves to init.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        self.send().step("reach the process that forks instances")?;
+        self.descriptors.clear();
+
+        let mut ending = String::new();
+        let _ = BufReader::new(&self.parent).read_line(&mut ending);
+        // With no word, the parent was stopped.
+        Ok(serde_json::from_str(&ending).unwrap_or(Ending::Stopped))
+    }
+
+    fn send(&mut self) -> io::Result<()> {
+        let line = encode(&self.steps)?;
+        let descriptors: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
+            return Err(io::Error::other("there are too many descriptors"));
+        }
+        let sent = sendmsg(&self.parent, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
+        self.parent.write_all(&line[sent..])
+    }
+
+    fn namespace(&mut self, kind: &str) -> io::Result<Descriptor> {
+        let file =
+            File::open(format!("/proc/self/ns/{kind}")).step(format_args!("open the {kind} namespace"))?;
+        Ok(self.add(file))
+    }
+
+    fn add(&mut self, descriptor: impl Into<OwnedFd>) -> Descriptor {
+        self.descriptors.push(descriptor.into());
+        self.descriptors.len() - 1
+    }
+}

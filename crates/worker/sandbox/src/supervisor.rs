@@ -1,0 +1,152 @@
+//! The process outside the sandbox: it takes orders, reports, and clears up.
+#![allow(unsafe_code)]
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, PipeReader, Read, Write},
+    os::fd::{AsFd, AsRawFd, RawFd},
+};
+
+use rustix::process::Pid;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    Context, Enclosure, init,
+    protocol::{Ending, Plan, Report, encode},
+    unconfined::Unconfined,
+};
+
+pub fn supervise() -> io::Result<()> {
+    close_inherited_descriptors();
+    // Leaves the server's terminal, so the program cannot type into it and Ctrl-C lets requests drain.
+    rustix::process::setsid().step("start a session")?;
+    let mut server = Channel(BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?)));
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let plan: Plan = server.receive()?;
+    let ending = run(&plan, &mut server).unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
+    // Outside a sandbox the folder holds Secrets, and the server may no longer be there to remove it.
+    if plan.confinement.is_none() && !plan.keep_folder {
+        let _ = fs::remove_dir_all(&plan.folder);
+    }
+    let _ = server.send(&Report::Ended(ending));
+    Ok(())
+}
+
+fn run(plan: &Plan, server: &mut Channel) -> io::Result<Ending> {
+    let (ready, ready_writer) = io::pipe()?;
+    let (reports, report_writer) = io::pipe()?;
+    let mut enclosure = enclose(plan)?;
+    // SAFETY: this process has one thread, so the child may go on as any program would.
+    let forked = unsafe { libc::fork() };
+    if forked < 0 {
+        return Err(io::Error::last_os_error()).step("start a process");
+    }
+    let Some(init) = Pid::from_raw(forked) else {
+        drop((ready, reports));
+        // SAFETY: init never returns, so `server` is neither used nor dropped in this process.
+        unsafe { libc::close(server.descriptor()) };
+        init::run(plan, enclosure, ready_writer, report_writer)
+    };
+    drop((ready_writer, report_writer));
+    // A broken socket means the same as a closed one.
+    let ending = attend(server, &*enclosure, ready, reports).unwrap_or(Ending::Stopped);
+    let out_of_memory = enclosure.end(init);
+    Ok(match ending {
+        Ending::Exited(1..) | Ending::Signalled(_) if out_of_memory => Ending::OutOfMemory,
+        other => other,
+    })
+}
+
+fn enclose(plan: &Plan) -> io::Result<Box<dyn Enclosure + '_>> {
+    match &plan.confinement {
+        None => Ok(Box::new(Unconfined::new(plan)?)),
+        #[cfg(target_os = "linux")]
+        Some(confinement) => Ok(Box::new(super::confined::Confined::new(plan, confinement)?)),
+        #[cfg(not(target_os = "linux"))]
+        Some(_) => {
+            Err(io::Error::other("the sandbox needs Linux namespaces, which this system does not have"))
+        }
+    }
+}
+
+/// Serves both sides until one of them ends.
+fn attend(
+    server: &mut Channel,
+    enclosure: &dyn Enclosure,
+    ready: PipeReader,
+    reports: PipeReader,
+) -> io::Result<Ending> {
+    let mut init = Channel(BufReader::new(File::from(std::os::fd::OwnedFd::from(reports))));
+    let mut ready = Some(ready);
+    loop {
+        let ready_descriptor = ready.as_ref().map_or(-1, AsRawFd::as_raw_fd);
+        let [from_init, from_program, from_server] = if init.has_buffered() || server.has_buffered() {
+            [init.has_buffered(), false, server.has_buffered()]
+        } else {
+            wait_readable([init.descriptor(), ready_descriptor, server.descriptor()])?
+        };
+        if from_init {
+            match init.receive() {
+                Ok(Report::Ended(ending)) => return Ok(ending),
+                Ok(report) => server.send(&report)?,
+                Err(_) => return Ok(Ending::Signalled(libc::SIGKILL)),
+            }
+        }
+        if from_program
+            && let Some(mut pipe) = ready.take()
+            && pipe.read(&mut [0])? == 1
+        {
+            server.send(&Report::Listening)?;
+        }
+        if from_server {
+            let placed = enclosure.place(&server.receive()?);
+            server.send(&Report::Placed(placed.map_err(|error| error.to_string())))?;
+        }
+    }
+}
+
+/// Both ends are our own code, which writes whole lines.
+struct Channel(BufReader<File>);
+
+impl Channel {
+    fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        let mut line = Vec::new();
+        self.0.read_until(b'\n', &mut line)?;
+        Ok(serde_json::from_slice(&line)?)
+    }
+
+    fn send(&self, report: &Report) -> io::Result<()> {
+        self.0.get_ref().write_all(&encode(report)?)
+    }
+
+    fn has_buffered(&self) -> bool {
+        !self.0.buffer().is_empty()
+    }
+
+    fn descriptor(&self) -> RawFd {
+        self.0.get_ref().as_raw_fd()
+    }
+}
+
+/// Negative descriptors are passed over.
+fn wait_readable(descriptors: [RawFd; 3]) -> io::Result<[bool; 3]> {
+    let mut watched = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    // SAFETY: the pointer and the length describe `watched`.
+    while unsafe { libc::poll(watched.as_mut_ptr(), 3, -1) } < 0 {
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    Ok(watched.map(|one| one.revents != 0))
+}
+
+/// Whatever started the server may have left it descriptors, which the program must not get.
+fn close_inherited_descriptors() {
+    let listed = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(descriptor) };
+    }
+}

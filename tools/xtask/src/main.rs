@@ -1,0 +1,99 @@
+//! Repository chores, the same on a laptop and in CI: `cargo xtask --help`.
+
+mod cargo;
+mod chaos;
+mod cluster;
+mod images;
+mod layers;
+mod lint;
+mod shell;
+mod test;
+mod tools;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::{cargo::Profile, shell::Run};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Run the tests, fetching the programs that they need into target/tools
+    Test {
+        /// Then run the cluster tests too, on a test cluster of their own (needs root)
+        #[arg(long)]
+        cluster: bool,
+    },
+    /// Check formatting, lints and types in every language
+    Lint,
+    /// Write all images to target/images/images.tar, without Docker
+    Images(images::Options),
+    /// Work with the one-node test cluster (needs root)
+    #[command(subcommand)]
+    Cluster(ClusterChore),
+    /// Check the promises of docs/reliability.md with faults on the test cluster (needs root)
+    Chaos(chaos::Options),
+    /// Measure speed and memory; takes the options of the benchmark program (`-- --help`)
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+enum ClusterChore {
+    /// Start it
+    Up,
+    /// Start it, build and load the images, and install the chart in namespace `meitner`
+    Install {
+        #[command(flatten)]
+        images: images::Options,
+        /// A value for the chart, as for `helm --set`
+        #[arg(long = "set", value_name = "KEY=VALUE")]
+        values: Vec<String>,
+    },
+    /// Run a command on the node's network, with KUBECONFIG set and kubectl on the PATH
+    Exec {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Run only the cluster tests, on a test cluster of their own
+    Test,
+    /// Stop it and delete its state
+    Down,
+}
+
+fn main() -> Result<()> {
+    let exec_dir = std::env::current_dir()?;
+    let chore = Chore::parse();
+    std::env::set_current_dir(shell::root())?;
+    match chore {
+        Chore::Test { cluster } => {
+            test::on_one_machine()?;
+            if cluster { test::on_a_cluster() } else { Ok(()) }
+        }
+        Chore::Lint => lint::all(),
+        Chore::Images(options) => images::build(&options).map(|archive| println!("{}", archive.display())),
+        Chore::Cluster(ClusterChore::Up) => cluster::up(),
+        Chore::Cluster(ClusterChore::Install { images, values }) => {
+            let archive = images::build(&images)?;
+            cluster::up()?;
+            cluster::import(&archive)?;
+            cluster::install_chart(&values)
+        }
+        Chore::Cluster(ClusterChore::Exec { command }) => {
+            let status = cluster::exec().args(command).current_dir(exec_dir).status()?;
+            std::process::exit(status.code().unwrap_or(1))
+        }
+        Chore::Cluster(ClusterChore::Test) => test::on_a_cluster(),
+        Chore::Cluster(ClusterChore::Down) => cluster::down(),
+        Chore::Chaos(options) => chaos::on_a_cluster(&options),
+        Chore::Bench { options } => {
+            let built = cargo::build(Profile::Release, &["--package", "meitner", "--package", "bench"])?;
+            shell::command(built.path("bench")?)
+                .env("MEITNER_BINARY", built.path("meitner")?)
+                .args(options)
+                .run()
+        }
+    }
+}
