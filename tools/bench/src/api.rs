@@ -9,7 +9,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::wait::PATIENCE;
+use crate::wait::TIMEOUT;
 
 pub const NAMESPACES: &str = "/api/v1/namespaces";
 
@@ -98,6 +98,6 @@ impl Api {
     }
 
     fn in_time(&self, work: impl Future<Output = Result<Value>>) -> Result<Value> {
-        self.runtime.block_on(async { tokio::time::timeout(PATIENCE, work).await? })
+        self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, work).await? })
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Polls closely, for a wait that is timed. The pause grows with the wait, so that it adds about 2% at most.
 pub fn closely(what: &str, holds: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn until(what: &str, holds: impl FnMut() -> Result<bool>) -> Result<()> {
 fn poll(what: &str, least_pause: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !holds()? {
-        ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        ensure!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         sleep(least_pause.max(start.elapsed() / 50));
     }
     Ok(())

@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 
-use crate::{Answer, patience};
+use crate::{Answer, default_timeout};
 
 pub(crate) const CONTROL: &str = "/api/v1/namespaces/meitner/services/https:meitner:control/proxy/v1";
 
@@ -59,7 +59,7 @@ impl Api {
             let (head, body) = self.client.send(request.body(body.into()).unwrap()).await?.into_parts();
             Ok::<_, kube::Error>(Answer::new(head.status, head.headers, &body.collect().await?.to_bytes()))
         };
-        match tokio::time::timeout(patience(), exchange).await {
+        match tokio::time::timeout(default_timeout(), exchange).await {
             Ok(answer) => answer.unwrap_or_else(Answer::none),
             Err(late) => Answer::none(late),
         }

@@ -81,7 +81,7 @@ impl Router {
             .no_proxy()
             .tls_certs_only([])
             .redirect(reqwest::redirect::Policy::none())
-            .timeout(crate::patience() * 2);
+            .timeout(crate::default_timeout() * 2);
         Self { url: url.trim_end_matches('/').to_owned(), client: client.build().unwrap() }
     }
 

@@ -4,12 +4,12 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use kube::client::Body;
 
-use crate::{Answer, Api, api::CONTROL, patience};
+use crate::{Answer, Api, api::CONTROL, default_timeout};
 
 impl Api {
     /// The head of an answer whose body may never end.
     pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, String> {
-        let sent = tokio::time::timeout(patience(), self.once.send(request.map(Body::from))).await;
+        let sent = tokio::time::timeout(default_timeout(), self.once.send(request.map(Body::from))).await;
         sent.map_err(|late| late.to_string())?.map_err(|error| format!("{error:?}"))
     }
 
@@ -19,7 +19,8 @@ impl Api {
         match self.open(request.body(body.to_vec()).unwrap()).await {
             Ok(response) => {
                 let (head, body) = response.into_parts();
-                let body = tokio::time::timeout(patience(), body.collect()).await.expect("an endless answer");
+                let body =
+                    tokio::time::timeout(default_timeout(), body.collect()).await.expect("an endless answer");
                 body.map_or_else(Answer::none, |body| {
                     Answer::new(head.status, head.headers, &body.to_bytes())
                 })

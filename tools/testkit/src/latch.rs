@@ -2,7 +2,7 @@
 
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Tenant, patience, zip};
+use crate::{Tenant, default_timeout, zip};
 
 /// Code connects to it, and goes on when the connection closes.
 pub struct Latch(TcpListener);
@@ -31,6 +31,10 @@ impl Latch {
 
     /// Waits for code to arrive. Drop the result to let it go on.
     pub async fn reached(&self) -> TcpStream {
-        tokio::time::timeout(patience(), self.0.accept()).await.expect("nothing reached the latch").unwrap().0
+        tokio::time::timeout(default_timeout(), self.0.accept())
+            .await
+            .expect("nothing reached the latch")
+            .unwrap()
+            .0
     }
 }

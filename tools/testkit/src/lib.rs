@@ -35,7 +35,7 @@ pub use platform::Platform;
 pub use server::Server;
 pub use setup::Setup;
 pub use tenant::{Tenant, zip};
-pub use wait::{check, eventually, eventually_within, patience};
+pub use wait::{check, default_timeout, eventually, eventually_within};
 
 /// The [`Setup`] of the `meitner` binary that Cargo built for this test.
 #[macro_export]

@@ -6,7 +6,7 @@ use std::{
 };
 
 /// How long anything may take.
-pub fn patience() -> Duration {
+pub fn default_timeout() -> Duration {
     Duration::from_secs(if crate::cluster_kubeconfig().is_some() { 180 } else { 60 })
 }
 
@@ -14,7 +14,7 @@ pub fn patience() -> Duration {
 ///
 /// A poll may pass over only what is expected on the way. One that makes a call must panic at any other failure.
 pub async fn eventually<T>(what: &str, poll: impl AsyncFnMut() -> Result<T, String>) -> T {
-    eventually_within(patience(), what, poll).await
+    eventually_within(default_timeout(), what, poll).await
 }
 
 pub async fn eventually_within<T>(

@@ -41,7 +41,7 @@ async fn next_tick(listener: &TcpListener) -> String {
         }
         tick
     };
-    tokio::time::timeout(meitner_testkit::patience(), read).await.unwrap()
+    tokio::time::timeout(meitner_testkit::default_timeout(), read).await.unwrap()
 }
 
 #[tokio::test]

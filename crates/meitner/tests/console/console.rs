@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use meitner_testkit::{Answer, Output, Platform, Router, patience};
+use meitner_testkit::{Answer, Output, Platform, Router, default_timeout};
 use reqwest::RequestBuilder;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -24,7 +24,7 @@ impl Console {
         command.args(["console", "--no-open", "-v0", "--kubeconfig"]).arg(kubeconfig);
         let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
-        let url = tokio::time::timeout(patience(), lines.next_line()).await.unwrap().unwrap();
+        let url = tokio::time::timeout(default_timeout(), lines.next_line()).await.unwrap().unwrap();
         Self { url: url.expect("the console ended without printing its address"), _process: process }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream};
-use meitner_testkit::{Api, Platform, Router, Tenant, check, eventually, patience, setup};
+use meitner_testkit::{Api, Platform, Router, Tenant, check, default_timeout, eventually, setup};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::{
@@ -49,7 +49,7 @@ async fn callers_that_hang_up_leave_no_lease_and_no_instance() {
             }
         }
     };
-    tokio::time::timeout(patience() * 3, join_all((0..clients).map(client))).await.unwrap();
+    tokio::time::timeout(default_timeout() * 3, join_all((0..clients).map(client))).await.unwrap();
 
     // An instance that started too late for any call would stay in the pool for a minute.
     shop.patch(

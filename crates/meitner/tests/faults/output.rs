@@ -5,7 +5,7 @@ use std::{
     process::Stdio,
 };
 
-use meitner_testkit::{Api, Metrics, Router, Setup, check, eventually, patience, setup};
+use meitner_testkit::{Api, Metrics, Router, Setup, check, default_timeout, eventually, setup};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::process::{Child, Command};
@@ -32,7 +32,7 @@ async fn connect(setup: &Setup) -> Api {
 }
 
 async fn ended(server: &mut Child) -> bool {
-    tokio::time::timeout(patience(), server.wait()).await.expect("the server hangs").unwrap().success()
+    tokio::time::timeout(default_timeout(), server.wait()).await.expect("the server hangs").unwrap().success()
 }
 
 async fn stop(server: &mut Child) {

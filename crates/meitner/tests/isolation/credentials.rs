@@ -3,7 +3,7 @@
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use kube::client::Body;
-use meitner_testkit::{Tenant, check, eventually, path, patience, setup};
+use meitner_testkit::{Tenant, check, default_timeout, eventually, path, setup};
 use serde_json::{Value, json};
 
 use crate::{Credentials, greeter};
@@ -76,7 +76,11 @@ async fn open_streams(tenant: &Tenant<'_>, credentials: &Credentials) -> Vec<Res
 
 async fn assert_ended(namespace: &str, credentials: &Credentials, streams: Vec<Response<Body>>) {
     for stream in streams {
-        drop(tokio::time::timeout(patience(), stream.into_body().collect()).await.expect("a stream goes on"));
+        drop(
+            tokio::time::timeout(default_timeout(), stream.into_body().collect())
+                .await
+                .expect("a stream goes on"),
+        );
     }
     assert_eq!(credentials.api.send("GET", &path(namespace, "functions"), &Value::Null).await.status, 401);
     assert_eq!(credentials.api.control("GET", &format!("/tenants/{namespace}"), b"").await.status, 401);

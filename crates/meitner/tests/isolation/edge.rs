@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use meitner_testkit::{Platform, Tenant, check, eventually, patience, setup};
+use meitner_testkit::{Platform, Tenant, check, default_timeout, eventually, setup};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -33,7 +33,7 @@ async fn status_of(address: SocketAddr, head: &str, filler: usize) -> String {
         socket.read_exact(&mut start).await.unwrap();
         String::from_utf8_lossy(&start[9..]).into_owned()
     };
-    tokio::time::timeout(patience(), exchange).await.unwrap()
+    tokio::time::timeout(default_timeout(), exchange).await.unwrap()
 }
 
 #[tokio::test]

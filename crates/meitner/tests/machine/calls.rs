@@ -1,7 +1,7 @@
 //! Calls that the shared scenarios leave out.
 
 use futures::future::join_all;
-use meitner_testkit::{Answer, check, eventually, is_ready, patience, setup};
+use meitner_testkit::{Answer, check, default_timeout, eventually, is_ready, setup};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -75,6 +75,6 @@ def main(ws, clients):
 
 async fn receive(socket: &mut reqwest::Upgraded, letter: u8) {
     let mut frame = [0; 3];
-    tokio::time::timeout(patience(), socket.read_exact(&mut frame)).await.unwrap().unwrap();
+    tokio::time::timeout(default_timeout(), socket.read_exact(&mut frame)).await.unwrap().unwrap();
     assert_eq!(frame, [0x81, 1, letter]);
 }
