@@ -8,7 +8,7 @@ use meitner_tenancy::Scope;
 
 use crate::{Code, Problem, Progress};
 
-pub trait BuildRuntime: Send + Sync + 'static {
+pub trait BuildBackend: Send + Sync + 'static {
     /// Called by the builder as it onboards a tenant. Tasks belong to `scope`.
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders>;
 }

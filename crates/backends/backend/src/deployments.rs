@@ -8,15 +8,6 @@ use tokio::sync::watch;
 
 use crate::{Claim, Problem, Template};
 
-pub trait Deployments: Send + Sync + 'static {
-    /// A handle on a function's Deployment, whether or not it exists yet. Every replica holds one;
-    /// only the leader calls the methods that write.
-    fn open(&self, function: &Function) -> Arc<dyn Deployment>;
-
-    /// Removes the objects of all functions but those with these UIDs.
-    fn retain<'a>(&'a self, function_uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>>;
-}
-
 pub trait Deployment: Send + Sync + 'static {
     /// Makes or updates the objects, with at most `max_replicas`. A change rolls the pods; none writes nothing.
     fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>>;

@@ -7,23 +7,22 @@ use futures::{future::BoxFuture, stream::BoxStream};
 use meitner_dispatch::Address;
 use meitner_resources::{Environment, Function, Violation};
 use meitner_tenancy::Scope;
-use serde::{Deserialize, Serialize};
 
-use crate::{Code, Deployments, LogLine, LogQuery, Problem, Progress};
+use crate::{Cluster, Code, LogLine, LogQuery, Problem, Progress};
 
-pub trait Runtime: Send + Sync + 'static {
+pub trait Backend: Send + Sync + 'static {
     /// Called by the executor as it onboards a tenant. Tasks belong to `scope`.
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>>;
+    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>>;
 
     /// Removes all that runs for a namespace, whoever started it, and returns when it is gone.
     fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>>;
 }
 
-pub trait TenantRuntime: Send + Sync + 'static {
+pub trait TenantBackend: Send + Sync + 'static {
     /// Refuses an Environment that can never run here, without starting anything.
     fn check(&self, environment: &Environment) -> Result<(), Problem>;
 
-    /// The fields that have no effect in this runtime.
+    /// The fields that have no effect in this backend.
     fn ignored_in_environment(&self, _environment: &Environment) -> Vec<Violation> {
         Vec::new()
     }
@@ -39,22 +38,8 @@ pub trait TenantRuntime: Send + Sync + 'static {
         progress: Progress,
     ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>>;
 
-    /// The pool instances that an earlier process or another replica started, as their agents report them.
-    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>>;
-
-    /// Whether the last survey left out instances that it could not judge yet, so that another is due.
-    fn survey_is_incomplete(&self) -> bool {
-        false
-    }
-
-    /// While it is on, [`attach`](Self::attach) must work without the API server.
-    fn stand_by(&self, _on: bool) {}
-
-    /// A handle on one instance that another replica started.
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>>;
-
-    /// `None` where there is no cluster: `newdeploy` then runs as pool instances.
-    fn deployments(&self) -> Option<&dyn Deployments>;
+    /// `None` on one machine: there is nothing to adopt, and `newdeploy` runs as pool instances.
+    fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>>;
 
     fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine>;
 
@@ -107,19 +92,4 @@ pub struct Claim {
     pub code: Code,
     pub secrets: Files,
     pub config_maps: Files,
-}
-
-pub struct Found {
-    pub instance: Arc<dyn Instance>,
-    pub environment: String,
-    pub template_key: String,
-    /// `None` while it is warm.
-    pub holds: Option<Holding>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holding {
-    pub function: String,
-    pub function_uid: String,
-    pub claim_key: String,
 }

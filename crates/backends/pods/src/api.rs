@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{Method, Request, header::CONTENT_TYPE};
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::time::timeout;
@@ -53,29 +53,32 @@ pub(crate) struct ApiError {
 impl From<ApiError> for Problem {
     fn from(error: ApiError) -> Self {
         let (reason, cure) = explain_refusal(&error.message).unwrap_or(match error.code {
-            400 | 422 => ("InvalidSpec", "Correct the field that it names."),
-            403 => ("Forbidden", "Ask the cluster's operator what forbids it."),
-            404 => ("NotFound", "Check that it exists, and that the cluster serves this kind."),
-            _ => ("ApiFailed", "Check that the API server is well."),
+            400 | 422 => (Reason::InvalidSpec, "Correct the field that it names."),
+            403 => (Reason::Forbidden, "Ask the cluster's operator what forbids it."),
+            404 => (Reason::NotFound, "Check that it exists, and that the cluster serves this kind."),
+            _ => (Reason::ApiFailed, "Check that the API server is well."),
         });
         Self::new(reason, format!("Cannot {}: {}. {cure}", error.action, error.message.trim_end_matches('.')))
     }
 }
 
 /// The reason and the cure, for refusals that the API server tells apart only in words.
-pub(crate) fn explain_refusal(message: &str) -> Option<(&'static str, &'static str)> {
+pub(crate) fn explain_refusal(message: &str) -> Option<(Reason, &'static str)> {
     let has = |text| message.contains(text);
     if has("exceeded quota") {
-        Some(("QuotaExceeded", "Raise the namespace's ResourceQuota, or lower poolsize, scale or resources."))
+        Some((
+            Reason::QuotaExceeded,
+            "Raise the namespace's ResourceQuota, or lower poolsize, scale or resources.",
+        ))
     } else if has("failed quota") {
-        Some(("QuotaExceeded", "Set the resources that the namespace's ResourceQuota counts."))
+        Some((Reason::QuotaExceeded, "Set the resources that the namespace's ResourceQuota counts."))
     } else if has("violates PodSecurity") {
         let cure = "Label the namespace with the level that is enforced, or change the pod spec to meet it.";
-        Some(("PodSecurity", cure))
+        Some((Reason::PodSecurity, cure))
     } else if has("is forbidden: User") {
         let cure = "Meitner lacks this permission: check its roles against the chart's, \
                     and the RoleBinding meitner-tenant in the tenant's namespace.";
-        Some(("MissingPermission", cure))
+        Some((Reason::MissingPermission, cure))
     } else {
         None
     }

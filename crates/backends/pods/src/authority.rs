@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use meitner_agent::tls;
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
@@ -136,7 +136,7 @@ fn unusable(why: impl std::fmt::Display) -> Problem {
         "The certificate authority in Secret {SECRET_NAME} is unusable: {why}. \
          Restore it, or delete it and restart Meitner to make a new one."
     );
-    Problem::new("AuthorityUnusable", message)
+    Problem::new(Reason::AuthorityUnusable, message)
 }
 
 #[cfg(test)]

@@ -4,14 +4,14 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use meitner_agent::wire::{self, Order, Report};
-use meitner_backend::{BuildJob, BuildRuntime, Problem, TenantBuilders};
+use meitner_backend::{BuildBackend, BuildJob, Problem, Reason, TenantBuilders};
 use meitner_packaging::{build_command, unpack::Limits};
 use meitner_tenancy::Scope;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Cluster,
+    Pods,
     launch::{NewPod, agent_address, random_suffix},
     link::{Connection, read_report, send_with_code},
     manifests::{self, WORKLOAD},
@@ -20,9 +20,8 @@ use crate::{
 };
 
 const IDLE: Duration = Duration::from_secs(60);
-const BUILD_FAILED: &str = "BuildFailed";
 
-impl BuildRuntime for Cluster {
+impl BuildBackend for Pods {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
         Arc::new(Builders { scope: scope.clone(), idle: Arc::default() })
     }
@@ -46,7 +45,7 @@ impl TenantBuilders for Builders {
     fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             build_command::split(&job.command)
-                .map_err(|error| Problem::new(BUILD_FAILED, error.to_string()))?;
+                .map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))?;
             let site = Site::of(&self.scope).await?;
             let environment =
                 (job.environment.metadata.uid().to_owned(), job.environment.metadata.generation);
@@ -72,7 +71,7 @@ impl TenantBuilders for Builders {
                 Err(error) => {
                     Err(timeout(Duration::from_secs(2), pod.trouble()).await.unwrap_or_else(|_| {
                         Problem::new(
-                            Problem::INSTANCE_LOST,
+                            Reason::InstanceLost,
                             format!("The exchange with the builder failed: {error}."),
                         )
                     }))
@@ -124,7 +123,7 @@ pub(crate) async fn run(mut connection: Connection, job: &BuildJob) -> std::io::
         match read_report(&mut connection.reader).await? {
             Report::State(_) => {}
             Report::Log(line) => (job.log)(&line),
-            Report::BuildFailed(why) => return Ok(Err(Problem::new(BUILD_FAILED, why))),
+            Report::BuildFailed(why) => return Ok(Err(Problem::new(Reason::BuildFailed, why))),
             // The agent checks this too, but it runs beside the tenant's code.
             Report::Built { size } if size > Limits::default().archive_bytes => {
                 return Err(std::io::Error::other(format!("a result of {size} bytes is over the limit")));

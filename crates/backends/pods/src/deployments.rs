@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::{BoxFuture, try_join_all};
-use meitner_backend::{Deployment, DeploymentState, Deployments, Problem, Workload};
+use meitner_backend::{Deployment, DeploymentState, Problem, Reason, Workload};
 use meitner_resources::Function;
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
@@ -24,31 +24,24 @@ use crate::{
 /// Pods of earlier revisions may still start while a rollout is under way, or stuck.
 const CLAIMS_KEPT: usize = 4;
 
-pub(crate) struct TenantDeployments(pub Arc<Site>);
+pub(crate) fn open(site: Arc<Site>, function: &Function) -> Arc<dyn Deployment> {
+    let uid = function.metadata.uid().to_owned();
+    let name = deployment::name(function, function.executor_type());
+    let wish = watch::Sender::new(Wish { name, objects: None, claims: Vec::new() });
+    let (publish, state) = watch::channel(DeploymentState::default());
+    let follow = replicas::follow(Arc::clone(&site), uid.clone(), wish.subscribe(), publish);
+    let stop = site.spawn_guarded(follow);
+    Arc::new(FunctionDeployment { deployments: site.deployments(), site, uid, wish, state, _stop: stop })
+}
 
-impl Deployments for TenantDeployments {
-    fn open(&self, function: &Function) -> Arc<dyn Deployment> {
-        let (site, uid) = (Arc::clone(&self.0), function.metadata.uid().to_owned());
-        let name = deployment::name(function, function.executor_type());
-        let wish = watch::Sender::new(Wish { name, objects: None, claims: Vec::new() });
-        let (publish, state) = watch::channel(DeploymentState::default());
-        let follow = replicas::follow(Arc::clone(&site), uid.clone(), wish.subscribe(), publish);
-        let stop = site.spawn_guarded(follow);
-        Arc::new(FunctionDeployment { deployments: site.deployments(), site, uid, wish, state, _stop: stop })
+pub(crate) async fn retain(site: &Site, function_uids: &[String]) -> Result<(), Problem> {
+    let all: Vec<observed::Deployment> = site.api.list(DEPLOYMENT, ("labelSelector", WORKLOAD)).await?;
+    for metadata in all.iter().map(|deployment| &deployment.metadata) {
+        if !function_uids.iter().any(|uid| uid == metadata.label("functionUid")) {
+            remove(site, metadata.name()).await?;
+        }
     }
-
-    fn retain<'a>(&'a self, function_uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(async move {
-            let all: Vec<observed::Deployment> =
-                self.0.api.list(DEPLOYMENT, ("labelSelector", WORKLOAD)).await?;
-            for metadata in all.iter().map(|deployment| &deployment.metadata) {
-                if !function_uids.iter().any(|uid| uid == metadata.label("functionUid")) {
-                    remove(&self.0, metadata.name()).await?;
-                }
-            }
-            Ok(())
-        })
-    }
+    Ok(())
 }
 
 /// The Deployment goes last, since it is how the others are found.
@@ -73,8 +66,9 @@ impl FunctionDeployment {
         let _ = timeout(DEADLINE, view.wait_for(|view| view.listed || view.error.is_some())).await.map(drop);
         let view = view.borrow();
         if !view.listed {
-            let slow =
-                || Problem::new("ApiFailed", "The API server is slow to list the tenant's Deployments.");
+            let slow = || {
+                Problem::new(Reason::ApiFailed, "The API server is slow to list the tenant's Deployments.")
+            };
             return Err(view.error.clone().unwrap_or_else(slow));
         }
         Ok(view.objects.iter().filter(|it| it.metadata.label("functionUid") == self.uid).cloned().collect())
@@ -138,7 +132,7 @@ impl Deployment for FunctionDeployment {
                 return Ok(());
             }
             // Someone deleted it.
-            let missing = || Problem::new("NotFound", format!("Deployment {name} does not exist yet."));
+            let missing = || Problem::new(Reason::NotFound, format!("Deployment {name} does not exist yet."));
             self.write(&*objects.ok_or_else(missing)?).await?;
             self.set_replicas(&name, replicas.into()).await?.then_some(()).ok_or_else(missing)
         })

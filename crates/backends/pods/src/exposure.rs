@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_resources::HttpTrigger;
 use meitner_tenancy::{Backoff, BoxError, Condition, Scope, Snapshot, Stage, Subscriber};
 use serde_json::Value;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Cluster,
+    Pods,
     api::{Api, HTTP_ROUTE, INGRESS, Kind, tolerate},
     manifests::route::{self, TENANT},
 };
@@ -18,7 +18,7 @@ const EXPOSED: &str = "Exposed";
 const OURS: &str = "app.kubernetes.io/managed-by=meitner";
 
 /// Acts on the leader only.
-pub struct Exposure(pub(crate) Cluster);
+pub struct Exposure(pub(crate) Pods);
 
 pub struct Exposing {
     namespace: String,
@@ -147,11 +147,11 @@ impl Exposure {
             let result = match (route::object(&self.0.settings, trigger), admission) {
                 (None, _) if trigger.status.condition(EXPOSED).is_none() => continue,
                 (None, _) => {
-                    Err(Problem::new("NotRequested", "The trigger asks for no Ingress or HTTPRoute."))
+                    Err(Problem::new(Reason::NotRequested, "The trigger asks for no Ingress or HTTPRoute."))
                 }
-                (Some(Err(why)), _) => Err(Problem::new("InvalidIngressConfig", why)),
+                (Some(Err(why)), _) => Err(Problem::new(Reason::InvalidIngressConfig, why)),
                 (Some(Ok(_)), None) => {
-                    Err(Problem::new("RouteNotAdmitted", "See the condition RouteAdmitted."))
+                    Err(Problem::new(Reason::RouteNotAdmitted, "See the condition RouteAdmitted."))
                 }
                 (Some(Ok((kind, object))), Some(admission)) => {
                     let key = key(kind, &object);
@@ -198,5 +198,5 @@ fn key(kind: Kind, object: &Value) -> (String, &'static str) {
 }
 
 fn refused(problem: &Problem) -> Condition {
-    Condition::new(EXPOSED, false, &problem.reason, &problem.message)
+    Condition::new(EXPOSED, false, problem.reason.as_str(), &problem.message)
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use meitner_agent::CONTROL_PORT;
-use meitner_backend::{Problem, Progress};
+use meitner_backend::{Problem, Progress, Reason};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
@@ -20,7 +20,7 @@ use crate::{
     arrivals::Arrival,
     authority::short_digest,
     link::Connection,
-    observed::{Pod, UNSCHEDULABLE, deleted},
+    observed::{Pod, deleted},
     site::{Site, View, Watched, gone, persist},
 };
 
@@ -103,7 +103,7 @@ impl NewPod {
         match outcome {
             Ok((ip, connection)) => Ok((pod, ip, connection)),
             Err(problem) => {
-                if problem.reason == UNSCHEDULABLE {
+                if problem.reason == Reason::Unschedulable {
                     site.pending.put(digest, pod);
                 }
                 Err(problem)
@@ -169,7 +169,7 @@ impl NewPod {
         }
         loop {
             let problem = pod_trouble(view.clone(), &self.name).await;
-            if problem.reason != UNSCHEDULABLE || start.elapsed() > SCHEDULING {
+            if problem.reason != Reason::Unschedulable || start.elapsed() > SCHEDULING {
                 return problem;
             }
             sleep(Duration::from_millis(200)).await;
@@ -199,7 +199,7 @@ impl NewPod {
         let result = timeout(START, narrate).await;
         result.unwrap_or_else(|_| {
             Problem::new(
-                "StartTimeout",
+                Reason::StartTimeout,
                 format!("The pod did not start within {} s. {latest}", START.as_secs()),
             )
         })

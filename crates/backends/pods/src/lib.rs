@@ -1,6 +1,6 @@
 //! Functions and builds as pods, and Meitner's rights in each tenant's namespace.
 //!
-//! Make one [`Cluster`]. It is the executor's `Runtime` and the builder's `BuildRuntime`, and both wait
+//! Make one [`Pods`]. It is the executor's `Backend` and the builder's `BuildBackend`, and both wait
 //! for its [`Rights`] subscriber. [`Exposure`] is the subscriber that makes Ingresses and HTTPRoutes.
 
 mod api;
@@ -48,7 +48,7 @@ pub struct Settings {
 
 /// Clones are cheap.
 #[derive(Clone)]
-pub struct Cluster {
+pub struct Pods {
     client: kube::Client,
     settings: Arc<Settings>,
     leadership: Leadership,
@@ -57,7 +57,7 @@ pub struct Cluster {
     arrivals: Option<Arc<Arrivals>>,
 }
 
-impl Cluster {
+impl Pods {
     /// Reads or makes the certificate authority. `leadership` is the one that the tenancy is given.
     pub async fn connect(
         client: kube::Client,

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use meitner_agent::wire::{self, Content, Holder, Order, Phase, Report, State};
-use meitner_backend::{Claim, Code, Files, Problem};
+use meitner_backend::{Claim, Code, Files, Problem, Reason};
 use meitner_resources::Environment;
 use parking_lot::Mutex;
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -70,7 +70,7 @@ impl Dialer {
             };
             if start.elapsed() >= Duration::from_secs(patience) {
                 let message = format!("Cannot reach the pod's agent: {error}. {cure}");
-                return Err(Problem::new("AgentUnreachable", message));
+                return Err(Problem::new(Reason::AgentUnreachable, message));
             }
             pause_since(start).await;
         }
@@ -150,11 +150,11 @@ impl Link {
 
     /// Returns once the function is loaded.
     pub async fn claim(&self, loading: Loading, claim: &Claim) -> Result<(), Problem> {
-        let lost = |why: String| Problem::new(Problem::INSTANCE_LOST, why);
+        let lost = |why: String| Problem::new(Reason::InstanceLost, why);
         let taken = || lost("The pod was claimed already.".into());
         let ticket = fastrand::u64(..);
         let order = wire::encode(&order(loading, claim, ticket)).map_err(|error| {
-            Problem::new(Problem::LOAD_FAILED, format!("Its Secrets and ConfigMaps are too large: {error}."))
+            Problem::new(Reason::LoadFailed, format!("Its Secrets and ConfigMaps are too large: {error}."))
         })?;
         let mut writer = self.writer.lock().take().ok_or_else(taken)?;
         let sent = send_with_code(&mut writer, order, &claim.code).await;
@@ -178,8 +178,8 @@ impl Link {
 
 pub(crate) fn failure(phase: &Phase) -> Option<Problem> {
     match phase {
-        Phase::LoadFailed(why) => Some(Problem::new(Problem::LOAD_FAILED, why)),
-        Phase::Lost(why) => Some(Problem::new(Problem::INSTANCE_LOST, why)),
+        Phase::LoadFailed(why) => Some(Problem::new(Reason::LoadFailed, why)),
+        Phase::Lost(why) => Some(Problem::new(Reason::InstanceLost, why)),
         _ => None,
     }
 }

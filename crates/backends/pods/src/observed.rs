@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use meitner_agent::{ANNOUNCE_VARIABLE, Mode};
-use meitner_backend::{Problem, Restart};
+use meitner_backend::{Problem, Reason, Restart};
 use meitner_resources::{ObjectMeta, Quantity};
 use serde::Deserialize;
 
@@ -11,8 +11,6 @@ use crate::{
     api::explain_refusal,
     manifests::{AGENT_CONTAINER, WORKLOAD},
 };
-
-pub(crate) const UNSCHEDULABLE: &str = "Unschedulable";
 
 macro_rules! read_only {
     ($(struct $name:ident { $($visibility:vis $field:ident: $type:ty),* $(,)? })*) => {$(
@@ -185,14 +183,14 @@ impl Pod {
         }
         if !self.status.message.is_empty() && self.is_over() {
             let message = format!("Pod {name} was stopped by its node: {}", self.status.message);
-            return Some(Problem::new("Evicted", message));
+            return Some(Problem::new(Reason::Evicted, message));
         }
-        if let Some(condition) = self.status.conditions.iter().find(|it| it.reason == UNSCHEDULABLE) {
+        if let Some(condition) = self.status.conditions.iter().find(|it| it.reason == "Unschedulable") {
             let message = format!(
                 "No node can take the pod: {} Lower its resources, loosen its node selection, or add a node.",
                 condition.message
             );
-            return Some(Problem::new(UNSCHEDULABLE, message));
+            return Some(Problem::new(Reason::Unschedulable, message));
         }
         let mut statuses = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         statuses.find_map(|status| {
@@ -210,7 +208,7 @@ impl Pod {
 
     fn out_of_memory(&self, container: &str) -> Problem {
         let problem = |rest: &str| {
-            Problem::new(Problem::OUT_OF_MEMORY, format!("Container {container} ran out of memory{rest}"))
+            Problem::new(Reason::OutOfMemory, format!("Container {container} ran out of memory{rest}"))
         };
         let spec = self.spec.containers.iter().find(|it| it.name == container);
         let at_limit = match spec.and_then(|it| it.resources.limits.memory.as_ref()) {
@@ -238,7 +236,7 @@ impl Pod {
 }
 
 pub(crate) fn deleted(pod: &str) -> Problem {
-    Problem::new(Problem::INSTANCE_LOST, format!("Pod {pod} was deleted."))
+    Problem::new(Reason::InstanceLost, format!("Pod {pod} was deleted."))
 }
 
 impl ContainerStatus {
@@ -251,12 +249,12 @@ impl ContainerStatus {
         match reason.as_str() {
             "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
                 Some(Problem::new(
-                    "ImagePullFailed",
+                    Reason::ImagePullFailed,
                     format!("Cannot pull image {image}: {message}. Check its name, and the pull secret."),
                 ))
             }
             "CreateContainerConfigError" if message.contains("runAsNonRoot") => Some(Problem::new(
-                "PodSecurity",
+                Reason::PodSecurity,
                 format!(
                     "Image {image} does not name a numeric user other than root, which this pod requires. \
                      Use one that does, or set securityContext.runAsUser in the pod spec."
@@ -264,7 +262,7 @@ impl ContainerStatus {
             )),
             "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" => {
                 Some(Problem::new(
-                    "ContainerNotStarted",
+                    Reason::ContainerNotStarted,
                     format!("Container {name} cannot start: {message}. Check its image and settings."),
                 ))
             }
@@ -283,10 +281,7 @@ impl ContainerStatus {
             "" => " and printed nothing".to_owned(),
             text => format!("\nIts last output:\n{text}"),
         };
-        Problem::new(
-            Problem::CRASHED,
-            format!("Container {name} exited with status {status}{signal}{output}"),
-        )
+        Problem::new(Reason::Crashed, format!("Container {name} exited with status {status}{signal}{output}"))
     }
 }
 
@@ -296,7 +291,7 @@ impl Deployment {
         let failure =
             self.status.conditions.iter().find(|it| it.r#type == "ReplicaFailure" && it.status == "True")?;
         let (reason, cure) =
-            explain_refusal(&failure.message).unwrap_or(("PodRefused", "Check the pod spec."));
+            explain_refusal(&failure.message).unwrap_or((Reason::PodRefused, "Check the pod spec."));
         Some(Problem::new(reason, format!("Cannot create a Pod: {}. {cure}", failure.message)))
     }
 }
@@ -322,12 +317,20 @@ mod tests {
     fn each_way_of_not_running_is_named() {
         let waiting = |reason| container("py", json!({"waiting": {"reason": reason, "message": "m"}}));
         for (status, reason, words) in [
-            (waiting("ErrImagePull"), "ImagePullFailed", "a/b:1"),
-            (waiting("CrashLoopBackOff"), "Crashed", "status 3\nIts last output:\nno module x"),
-            (container("py", json!({"terminated": {"exitCode": 0}})), "Crashed", "status 0"),
-            (container("py", json!({"terminated": {"reason": "OOMKilled"}})), "OutOfMemory", "no limit"),
-            (json!({"phase": "Failed", "message": "low on disk"}), "Evicted", "low on disk"),
-            (json!({"conditions": [{"reason": "Unschedulable", "message": "0/1"}]}), "Unschedulable", "0/1"),
+            (waiting("ErrImagePull"), Reason::ImagePullFailed, "a/b:1"),
+            (waiting("CrashLoopBackOff"), Reason::Crashed, "status 3\nIts last output:\nno module x"),
+            (container("py", json!({"terminated": {"exitCode": 0}})), Reason::Crashed, "status 0"),
+            (
+                container("py", json!({"terminated": {"reason": "OOMKilled"}})),
+                Reason::OutOfMemory,
+                "no limit",
+            ),
+            (json!({"phase": "Failed", "message": "low on disk"}), Reason::Evicted, "low on disk"),
+            (
+                json!({"conditions": [{"reason": "Unschedulable", "message": "0/1"}]}),
+                Reason::Unschedulable,
+                "0/1",
+            ),
         ] {
             let problem = trouble(status).unwrap();
             assert_eq!(problem.reason, reason);
@@ -366,6 +369,6 @@ mod tests {
         let failure = json!({"type": "ReplicaFailure", "status": "True", "message": "exceeded quota: q"});
         let deployment: Deployment =
             serde_json::from_value(json!({"status": {"conditions": [failure]}})).unwrap();
-        assert_eq!(deployment.trouble().unwrap().reason, "QuotaExceeded");
+        assert_eq!(deployment.trouble().unwrap().reason, Reason::QuotaExceeded);
     }
 }

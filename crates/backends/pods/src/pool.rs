@@ -13,21 +13,21 @@ use meitner_agent::{
     wire::{Holder, Phase},
 };
 use meitner_backend::{
-    Claim, Deployments, Found, Holding, Instance, LogLine, LogQuery, Problem, Progress, Runtime, Template,
-    TenantRuntime,
+    Backend, Claim, Cluster, Deployment, Discovered, Found, Instance, LogLine, LogQuery, Problem, Progress,
+    Reason, RevisionId, Template, TenantBackend,
 };
 use meitner_dispatch::Address;
 use meitner_env_servers::specialize::SpecializeError;
-use meitner_resources::Environment;
+use meitner_resources::{Environment, Function};
 use meitner_tenancy::Scope;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    Cluster,
+    Pods,
     api::{DEADLINE, POD},
-    deployments::TenantDeployments,
+    deployments,
     launch::{NewPod, agent_address, pod_trouble, random_suffix},
     link::{Connection, Link, Loading},
     logs,
@@ -41,10 +41,9 @@ pub(crate) const LISTENING: Duration = Duration::from_secs(120);
 const LABEL_DELAY: Duration = Duration::from_millis(500);
 /// How long a found pod may stay unreachable, starting or loading before it is removed.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(120);
-const UNREACHABLE: &str = "AgentUnreachable";
 
-impl Runtime for Cluster {
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>> {
+impl Backend for Pods {
+    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
         let scope = scope.clone();
         Box::pin(async move {
             let site = Site::of(&scope).await?;
@@ -55,9 +54,8 @@ impl Runtime for Cluster {
                     own.fail("the tenant's rights are being granted again");
                 }
             });
-            let deployments = TenantDeployments(Arc::clone(&site));
             let (doubted, standing_by) = Default::default();
-            Ok(Arc::new(TenantPods { site, deployments, doubted, standing_by }) as _)
+            Ok(Arc::new(TenantPods { site, doubted, standing_by }) as _)
         })
     }
 
@@ -73,7 +71,6 @@ impl Runtime for Cluster {
 
 struct TenantPods {
     site: Arc<Site>,
-    deployments: TenantDeployments,
     /// The pods that surveys could not judge, each since when.
     doubted: Mutex<HashMap<String, Instant>>,
     standing_by: Mutex<Option<Arc<Watched<Pod>>>>,
@@ -85,7 +82,7 @@ enum Verdict {
     Unclear,
 }
 
-impl TenantRuntime for TenantPods {
+impl TenantBackend for TenantPods {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         self.site
             .manifest(|context| manifests::pod::runtime_spec(context, environment, Mode::Pool, None))
@@ -119,34 +116,8 @@ impl TenantRuntime for TenantPods {
         })
     }
 
-    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>> {
-        Box::pin(async move {
-            let selector = format!("{WORKLOAD} in (pool,builder)");
-            let mut pods: Vec<Pod> = self.site.api.list(POD, ("labelSelector", &selector)).await?;
-            pods.retain(|pod| !self.site.occupied.lock().contains(pod.metadata.name()));
-            self.doubted.lock().retain(|name, _| pods.iter().any(|pod| pod.metadata.name() == name));
-            let _one_watch_for_all = (!pods.is_empty()).then(|| self.site.pods());
-            let examined =
-                futures::stream::iter(pods).map(|pod| self.adopt_or_remove(pod)).buffer_unordered(32);
-            let examined: Vec<_> = examined.collect().await;
-            examined.into_iter().filter_map(Result::transpose).collect()
-        })
-    }
-
-    fn survey_is_incomplete(&self) -> bool {
-        !self.doubted.lock().is_empty()
-    }
-
-    fn stand_by(&self, on: bool) {
-        *self.standing_by.lock() = on.then(|| self.site.pods());
-    }
-
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
-        Box::pin(async move { Ok(self.connect(name).await? as _) })
-    }
-
-    fn deployments(&self) -> Option<&dyn Deployments> {
-        Some(&self.deployments)
+    fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
+        Some(self)
     }
 
     fn logs(&self, query: LogQuery) -> BoxStream<'static, LogLine> {
@@ -167,8 +138,41 @@ impl TenantRuntime for TenantPods {
     }
 }
 
+impl Cluster for TenantPods {
+    fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>> {
+        Box::pin(async move {
+            let selector = format!("{WORKLOAD} in (pool,builder)");
+            let mut pods: Vec<Pod> = self.site.api.list(POD, ("labelSelector", &selector)).await?;
+            pods.retain(|pod| !self.site.occupied.lock().contains(pod.metadata.name()));
+            self.doubted.lock().retain(|name, _| pods.iter().any(|pod| pod.metadata.name() == name));
+            let _one_watch_for_all = (!pods.is_empty()).then(|| self.site.pods());
+            let examined =
+                futures::stream::iter(pods).map(|pod| self.adopt_or_remove(pod)).buffer_unordered(32);
+            let examined: Vec<_> = examined.collect().await;
+            let found = examined.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
+            Ok(Discovered { found, is_complete: self.doubted.lock().is_empty() })
+        })
+    }
+
+    fn stand_by(&self, on: bool) {
+        *self.standing_by.lock() = on.then(|| self.site.pods());
+    }
+
+    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
+        Box::pin(async move { Ok(self.connect(name).await? as _) })
+    }
+
+    fn deployment(&self, function: &Function) -> Arc<dyn Deployment> {
+        deployments::open(Arc::clone(&self.site), function)
+    }
+
+    fn retain_deployments<'a>(&'a self, uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
+        Box::pin(deployments::retain(&self.site, uids))
+    }
+}
+
 impl TenantPods {
-    /// Fails with `INSTANCE_LOST` if the pod is at fault, `UNREACHABLE` if it may be, and otherwise if the watch is.
+    /// Fails with `InstanceLost` if the pod is at fault, `AgentUnreachable` if it may be, and otherwise if the watch is.
     async fn connect(&self, name: &str) -> Result<Arc<PodInstance>, Problem> {
         let pods = self.site.pods();
         let mut view = pods.view();
@@ -177,13 +181,13 @@ impl TenantPods {
         let _ = timeout(Duration::from_secs(5), shown).await.map(drop);
         let pod = {
             let view = view.borrow();
-            let slow = || Problem::new("ApiFailed", "The API server is slow to list the tenant's pods.");
+            let slow =
+                || Problem::new(Reason::ApiFailed, "The API server is slow to list the tenant's pods.");
             let missing =
                 || view.error.clone().unwrap_or_else(|| if view.listed { deleted(name) } else { slow() });
             view.objects.get(name).cloned().ok_or_else(missing)?
         };
-        let lost =
-            |why: &str| Problem::new(Problem::INSTANCE_LOST, format!("Pod {name} cannot serve: {why}"));
+        let lost = |why: &str| Problem::new(Reason::InstanceLost, format!("Pod {name} cannot serve: {why}"));
         if let Some(problem) = pod.trouble() {
             return Err(lost(&problem.message));
         }
@@ -193,7 +197,10 @@ impl TenantPods {
         };
         let connection = self.site.dialer.dial(agent_address(ip)).await;
         let connection = connection.map_err(|error| {
-            Problem::new(UNREACHABLE, format!("The agent of pod {name} does not answer: {error}."))
+            Problem::new(
+                Reason::AgentUnreachable,
+                format!("The agent of pod {name} does not answer: {error}."),
+            )
         })?;
         Ok(PodInstance::new(&self.site, name, ip, loading, connection))
     }
@@ -228,8 +235,8 @@ impl TenantPods {
     async fn examine(&self, pod: &Pod) -> Result<Verdict, Problem> {
         match self.connect(pod.metadata.name()).await {
             Ok(instance) => Ok(judge(pod, instance).await),
-            Err(problem) if problem.reason == Problem::INSTANCE_LOST => Ok(Verdict::Unfit),
-            Err(problem) if problem.reason == UNREACHABLE => Ok(Verdict::Unclear),
+            Err(problem) if problem.reason == Reason::InstanceLost => Ok(Verdict::Unfit),
+            Err(problem) if problem.reason == Reason::AgentUnreachable => Ok(Verdict::Unclear),
             Err(problem) => Err(problem),
         }
     }
@@ -247,7 +254,7 @@ async fn judge(pod: &Pod, instance: Arc<PodInstance>) -> Verdict {
         if pod.metadata.label("functionUid").is_empty() && instance.site.is_leader() {
             instance.label(&function, &function_uid, None);
         }
-        Holding { function, function_uid, claim_key }
+        RevisionId { function, function_uid, claim_key }
     });
     let (environment, template_key) = (pod.metadata.label("environmentName"), pod.metadata.annotation(KEY));
     Verdict::Fit(Found {
@@ -263,11 +270,11 @@ pub(crate) fn not_listening() -> Problem {
         "The runtime did not listen on port {RUNTIME_PORT} within {} s. Check that the image is an environment's.",
         LISTENING.as_secs()
     );
-    Problem::new("NotListening", message)
+    Problem::new(Reason::NotListening, message)
 }
 
 fn agent_gone(pod: &str) -> Problem {
-    Problem::new(Problem::INSTANCE_LOST, format!("The agent of pod {pod} stopped, or cannot be reached."))
+    Problem::new(Reason::InstanceLost, format!("The agent of pod {pod} stopped, or cannot be reached."))
 }
 
 struct PodInstance {
@@ -332,7 +339,7 @@ impl Instance for PodInstance {
             let function = &claim.function.metadata;
             let result = self.link.claim(self.loading, claim).await;
             // What a failed load printed is the function's log too.
-            if !result.as_ref().is_err_and(|problem| problem.reason == Problem::INSTANCE_LOST) {
+            if !result.as_ref().is_err_and(|problem| problem.reason == Reason::InstanceLost) {
                 self.site.logs.note_claim(&self.name, function.name());
             }
             if let Err(problem) = result {

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use meitner_agent::{Mode, wire::Phase};
-use meitner_backend::{Claim, DeploymentState, Problem};
+use meitner_backend::{Claim, DeploymentState, Problem, Reason};
 use tokio::{
     net::TcpStream,
     sync::{Notify, watch},
@@ -190,7 +190,7 @@ async fn probe(address: SocketAddr, gauge: &Gauge) {
         if start.elapsed() > LISTENING {
             let message =
                 format!("The container does not listen on port {}. Check its port.", address.port());
-            gauge.set(Err(Problem::new("NotListening", message)));
+            gauge.set(Err(Problem::new(Reason::NotListening, message)));
         }
         pause_since(start).await;
     }
@@ -251,7 +251,7 @@ mod tests {
     #[test]
     fn only_the_newest_revision_is_a_problem_and_old_pods_serve_on() {
         let (old, new) = (pod("newdeploy", "old", Value::Null), pod("newdeploy", "new", Value::Null));
-        let broken = Problem::new(Problem::LOAD_FAILED, "syntax error");
+        let broken = Problem::new(Reason::LoadFailed, "syntax error");
         let pods = [(&old, Ok(true)), (&new, Err(broken.clone()))];
         let state = summarize(None, Some("new"), &pods);
         assert_eq!(state.ready, [("old".to_owned(), "192.0.2.1:80".parse().unwrap())]);

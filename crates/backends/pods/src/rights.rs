@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
-    Cluster,
+    Pods,
     api::{Api, ApiError, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT, tolerate},
     authority::{agent_name, secret_text},
     link::pause_since,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Every replica grants, which is idempotent; only the leader takes back.
-pub struct Rights(pub(crate) Cluster);
+pub struct Rights(pub(crate) Pods);
 
 impl Subscriber for Rights {
     /// The namespace.

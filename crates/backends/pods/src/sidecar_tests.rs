@@ -7,7 +7,7 @@ use meitner_agent::{
     Mode, Sidecar, tls,
     wire::{self, Order, Phase},
 };
-use meitner_backend::{BuildJob, Claim, Code, Problem};
+use meitner_backend::{BuildJob, Claim, Code, Reason};
 use meitner_resources::{Environment, Function};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -181,7 +181,7 @@ async fn of_two_claims_exactly_one_wins_and_a_later_server_learns_which() {
         (Err(problem), Ok(())) => ("b", problem),
         other => panic!("{other:?}"),
     };
-    assert_eq!(problem.reason, Problem::INSTANCE_LOST);
+    assert_eq!(problem.reason, Reason::InstanceLost);
     assert_eq!(pod.read("userfunc/deployarchive"), winner.as_bytes());
     assert_eq!(pod.loads.lock().len(), 1);
     assert_eq!(pod.link().await.state().borrow().holder.as_ref().unwrap().claim_key, winner);
@@ -192,7 +192,7 @@ async fn a_failed_load_says_what_the_runtime_said() {
     let pod = Pod::new(Mode::Pool).await;
     let _runtime = pod.start_runtime();
     let problem = pod.link().await.claim(V3, &pod.claim("broken", b"x")).await.unwrap_err();
-    assert_eq!(problem.reason, Problem::LOAD_FAILED);
+    assert_eq!(problem.reason, Reason::LoadFailed);
     assert!(problem.message.contains("SyntaxError in line 3"), "{problem}");
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::future::try_join_all;
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_tenancy::{Backoff, Scope, Snapshot, Tenant};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    Cluster, Settings,
+    Pods, Settings,
     api::{AUTOSCALER, Api, ApiError, DEPLOYMENT, POD, REPLICA_SET, SERVICE, tolerate},
     arrivals::Arrivals,
     authority::agent_name,
@@ -64,7 +64,7 @@ impl<K> Watched<K> {
 }
 
 impl Site {
-    pub fn new(cluster: &Cluster, scope: Scope) -> Self {
+    pub fn new(cluster: &Pods, scope: Scope) -> Self {
         Self {
             api: cluster.api(scope.name()),
             dialer: Dialer { config: Arc::clone(&cluster.agent_tls), agent_name: agent_name(scope.uid()) },
@@ -140,7 +140,7 @@ impl Site {
 }
 
 pub(crate) fn gone() -> Problem {
-    Problem::new("TenantGone", "The tenant was removed, or the server is stopping.")
+    Problem::new(Reason::TenantGone, "The tenant was removed, or the server is stopping.")
 }
 
 /// Repeats a write through an outage of the API server, for some minutes.

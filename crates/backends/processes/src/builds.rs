@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use meitner_backend::{BuildJob, Code, Problem, TenantBuilders};
+use meitner_backend::{BuildJob, Code, Problem, Reason, TenantBuilders};
 use meitner_packaging::{build_command, pack::pack, source::place_source, unpack::UnpackError};
 use meitner_sandbox::protocol::{Ending, Plan};
 use tokio::sync::RwLock;
@@ -200,5 +200,5 @@ fn prepare(
 }
 
 fn build_failed(cause: impl ToString) -> Problem {
-    Problem::new("BuildFailed", cause.to_string())
+    Problem::new(Reason::BuildFailed, cause.to_string())
 }

@@ -7,7 +7,7 @@ use std::{
     sync::OnceLock,
 };
 
-use meitner_backend::{Code, Problem};
+use meitner_backend::{Code, Problem, Reason};
 use meitner_packaging::{enclosing, place::place_code, unpack::UnpackError};
 use parking_lot::Mutex;
 
@@ -79,7 +79,7 @@ impl CodeCache {
             };
             blocking(unpack).await.map_err(machine_problem)?.map_err(|error| match error {
                 UnpackError::Io(error) => machine_problem(error),
-                refused => Problem::new(Problem::LOAD_FAILED, refused.to_string()),
+                refused => Problem::new(Reason::LoadFailed, refused.to_string()),
             })?;
         }
         self.trim(machine.settings.idle_code_bytes);

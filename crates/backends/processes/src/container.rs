@@ -1,6 +1,6 @@
 //! What a process takes from an Environment's container settings.
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_env_servers::{Kind, RUNTIME_ANNOTATION};
 use meitner_resources::Environment;
 use serde_json::Value;
@@ -59,7 +59,7 @@ impl Container {
         let annotation =
             environment.metadata.annotations.as_ref().and_then(|all| all.get(RUNTIME_ANNOTATION));
         let kind = Kind::for_environment(image, annotation.map(String::as_str))
-            .map_err(|message| Problem::new("UnknownImage", message))?;
+            .map_err(|message| Problem::new(Reason::UnknownImage, message))?;
         let mut result = Self { kind, memory_bytes: None, variables: Vec::new() };
         let in_pod =
             podspec.iter().flat_map(|pod| items(&pod["containers"])).filter(|one| one["name"] == name_in_pod);
@@ -95,7 +95,7 @@ fn variable(entry: &Value) -> Result<(String, Source), Problem> {
     if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
         let message =
             format!("the variable {name:?} cannot be set; give it a name without '=', and no NUL character");
-        return Err(Problem::new("Invalid", message));
+        return Err(Problem::new(Reason::Invalid, message));
     }
     let source = match entry["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
         Some("metadata.name") => Source::InstanceName,
@@ -108,7 +108,7 @@ fn variable(entry: &Value) -> Result<(String, Source), Problem> {
 
 fn needs_cluster(what: &str) -> Problem {
     let cure = "on one machine, give a plain value, or name the Secret or ConfigMap in the Function and read its file";
-    Problem::new("NeedsCluster", format!("{what} needs a cluster; {cure}"))
+    Problem::new(Reason::NeedsCluster, format!("{what} needs a cluster; {cure}"))
 }
 
 /// Reads a Kubernetes quantity. Zero means no limit.
@@ -128,7 +128,7 @@ fn memory_limit(quantity: &str) -> Result<Option<u64>, Problem> {
         _ => {
             let message =
                 format!("the memory limit {quantity:?} is not a size of at least 4Mi; write it like 128Mi");
-            Err(Problem::new("Invalid", message))
+            Err(Problem::new(Reason::Invalid, message))
         }
     }
 }

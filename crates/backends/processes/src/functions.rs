@@ -3,9 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use futures::{future::BoxFuture, stream::BoxStream};
-use meitner_backend::{
-    Deployments, Found, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantRuntime,
-};
+use meitner_backend::{Cluster, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantBackend};
 use meitner_resources::{Environment, Function, Violation};
 use parking_lot::Mutex;
 
@@ -38,7 +36,7 @@ impl Functions {
     }
 }
 
-impl TenantRuntime for Functions {
+impl TenantBackend for Functions {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         Container::of_runtime(environment).map(drop)
     }
@@ -61,17 +59,7 @@ impl TenantRuntime for Functions {
         })
     }
 
-    /// Processes die with their server, so there are none to adopt.
-    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>> {
-        Box::pin(async { Ok(Vec::new()) })
-    }
-
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
-        let message = format!("instance {name} is not this server's, and one machine has no other replica");
-        Box::pin(async { Err(Problem::new(Problem::INSTANCE_LOST, message)) })
-    }
-
-    fn deployments(&self) -> Option<&dyn Deployments> {
+    fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
         None
     }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use meitner_backend::{Claim, Files, Instance, Problem, Progress};
+use meitner_backend::{Claim, Files, Instance, Problem, Progress, Reason};
 use meitner_dispatch::Address;
 use meitner_env_servers::specialize::{Specialize, SpecializeError, specialize};
 use meitner_env_servers::{Kind, MISSING_LIBRARY_HEADER, SOCKET_VARIABLE};
@@ -37,7 +37,6 @@ const EXIT_DEADLINE: Duration = Duration::from_secs(30);
 const ENDING_LAG: Duration = Duration::from_secs(2);
 /// The folder where the server makes its socket, below the instance's root and its folder on the host.
 const HANDOVER: &str = "handover";
-const START_FAILED: &str = "StartFailed";
 const SOCKET: &str = "socket";
 /// Names the folder that holds `userfunc`, `secrets` and `configs`: `/` in a sandbox.
 const ROOT_VARIABLE: &str = "MEITNER_ROOT";
@@ -128,14 +127,14 @@ impl ProcessInstance {
     async fn take_socket(&self, folder: Arc<Scratch>) -> Result<(), Problem> {
         let Ok(status) = timeout(START_DEADLINE, self.process.until(|status| status.listening)).await else {
             let message = with_last_lines(&format!("did not listen within {START_DEADLINE:?}"), &self.log);
-            return Err(Problem::new(START_FAILED, message));
+            return Err(Problem::new(Reason::StartFailed, message));
         };
         if status.ending.is_some() {
-            return Err(Problem { reason: START_FAILED.to_owned(), ..self.ended().await });
+            return Err(Problem { reason: Reason::StartFailed, ..self.ended().await });
         }
         let moved = blocking(move || move_socket_out_of_reach(&folder.path)).await.flatten();
         moved.map_err(|error| {
-            Problem::new(START_FAILED, format!("the instance gave no usable socket: {error}"))
+            Problem::new(Reason::StartFailed, format!("the instance gave no usable socket: {error}"))
         })
     }
 
@@ -182,7 +181,7 @@ impl ProcessInstance {
 
     async fn lost(&self) -> Problem {
         self.process.stop().await;
-        Problem { reason: Problem::INSTANCE_LOST.to_owned(), ..self.ended().await }
+        Problem { reason: Reason::InstanceLost, ..self.ended().await }
     }
 }
 
@@ -198,7 +197,7 @@ impl Instance for ProcessInstance {
     fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>> {
         Box::pin(async move {
             if !self.log.claim(claim.function.metadata.name.as_deref().unwrap_or_default()) {
-                return Err(Problem::new(Problem::INSTANCE_LOST, "the instance already holds a function"));
+                return Err(Problem::new(Reason::InstanceLost, "the instance already holds a function"));
             }
             self.place(claim).await?;
             let mut answer = self.specialize(claim).await?;
@@ -206,7 +205,7 @@ impl Instance for ProcessInstance {
             {
                 let installed =
                     self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
-                installed.map_err(|error| Problem::new("LibrariesMissing", error.to_string()))?;
+                installed.map_err(|error| Problem::new(Reason::LibrariesMissing, error.to_string()))?;
                 answer = self.specialize(claim).await?;
             }
             match answer {
@@ -229,8 +228,8 @@ impl Instance for ProcessInstance {
             let message = with_last_lines(&describe(&ending, limit), &log);
             match ending {
                 Ending::OutOfMemory => out_of_memory(message, &environment, limit),
-                Ending::Exited(_) | Ending::Signalled(_) => Problem::new(Problem::CRASHED, message),
-                Ending::NotStarted(_) | Ending::Stopped => Problem::new(Problem::INSTANCE_LOST, message),
+                Ending::Exited(_) | Ending::Signalled(_) => Problem::new(Reason::Crashed, message),
+                Ending::NotStarted(_) | Ending::Stopped => Problem::new(Reason::InstanceLost, message),
             }
         })
     }
@@ -245,11 +244,11 @@ impl Instance for ProcessInstance {
 }
 
 fn load_failed(message: String) -> Problem {
-    Problem::new(Problem::LOAD_FAILED, message)
+    Problem::new(Reason::LoadFailed, message)
 }
 
 fn out_of_memory(message: String, environment: &Environment, limit: Option<u64>) -> Problem {
-    let problem = Problem::new(Problem::OUT_OF_MEMORY, message);
+    let problem = Problem::new(Reason::OutOfMemory, message);
     let Some(bytes) = limit else { return problem.continued(". Use less, or ask the operator for more") };
     let [namespace, name] = [&environment.metadata.namespace, &environment.metadata.name]
         .map(|text| text.as_deref().unwrap_or_default());

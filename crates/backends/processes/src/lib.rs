@@ -18,7 +18,7 @@ mod settings;
 use std::{io, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use meitner_backend::{BuildRuntime, Problem, Runtime, TenantBuilders, TenantRuntime};
+use meitner_backend::{Backend, BuildBackend, Problem, Reason, TenantBackend, TenantBuilders};
 use meitner_env_servers::Servers;
 use meitner_tenancy::Scope;
 pub use settings::{Isolation, SandboxMode, Settings};
@@ -48,19 +48,19 @@ impl Processes {
         self.0.supervisors.count()
     }
 
-    /// As [`Runtime::for_tenant`] with no scope, so logs give way to newer ones but never expire.
-    pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantRuntime> {
+    /// As [`Backend::for_tenant`] with no scope, so logs give way to newer ones but never expire.
+    pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantBackend> {
         Arc::new(Functions::new(self.0.clone(), namespace))
     }
 
-    /// As [`BuildRuntime::builders`] with no scope.
+    /// As [`BuildBackend::builders`] with no scope.
     pub fn builders_of(&self, namespace: &str, namespace_uid: &str) -> Arc<dyn TenantBuilders> {
         Arc::new(Builders::new(self.0.clone(), namespace, namespace_uid))
     }
 }
 
-impl Runtime for Processes {
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>> {
+impl Backend for Processes {
+    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
         let functions = Functions::new(self.0.clone(), scope.name());
         let logs = Arc::downgrade(functions.log_store());
         scope.spawn(async move {
@@ -79,7 +79,7 @@ impl Runtime for Processes {
     }
 }
 
-impl BuildRuntime for Processes {
+impl BuildBackend for Processes {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
         self.builders_of(scope.name(), scope.uid())
     }
@@ -92,5 +92,5 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 /// A fault of this machine, not of the tenant's resources.
 fn machine_problem(error: io::Error) -> Problem {
-    Problem::new("MachineFault", format!("the server cannot prepare the process: {error}"))
+    Problem::new(Reason::MachineFault, format!("the server cannot prepare the process: {error}"))
 }

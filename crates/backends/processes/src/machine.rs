@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_env_servers::{Launch, Servers};
 use meitner_sandbox::protocol::{CgroupParent, Confinement, Ending, Plan};
 
@@ -67,7 +67,7 @@ impl Machine {
     ) -> Result<Launch, Problem> {
         let servers = self.servers.clone();
         let launch = blocking(move || ask(&servers)).await.map_err(machine_problem)?;
-        launch.map_err(|error| Problem::new("ToolchainMissing", error.to_string()))
+        launch.map_err(|error| Problem::new(Reason::ToolchainMissing, error.to_string()))
     }
 
     /// The part of a plan that instances and builds have in common.

@@ -1,7 +1,7 @@
 //! What can go wrong with an archive, in words for its owner.
 
 use axum::http::StatusCode;
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
@@ -51,10 +51,10 @@ impl ArchiveError {
 impl From<ArchiveError> for Problem {
     fn from(error: ArchiveError) -> Self {
         let reason = match error {
-            ArchiveError::Checksum { .. } => "ChecksumMismatch",
-            ArchiveError::NotFound(_) => "ArchiveNotFound",
-            ArchiveError::TooLarge(_) | ArchiveError::OverQuota(_) => "ArchiveTooLarge",
-            _ => "FetchFailed",
+            ArchiveError::Checksum { .. } => Reason::ChecksumMismatch,
+            ArchiveError::NotFound(_) => Reason::ArchiveNotFound,
+            ArchiveError::TooLarge(_) | ArchiveError::OverQuota(_) => Reason::ArchiveTooLarge,
+            _ => Reason::FetchFailed,
         };
         Self::new(reason, error.to_string())
     }

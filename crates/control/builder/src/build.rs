@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use futures::future::BoxFuture;
 use meitner_archives::ArchiveError;
-use meitner_backend::{BuildJob, Problem, Progress};
+use meitner_backend::{BuildJob, Problem, Progress, Reason};
 use meitner_resources::{Archive, Environment, Package};
 use tokio::sync::watch;
 
@@ -37,7 +37,7 @@ impl<'a> Build<'a> {
             match &result {
                 Ok(_) => tracing::info!(tenant, package = name, "build succeeded"),
                 Err(problem) => {
-                    tracing::info!(tenant, package = name, reason = problem.reason, "build failed");
+                    tracing::info!(tenant, package = name, reason = problem.reason.as_str(), "build failed");
                     log.writer()(&problem.message);
                 }
             }
@@ -73,7 +73,7 @@ fn late(site: &Site) -> Problem {
         "the build was stopped at its deadline of {} s; make it quicker, or have the deadline raised",
         site.deadline.as_secs()
     );
-    Problem::new("BuildTimedOut", message)
+    Problem::new(Reason::BuildTimedOut, message)
 }
 
 async fn run(

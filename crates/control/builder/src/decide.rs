@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_resources::{Archive, BuildStatus, Environment, Package, PackageStatus, Violation};
 use serde_json::Value;
 
 use crate::{
     record::{self, Outcome, Record},
-    status::{INVALID, Verdict},
+    status::Verdict,
 };
 
 /// A Package as it is stored, usable or not.
@@ -92,7 +92,7 @@ pub fn decide(Subject { package, fault }: &Subject, facts: &Facts) -> Step {
     let stored = Record::stored(package);
     if let Some(fault) = fault {
         let owed = stored.filter(|_| is_asked).map(|record| Record { outcome: Outcome::Due, ..record });
-        return report(Verdict::failed(&Problem::new(INVALID, fault)), owed.as_ref());
+        return report(Verdict::failed(&Problem::new(Reason::Invalid, fault)), owed.as_ref());
     }
     let (source, deployment) = (&package.spec.source, &package.spec.deployment);
     if source.is_empty() {
@@ -150,7 +150,7 @@ fn conclude(package: &Package, record: Record, result: &Result<Archive, Problem>
 
 fn no_code() -> Verdict {
     let message = "the Package has neither a source nor a deployment archive; give it one";
-    Verdict::failed(&Problem::new("NoCode", message)).with_log(&format!("{message}\n"))
+    Verdict::failed(&Problem::new(Reason::NoCode, message)).with_log(&format!("{message}\n"))
 }
 
 fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Problem> {
@@ -158,7 +158,7 @@ fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Pro
     let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
     let Some(environment) = &facts.environment else {
         let message = format!("Environment {name:?} is not found; create it, and the build will start");
-        return Err(Problem::new("EnvironmentNotFound", message));
+        return Err(Problem::new(Reason::EnvironmentNotFound, message));
     };
     if !environment.has_builder() {
         let cure = match environment.spec.version {
@@ -168,14 +168,14 @@ fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Pro
                 "add one with `meitner env update --name {name} --builder IMAGE -n {namespace}`, or give the code with --deploy"
             ),
         };
-        return Err(Problem::new("NoBuilder", format!("Environment {name:?} has no builder; {cure}")));
+        return Err(Problem::new(Reason::NoBuilder, format!("Environment {name:?} has no builder; {cure}")));
     }
     if facts.max_builds == Some(0) {
         let message = format!(
             "the tenant's limit meitner/max-builds is 0; the build starts once an operator raises it \
              with `meitner tenant set {namespace} --max-builds N`"
         );
-        return Err(Problem::new("BuildsNotAllowed", message));
+        return Err(Problem::new(Reason::BuildsNotAllowed, message));
     }
     Ok(environment.clone())
 }

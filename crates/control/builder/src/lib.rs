@@ -14,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use log::live_log;
 use meitner_archives::Archives;
-use meitner_backend::{BuildRuntime, TenantBuilders};
+use meitner_backend::{BuildBackend, TenantBuilders};
 use meitner_limits::{FairShare, Limits, TenantLimits};
 use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
 use tokio::sync::Semaphore;
@@ -43,7 +43,7 @@ impl Default for Settings {
 /// The subscriber.
 #[derive(Clone)]
 pub struct Builder {
-    runtime: Arc<dyn BuildRuntime>,
+    runtime: Arc<dyn BuildBackend>,
     archives: Archives,
     settings: Settings,
     build_turns: FairShare,
@@ -52,7 +52,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(runtime: Arc<dyn BuildRuntime>, archives: Archives, settings: Settings) -> Self {
+    pub fn new(runtime: Arc<dyn BuildBackend>, archives: Archives, settings: Settings) -> Self {
         Self {
             runtime,
             archives,

@@ -1,11 +1,10 @@
 //! A Package's status as the builder wants it.
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_resources::{BuildStatus, Condition, Package, PackageStatus, condition, now};
 
 use crate::record::{self, Record};
 
-pub const INVALID: &str = "Invalid";
 const BUILD_SUCCEEDED: &str = "BuildSucceeded";
 
 pub struct Verdict {
@@ -17,7 +16,10 @@ pub struct Verdict {
 }
 
 pub fn was_invalid(package: &Package) -> bool {
-    package.status.condition(BUILD_SUCCEEDED).is_some_and(|condition| condition.reason == INVALID)
+    package
+        .status
+        .condition(BUILD_SUCCEEDED)
+        .is_some_and(|condition| condition.reason == Reason::Invalid.as_str())
 }
 
 impl Verdict {
@@ -51,13 +53,13 @@ impl Verdict {
     }
 
     pub fn failed(problem: &Problem) -> Self {
-        Self::new(BuildStatus::Failed, &problem.reason, &problem.message)
+        Self::new(BuildStatus::Failed, problem.reason.as_str(), &problem.message)
     }
 
     /// The failure that the Package already shows.
     pub fn still_failed(package: &Package) -> Self {
         match package.status.condition(BUILD_SUCCEEDED) {
-            Some(shown) if shown.status == "False" && shown.reason != INVALID => {
+            Some(shown) if shown.status == "False" && shown.reason != Reason::Invalid.as_str() => {
                 Self::new(BuildStatus::Failed, &shown.reason, &shown.message)
             }
             _ => {

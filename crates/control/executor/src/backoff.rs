@@ -51,7 +51,7 @@ mod tests {
 
     #[test]
     fn failures_side_by_side_count_once() {
-        let (problem, now) = (Problem::new("Broken", "broken"), Instant::now());
+        let (problem, now) = (Problem::new(meitner_backend::Reason::LoadFailed, "broken"), Instant::now());
         let first = Failure::after(None, problem.clone(), now);
         assert_eq!(Failure::after(Some(&first), problem.clone(), now).retry_at, first.retry_at);
         assert_eq!(Failure::after(Some(&first), problem, first.retry_at).count, 2);

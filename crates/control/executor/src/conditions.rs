@@ -54,16 +54,16 @@ pub fn record_failure(function: &Function, key: &str, failure: Option<&Problem>)
         return function.status.condition(FAILURE_RECORDED).map(cleared);
     };
     let record = format!("{key} {}\n{message}", cure.as_deref().unwrap_or_default());
-    Some(Condition::new(FAILURE_RECORDED, true, reason, record))
+    Some(Condition::new(FAILURE_RECORDED, true, reason.as_str(), record))
 }
 
 pub fn recorded_failure(function: &Function, key: &str) -> Option<Problem> {
     let record = function.status.condition(FAILURE_RECORDED)?;
     let (cure, message) = record.message.strip_prefix(key)?.strip_prefix(' ')?.split_once('\n')?;
     let cure = (!cure.is_empty()).then(|| cure.to_owned());
-    Some(Problem { cure, ..Problem::new(&record.reason, message) })
+    Some(Problem { cure, ..Problem::new(record.reason.as_str().into(), message) })
 }
 
 fn failed(type_: &str, problem: &Problem) -> Condition {
-    Condition::new(type_, false, &problem.reason, &problem.message)
+    Condition::new(type_, false, problem.reason.as_str(), &problem.message)
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use meitner_backend::{CodeStore, Runtime, TenantRuntime};
+use meitner_backend::{Backend, CodeStore, TenantBackend};
 use meitner_dispatch::{Functions, Provider};
 use meitner_limits::FairShare;
 use meitner_tenancy::{BoxError, Scope, Stage, Subscriber, Tenant};
@@ -31,7 +31,7 @@ const ERRANDS: usize = 32;
 pub struct Executor(Arc<Common>);
 
 pub struct Common {
-    runtime: Arc<dyn Runtime>,
+    runtime: Arc<dyn Backend>,
     pub code: Arc<dyn CodeStore>,
     pub peers: Option<Arc<dyn Peers>>,
     pub settings: Arc<Settings>,
@@ -44,7 +44,7 @@ pub struct Common {
 /// What the tenancy manager keeps for one tenant.
 pub struct Onboarded {
     scope: Scope,
-    runtime: Arc<dyn TenantRuntime>,
+    runtime: Arc<dyn TenantBackend>,
     stop: CancellationToken,
     stopped: CancellationToken,
 }
@@ -52,7 +52,7 @@ pub struct Onboarded {
 impl Executor {
     /// `peers` is `None` where there are no other replicas.
     pub fn new(
-        runtime: Arc<dyn Runtime>,
+        runtime: Arc<dyn Backend>,
         code: Arc<dyn CodeStore>,
         peers: Option<Arc<dyn Peers>>,
         settings: Settings,

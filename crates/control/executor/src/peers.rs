@@ -1,7 +1,7 @@
 //! What a follower asks of the leader. The server carries it between replicas.
 
 use futures::future::BoxFuture;
-use meitner_backend::{Holding, Problem};
+use meitner_backend::{Problem, RevisionId};
 use serde::{Deserialize, Serialize};
 
 pub trait Peers: Send + Sync + 'static {
@@ -29,7 +29,7 @@ pub enum PeerRequest {
 #[serde(rename_all = "camelCase")]
 pub struct InstanceRequest {
     pub replica: String,
-    pub holding: Holding,
+    pub holding: RevisionId,
     pub other_than: Vec<String>,
     /// How many more instances the follower would like in all, so that they start side by side.
     pub wanted: usize,

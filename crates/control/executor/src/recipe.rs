@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use meitner_backend::{Claim, Code, Files, Holding, Problem, Template};
+use meitner_backend::{Claim, Code, Files, Problem, Reason, RevisionId, Template};
 use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, ObjectRef, Package, Violation};
 use ring::digest::{Context, SHA256};
 
@@ -37,8 +37,8 @@ impl Recipe {
         Claim { function: Arc::clone(&self.function), key: self.key.clone(), code, secrets, config_maps }
     }
 
-    pub fn holding(&self) -> Holding {
-        Holding {
+    pub fn holding(&self) -> RevisionId {
+        RevisionId {
             function: self.function.metadata.name.clone().unwrap_or_default(),
             function_uid: self.function.metadata.uid.clone().unwrap_or_default(),
             claim_key: self.key.clone(),
@@ -84,11 +84,15 @@ impl From<Problem> for Obstacle {
 }
 
 pub fn undecodable(kind: &str, name: &str, error: &str) -> Problem {
-    Problem::new("Undecodable", format!("{kind} {name:?} cannot be read: {error}; correct it"))
+    Problem::new(Reason::Undecodable, format!("{kind} {name:?} cannot be read: {error}; correct it"))
 }
 
 pub fn valid(violations: &[Violation]) -> Result<(), Problem> {
-    if violations.is_empty() { Ok(()) } else { Err(Problem::new("Invalid", Violation::join(violations))) }
+    if violations.is_empty() {
+        Ok(())
+    } else {
+        Err(Problem::new(Reason::Invalid, Violation::join(violations)))
+    }
 }
 
 /// `template` is that of the function's Environment, if that exists. `earlier` supplies the last good build.
@@ -105,7 +109,7 @@ pub fn resolve(
         ExecutorType::Container => {
             let message = "executor type \"container\" needs a Kubernetes cluster; \
                            on one machine use \"poolmgr\" or \"newdeploy\"";
-            return Err(Problem::new("NeedsCluster", message).into());
+            return Err(Problem::new(Reason::NeedsCluster, message).into());
         }
         _ => Some(program(function, catalog, template, earlier.and_then(|it| it.program.as_ref()))?),
     };
@@ -145,7 +149,7 @@ fn program(
     let template = template.map_err(|problem| of_environment(environment, &problem))?;
     let latest = find("Package", function.package_name(), &catalog.packages)?;
     valid(&latest.validate()).map_err(|problem| {
-        Problem::new("PackageInvalid", format!("Package {:?}: {problem}", function.package_name()))
+        Problem::new(Reason::PackageInvalid, format!("Package {:?}: {problem}", function.package_name()))
     })?;
     let earlier = earlier.filter(|earlier| earlier.package.metadata.uid == latest.metadata.uid);
     let package = match earlier {
@@ -179,23 +183,26 @@ pub fn unbuilt(package: &Package) -> Problem {
     let name = package.metadata.name.as_deref().unwrap_or_default();
     if package.spec.source.is_empty() {
         Problem::new(
-            "PackageEmpty",
+            Reason::PackageEmpty,
             format!("Package {name:?} has no archive; give it a source or a deployment"),
         )
     } else if package.build_status() == Some(BuildStatus::Failed) {
         let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
-        Problem::new("PackageBuildFailed", format!("the build of Package {name:?} failed. See its log"))
+        Problem::new(Reason::PackageBuildFailed, format!("the build of Package {name:?} failed. See its log"))
             .cured_by(format!("meitner pkg info -n {namespace} --name {name}"))
     } else if let Some(why) = package.queued_because() {
-        Problem::new("BuildPending", format!("Package {name:?} has not been built yet: {why}"))
+        Problem::new(Reason::BuildPending, format!("Package {name:?} has not been built yet: {why}"))
     } else {
-        Problem::new("BuildPending", format!("Package {name:?} has not been built yet"))
+        Problem::new(Reason::BuildPending, format!("Package {name:?} has not been built yet"))
     }
 }
 
 fn missing(kind: &str, name: &str) -> Obstacle {
     let message = format!("{kind} {name:?} does not exist in this namespace; create it, or name another");
-    Obstacle { problem: Problem::new(&format!("{kind}NotFound"), message), kind: ObstacleKind::Missing }
+    Obstacle {
+        problem: Problem::new(format!("{kind}NotFound").as_str().into(), message),
+        kind: ObstacleKind::Missing,
+    }
 }
 
 pub fn find<'a, K>(kind: &str, name: &str, shelf: &'a Shelf<K>) -> Result<&'a Arc<K>, Obstacle> {
@@ -206,7 +213,7 @@ pub fn find<'a, K>(kind: &str, name: &str, shelf: &'a Shelf<K>) -> Result<&'a Ar
         None => {
             let message =
                 format!("{kind}s cannot be listed here yet; check the API server and Meitner's rights");
-            Err(Obstacle { problem: Problem::new("NotListed", message), kind: ObstacleKind::NotListed })
+            Err(Obstacle { problem: Problem::new(Reason::NotListed, message), kind: ObstacleKind::NotListed })
         }
     }
 }

@@ -2,15 +2,9 @@
 
 use std::time::Duration;
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_dispatch::Outcome;
 use meitner_resources::{ExecutorType, Function};
-
-pub const LOADING: &str = "Loading";
-pub const LOAD_TIMED_OUT: &str = "LoadTimedOut";
-pub const CALLS_FAILING: &str = "CallsFailing";
-pub const CALLS_TIMING_OUT: &str = "CallsTimingOut";
-const CRASH_LOOP: &str = "CrashLoop";
 
 fn command(verb: &str, function: &Function, flags: &str) -> String {
     let is_container = verb == "update" && function.executor_type() == ExecutorType::Container;
@@ -21,12 +15,12 @@ fn command(verb: &str, function: &Function, flags: &str) -> String {
 }
 
 pub fn is_of_loading(problem: &Problem) -> bool {
-    [Problem::LOAD_FAILED, LOAD_TIMED_OUT].contains(&problem.reason.as_str())
+    [Reason::LoadFailed, Reason::LoadTimedOut].contains(&problem.reason)
 }
 
 /// Whether the code or its limit is to blame, as opposed to whoever deleted a pod.
 pub fn is_of_dying(problem: &Problem) -> bool {
-    [Problem::CRASHED, Problem::OUT_OF_MEMORY].contains(&problem.reason.as_str())
+    [Reason::Crashed, Reason::OutOfMemory].contains(&problem.reason)
 }
 
 pub fn loading(function: &Function, so_far: Duration) -> Problem {
@@ -36,7 +30,7 @@ pub fn loading(function: &Function, so_far: Duration) -> Problem {
         so_far.as_secs(),
         function.specialization_timeout().as_secs()
     );
-    Problem::new(LOADING, message).cured_by(command("logs", function, "-f"))
+    Problem::new(Reason::Loading, message).cured_by(command("logs", function, "-f"))
 }
 
 pub fn load_timed_out(function: &Function) -> Problem {
@@ -46,12 +40,12 @@ pub fn load_timed_out(function: &Function) -> Problem {
          or allow more time"
     );
     let flag = format!("--specializationtimeout {}", limit.saturating_mul(2));
-    Problem::new(LOAD_TIMED_OUT, message).cured_by(command("update", function, &flag))
+    Problem::new(Reason::LoadTimedOut, message).cured_by(command("update", function, &flag))
 }
 
 /// `cause` is the runtime's account of how an instance ended.
 pub fn died(function: &Function, cause: Problem) -> Problem {
-    if cause.reason != Problem::CRASHED {
+    if cause.reason != Reason::Crashed {
         return cause;
     }
     let is_container = function.executor_type() == ExecutorType::Container;
@@ -62,14 +56,15 @@ pub fn died(function: &Function, cause: Problem) -> Problem {
 pub fn crash_loop(function: &Function, latest: Option<&Problem>) -> Problem {
     match latest {
         Some(latest) => Problem {
-            reason: CRASH_LOOP.to_owned(),
+            reason: Reason::CrashLoop,
             message: format!("its instances keep ending: {latest}"),
             cure: latest.cure.clone(),
         },
-        None => {
-            Problem::new(CRASH_LOOP, "its instances keep ending or breaking off calls. See what they print")
-                .cured_by(command("logs", function, ""))
-        }
+        None => Problem::new(
+            Reason::CrashLoop,
+            "its instances keep ending or breaking off calls. See what they print",
+        )
+        .cured_by(command("logs", function, "")),
     }
 }
 
@@ -79,7 +74,7 @@ pub fn calls_failing(function: &Function, how: Outcome) -> Problem {
         Outcome::TimedOut => return calls_timing_out(function),
         _ => "the instance refused the connection or broke off".to_owned(),
     };
-    Problem::new(CALLS_FAILING, format!("its latest calls all failed: {what}. See what it printed"))
+    Problem::new(Reason::CallsFailing, format!("its latest calls all failed: {what}. See what it printed"))
         .cured_by(command("logs", function, ""))
 }
 
@@ -92,5 +87,5 @@ fn calls_timing_out(function: &Function) -> Problem {
     let message =
         format!("its latest calls all timed out. Make it answer within {seconds} s, or allow more time");
     let flag = format!("{flag} {}", seconds.saturating_mul(2));
-    Problem::new(CALLS_TIMING_OUT, message).cured_by(command("update", function, &flag))
+    Problem::new(Reason::CallsTimingOut, message).cured_by(command("update", function, &flag))
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::stream::BoxStream;
-use meitner_backend::{LogLine, LogQuery, Problem};
+use meitner_backend::{LogLine, LogQuery, Problem, Reason};
 use meitner_dispatch::{Functions, Instances};
 use meitner_tenancy::Tenant;
 use tokio::{
@@ -80,9 +80,12 @@ impl Workloads {
             changed.mark_unchanged();
             match self.ask(move |driver| driver.readiness(&name, generation, patient)).await {
                 Some(Readiness::Trying(answer)) => {
-                    let slow = Problem::new("NotReady", format!("Function {function:?} is still not ready"));
-                    let gone =
-                        Problem::new("FunctionNotFound", format!("Function {function:?} has been removed"));
+                    let slow =
+                        Problem::new(Reason::NotReady, format!("Function {function:?} is still not ready"));
+                    let gone = Problem::new(
+                        Reason::FunctionNotFound,
+                        format!("Function {function:?} has been removed"),
+                    );
                     return timeout(LONGEST_TRY, answer).await.map_err(|_| slow)?.map_err(|_| gone)?;
                 }
                 Some(Readiness::Unsettled) => seen = seen.or(Some(Instant::now())),
@@ -90,7 +93,7 @@ impl Workloads {
                 Some(Readiness::Unseen) if began.elapsed() >= ARRIVAL => {
                     let message =
                         format!("generation {generation} of Function {function:?} has not been seen");
-                    return Err(Problem::new("FunctionNotFound", message));
+                    return Err(Problem::new(Reason::FunctionNotFound, message));
                 }
                 None if began.elapsed() >= ARRIVAL => return Err(not_served()),
                 _ => {}
@@ -101,7 +104,10 @@ impl Workloads {
 }
 
 fn not_served() -> Problem {
-    Problem::new("TenantNotActive", "the executor does not serve this tenant; see `meitner tenant status`")
+    Problem::new(
+        Reason::TenantNotActive,
+        "the executor does not serve this tenant; see `meitner tenant status`",
+    )
 }
 
 impl Functions for Workloads {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use axum::Json;
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_control_api::{Health, Link};
 use meitner_executor::{Death, FunctionSnapshot, PoolSnapshot};
 use meitner_limits::{Limit, TenantLimits};
@@ -19,13 +19,13 @@ const LOG_LINES: usize = 10;
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// At 0, each of these stops every call.
 const CALL_LIMITS: [Limit; 3] = [Limit::Instances, Limit::InFlight, Limit::RequestsPerSecond];
-const ARCHIVE_REASONS: [&str; 6] = [
-    "PackageInvalid",
-    "PackageEmpty",
-    "ChecksumMismatch",
-    "ArchiveNotFound",
-    "ArchiveTooLarge",
-    "FetchFailed",
+const ARCHIVE_REASONS: [Reason; 6] = [
+    Reason::PackageInvalid,
+    Reason::PackageEmpty,
+    Reason::ChecksumMismatch,
+    Reason::ArchiveNotFound,
+    Reason::ArchiveTooLarge,
+    Reason::FetchFailed,
 ];
 
 pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
@@ -192,14 +192,14 @@ impl Chain<'_> {
             let (namespace, name) = (self.namespace, missing.map_or("NAME", |it| &it.name));
             Broken(cause, format!("kubectl create {kind} -n {namespace} {name} --from-literal KEY=VALUE"))
         };
-        let finding = match problem.map(|problem| (problem.reason.as_str(), problem.to_string())) {
+        let finding = match problem.map(|problem| (&problem.reason, problem.to_string())) {
             _ if !violations.is_empty() => {
                 Broken(Violation::join(&violations), self.command("fn update", name, "..."))
             }
-            Some(("SecretNotFound", cause)) => create("secret generic", &function.spec.secrets, cause),
-            Some(("ConfigMapNotFound", cause)) => create("configmap", &function.spec.configmaps, cause),
+            Some((Reason::SecretNotFound, cause)) => create("secret generic", &function.spec.secrets, cause),
+            Some((Reason::ConfigMapNotFound, cause)) => create("configmap", &function.spec.configmaps, cause),
             // For other functions, it is the environment that needs one.
-            Some(("NeedsCluster", cause)) if executor == ExecutorType::Container => {
+            Some((Reason::NeedsCluster, cause)) if executor == ExecutorType::Container => {
                 Broken(cause, "run Meitner on Kubernetes, or give the function code".to_owned())
             }
             _ if !running.warnings.is_empty() => self.ignored("function", name, &running.warnings),
@@ -219,7 +219,7 @@ impl Chain<'_> {
             true => Broken(format!("{state}{rest}"), cure),
             false => Notice(format!("{state}, and the last good build serves{rest}"), Some(cure)),
         };
-        let of_archive = problem.filter(|problem| ARCHIVE_REASONS.contains(&problem.reason.as_str()));
+        let of_archive = problem.filter(|problem| ARCHIVE_REASONS.contains(&problem.reason));
         let finding = match (of_archive, package.build_status()) {
             (Some(problem), _) => Broken(problem.to_string(), update),
             (None, Some(BuildStatus::Failed)) => {
@@ -229,9 +229,9 @@ impl Chain<'_> {
                     package.status.build_log.lines().filter(|line| !why.contains(line)).collect();
                 let log = quoted(&log[log.len().saturating_sub(LOG_LINES)..]);
                 let environment = &package.spec.environment.name;
-                let cure = match reason {
-                    "NoBuilder" => self.command("env update", environment, "--builder IMAGE"),
-                    "EnvironmentNotFound" => {
+                let cure = match Reason::from(reason) {
+                    Reason::NoBuilder => self.command("env update", environment, "--builder IMAGE"),
+                    Reason::EnvironmentNotFound => {
                         self.command("env create", environment, "--image IMAGE --builder IMAGE")
                     }
                     _ => update,
@@ -253,7 +253,11 @@ impl Chain<'_> {
         let Some(environment) = self.read(words, name, stored, Environment::from_json) else { return };
         let finding = match (pool.problem, pool.progress) {
             (Some(problem), _) => {
-                let flags = if problem.reason.contains("Image") { "--image IMAGE" } else { "..." };
+                let flags = if matches!(problem.reason, Reason::UnknownImage | Reason::ImagePullFailed) {
+                    "--image IMAGE"
+                } else {
+                    "..."
+                };
                 Broken(
                     problem.cause(),
                     problem.cure.unwrap_or_else(|| self.command("env update", name, flags)),
@@ -301,7 +305,7 @@ impl Chain<'_> {
             (Some(problem @ Problem { cure: Some(cure), .. }), ..) => {
                 Broken(with_output(problem), cure.clone())
             }
-            (Some(problem), ..) if problem.reason == Problem::LOAD_FAILED => {
+            (Some(problem), ..) if problem.reason == Reason::LoadFailed => {
                 let cause = quoted(&problem.message.lines().collect::<Vec<_>>());
                 let cure = self.command("fn update", function, "[--code FILE] [--entrypoint NAME]");
                 Broken(format!("the code does not load:{cause}"), cure)

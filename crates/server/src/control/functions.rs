@@ -46,7 +46,8 @@ pub async fn prepare(allowed: Allowed, Query(wanted): Query<Generation>) -> Answ
     }
     let problem = workloads.prepare(&allowed.name, wanted.generation).await.err();
     Ok(Json(Prepared {
-        problem: problem.map(|problem| ProblemView { reason: problem.reason, message: problem.message }),
+        problem: problem
+            .map(|problem| ProblemView { reason: problem.reason.to_string(), message: problem.message }),
     }))
 }
 

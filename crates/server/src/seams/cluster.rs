@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
-use meitner_pods::Cluster;
+use meitner_pods::Pods;
 use meitner_tenancy::{Election, Leadership, LeaseSettings};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -44,7 +44,7 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
         route_annotations: options.route_annotations.clone(),
         own_address: Some(options.advertise).filter(|ip| !ip.is_loopback()),
     };
-    let cluster = Cluster::connect(client.clone(), settings, leadership.clone()).await?;
+    let cluster = Pods::connect(client.clone(), settings, leadership.clone()).await?;
     let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority())?);
     Ok(Seams {
         runtime: Arc::new(cluster.clone()),
@@ -95,7 +95,7 @@ async fn storage_secret(client: &kube::Client, namespace: &str) -> Result<Vec<u8
 }
 
 struct InCluster {
-    cluster: Cluster,
+    cluster: Pods,
     reviewer: Reviewer,
     election: Mutex<Option<Election>>,
 }

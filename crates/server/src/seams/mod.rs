@@ -10,7 +10,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use anyhow::{Result, anyhow};
 use axum::http::HeaderMap;
 use futures::future::BoxFuture;
-use meitner_backend::{BuildRuntime, Runtime};
+use meitner_backend::{Backend, BuildBackend};
 use meitner_tenancy::Leadership;
 
 use crate::{Options, Places, control::Failure, peers::Leader};
@@ -20,8 +20,8 @@ const STORAGE_SECRET: &str = "fission-internal-auth";
 
 pub struct Seams {
     pub client: kube::Client,
-    pub runtime: Arc<dyn Runtime>,
-    pub builds: Arc<dyn BuildRuntime>,
+    pub runtime: Arc<dyn Backend>,
+    pub builds: Arc<dyn BuildBackend>,
     /// How many instances may be starting at a time. One tenant gets half.
     pub concurrent_starts: usize,
     pub leadership: Leadership,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use meitner_agent::{self as sidecar, Mode};
-use meitner_backend::{Problem, Template};
+use meitner_backend::{Problem, Reason, Template};
 use meitner_packaging::place::{CONFIGS, PODINFO, SECRETS, USERFUNC};
 use meitner_resources::{Environment, Function, Resources, Violation};
 use serde_json::{Value, json};
@@ -301,5 +301,5 @@ fn resources(resources: &Resources) -> Value {
 }
 
 fn invalid(message: String) -> Problem {
-    Problem::new("InvalidPodSpec", message)
+    Problem::new(Reason::InvalidPodSpec, message)
 }

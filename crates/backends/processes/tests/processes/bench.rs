@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use meitner_backend::{Claim, Code, Files, Instance, Problem, Progress, Template, TenantRuntime};
+use meitner_backend::{Claim, Code, Files, Instance, Problem, Progress, Template, TenantBackend};
 use meitner_dispatch::Address;
 use meitner_env_servers::Servers;
 use meitner_packaging::{pack::pack, unpack::Limits};
@@ -108,11 +108,11 @@ pub fn quiet() -> Progress {
     Arc::new(|_| ())
 }
 
-pub async fn warm(tenant: &dyn TenantRuntime, changes: Value) -> Result<Arc<dyn Instance>, Problem> {
+pub async fn warm(tenant: &dyn TenantBackend, changes: Value) -> Result<Arc<dyn Instance>, Problem> {
     tenant.start(Template { environment: environment(changes), key: "0".to_owned() }, quiet()).await
 }
 
-pub async fn loaded(tenant: &dyn TenantRuntime, changes: Value, code: Code) -> Arc<dyn Instance> {
+pub async fn loaded(tenant: &dyn TenantBackend, changes: Value, code: Code) -> Arc<dyn Instance> {
     let instance = warm(tenant, changes).await.unwrap();
     instance.load(&claim(code), quiet()).await.unwrap();
     instance

@@ -3,7 +3,7 @@
 use std::fs;
 
 use futures::StreamExt;
-use meitner_backend::{LogQuery, Problem};
+use meitner_backend::{LogQuery, Reason};
 use meitner_processes::{Isolation, SandboxMode, Settings};
 use serde_json::json;
 
@@ -120,13 +120,13 @@ pub async fn failures_name_their_cause() {
     ] {
         let (instance, claim) = (warm(&*tenant, json!({})).await.unwrap(), claim(bench.file(code)));
         let problem = instance.load(&claim, quiet()).await.unwrap_err();
-        assert!(problem.reason == Problem::LOAD_FAILED && problem.message.contains(cause), "{problem:?}");
-        assert_eq!(instance.load(&claim, quiet()).await.unwrap_err().reason, Problem::INSTANCE_LOST);
+        assert!(problem.reason == Reason::LoadFailed && problem.message.contains(cause), "{problem:?}");
+        assert_eq!(instance.load(&claim, quiet()).await.unwrap_err().reason, Reason::InstanceLost);
     }
 
     let dead = warm(&*tenant, json!({})).await.unwrap();
     dead.stop().await;
-    assert_eq!(dead.load(&claim(bench.file("")), quiet()).await.unwrap_err().reason, Problem::INSTANCE_LOST);
+    assert_eq!(dead.load(&claim(bench.file("")), quiet()).await.unwrap_err().reason, Reason::InstanceLost);
 }
 
 pub async fn a_missing_sandbox_is_named_or_refused() {

@@ -7,7 +7,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use meitner_backend::Runtime;
+use meitner_backend::Backend;
 use meitner_processes::{SandboxMode, Settings};
 use serde_json::json;
 

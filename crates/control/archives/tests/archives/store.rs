@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::{extract::Request, http::StatusCode, middleware::Next, response::IntoResponse};
 use futures::stream::iter;
 use meitner_archives::{ArchiveError, Archives};
+use meitner_backend::Reason;
 use meitner_resources::Archive;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::json;
@@ -22,7 +23,7 @@ async fn an_archive_is_named_by_its_content_and_belongs_to_one_life_of_one_names
 
     assert!(matches!(read(&blog, &id).await, Err(ArchiveError::NotFound(_))));
     assert!(matches!(blog.delete(&id).await, Err(ArchiveError::NotFound(_))));
-    assert_eq!(world.refusal(&Archive::from_url(id.url(), "")).await.reason, "ArchiveNotFound");
+    assert_eq!(world.refusal(&Archive::from_url(id.url(), "")).await.reason, Reason::ArchiveNotFound);
     assert_eq!(read(&shop, &id).await.unwrap(), b"code");
 
     world.delete_namespace("shop").await;
@@ -95,7 +96,7 @@ async fn a_damaged_archive_is_not_served_as_code() {
     let file = world.folder.path().join(format!("archives/v1/default/{}/{}", tenant.uid(), stored.sha256));
     std::fs::write(&file, "c0de").unwrap();
     let archive = Archive::from_url(stored.id.url(), "");
-    assert_eq!(world.refusal(&archive).await.reason, "ChecksumMismatch");
+    assert_eq!(world.refusal(&archive).await.reason, Reason::ChecksumMismatch);
     put(&world.archives.shelf(&tenant), "code").await.unwrap();
     assert_eq!(std::fs::read(&world.fetch(&archive).await.unwrap().path).unwrap(), b"code");
 }

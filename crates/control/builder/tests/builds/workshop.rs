@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use futures::future::BoxFuture;
-use meitner_backend::{BuildJob, BuildRuntime, Problem, TenantBuilders};
+use meitner_backend::{BuildBackend, BuildJob, Problem, Reason, TenantBuilders};
 use meitner_tenancy::Scope;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -38,7 +38,7 @@ impl Workshop {
 
 pub struct Runtime(pub Arc<Workshop>);
 
-impl BuildRuntime for Runtime {
+impl BuildBackend for Runtime {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
         Arc::new(Bench { workshop: self.0.clone(), tenant: scope.name().to_owned() })
     }
@@ -72,7 +72,7 @@ impl TenantBuilders for Bench {
             }
             assert!(!source.contains("panic") || workshop.released.borrow().contains(&source), "as asked");
             if source.contains("fail") {
-                return Err(Problem::new("BuildFailed", "the command exited with 1"));
+                return Err(Problem::new(Reason::BuildFailed, "the command exited with 1"));
             }
             std::fs::write(job.output, format!("built {source}")).unwrap();
             Ok(())

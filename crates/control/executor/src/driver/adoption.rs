@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use meitner_backend::{Found, Problem};
+use meitner_backend::{Cluster, Discovered, Found, Problem, Reason};
 use meitner_resources::ExecutorType;
 use tokio::time::{Instant, timeout};
 
@@ -36,6 +36,10 @@ impl Survey {
 }
 
 impl Driver {
+    pub(super) fn cluster(&self) -> Option<Arc<dyn Cluster>> {
+        Arc::clone(&self.runtime).cluster()
+    }
+
     pub(super) fn begin_survey(&mut self) {
         self.survey = Survey { holds_back: true, ..Survey::default() };
         self.inbox.raise(Topic::Survey);
@@ -77,31 +81,32 @@ impl Driver {
     }
 
     pub(super) fn step_survey(&mut self) {
-        let (runtime, leads) = (Arc::clone(&self.runtime), self.leads);
+        let (cluster, leads) = (self.cluster(), self.leads);
         let functions = self.catalog.functions.iter().filter_map(|(_, entry)| entry.as_ref().ok());
         let deployed = functions.filter(|function| function.executor_type() != ExecutorType::PoolMgr);
         let uids: Vec<_> = deployed.filter_map(|function| function.metadata.uid.clone()).collect();
         let survey = async move {
-            let found = runtime.survey().await?;
-            let retained = match runtime.deployments().filter(|_| leads) {
-                Some(deployments) => deployments.retain(&uids).await,
-                None => Ok(()),
+            let Some(cluster) = cluster else {
+                return Ok((Discovered { found: Vec::new(), is_complete: true }, Ok(())));
             };
+            let found = cluster.discover().await?;
+            let retained = if leads { cluster.retain_deployments(&uids).await } else { Ok(()) };
             Ok((found, retained))
         };
         self.survey.job = Some(self.job(timeout(SURVEY_TIMEOUT, survey), |driver, result| {
             (driver.survey.job, driver.survey.holds_back) = (None, false);
-            let result = result.unwrap_or_else(|_| Err(Problem::new("SurveyTimedOut", "it took too long")));
-            let retained = result.and_then(|(found, retained)| {
+            let result =
+                result.unwrap_or_else(|_| Err(Problem::new(Reason::SurveyTimedOut, "it took too long")));
+            let retained = result.and_then(|(Discovered { found, is_complete }, retained)| {
                 found.into_iter().for_each(|found| driver.sort_out(found));
-                retained
+                retained.map(|()| is_complete)
             });
             match retained {
-                Ok(()) if driver.leads && driver.runtime.survey_is_incomplete() => {
+                Ok(false) if driver.leads => {
                     let why = "some are still starting or loading, or do not answer";
-                    driver.survey_again_later(Problem::new("SurveyIncomplete", why));
+                    driver.survey_again_later(Problem::new(Reason::SurveyIncomplete, why));
                 }
-                Ok(()) => driver.survey.failure = None,
+                Ok(_) => driver.survey.failure = None,
                 Err(problem) => driver.survey_again_later(problem),
             }
             // Functions that came during the survey were not on the list to retain.

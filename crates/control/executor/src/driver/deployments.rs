@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use meitner_backend::{Deployment, DeploymentState, Problem, Workload};
+use meitner_backend::{Deployment, DeploymentState, Problem, Reason, Workload};
 use meitner_dispatch::{Address, Endpoint};
 use tokio::{
     sync::watch,
@@ -121,7 +121,7 @@ impl Driver {
     }
 
     fn open_deployment(&self, tracked: &Tracked, now: Instant) -> Option<Box<Deployed>> {
-        let handle = self.runtime.deployments()?.open(&tracked.object);
+        let handle = self.cluster()?.deployment(&tracked.object);
         let (state, inbox, topic) = (handle.state(), Arc::clone(&self.inbox), tracked.topic());
         let mut changes = state.clone();
         let watch = async move {
@@ -235,7 +235,7 @@ impl Driver {
     ) {
         let name = tracked.name();
         deployed.writing = Some(self.job(timeout(WRITE_TIMEOUT, write), move |driver, result| {
-            let silent = |_| Err(Problem::new("ApiTimedOut", "the API server does not answer"));
+            let silent = |_| Err(Problem::new(Reason::ApiTimedOut, "the API server does not answer"));
             driver.with_function(&name, |_, tracked| {
                 let Some(deployed) = &mut tracked.deployed else { return };
                 deployed.writing = None;
@@ -292,7 +292,10 @@ impl Driver {
         let handle = Arc::clone(&deployed.handle);
         self.chore(async move { timeout(WRITE_TIMEOUT, handle.remove()).await }, |driver, result| {
             if !matches!(result, Ok(Ok(()))) {
-                driver.survey_again_later(Problem::new("RemoveFailed", "a Deployment could not be removed"));
+                driver.survey_again_later(Problem::new(
+                    Reason::RemoveFailed,
+                    "a Deployment could not be removed",
+                ));
             }
         });
     }

@@ -1,10 +1,11 @@
 //! Asking the leader for instances, and telling it which are in use.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
+use meitner_backend::Reason;
 use tokio::time::{Instant, timeout};
 
-use super::{Driver, Job, OVER_LIMIT, functions::Tracked, instances::Held};
+use super::{Driver, Job, functions::Tracked, instances::Held};
 use crate::{
     InstanceRequest, PeerRequest, PeerResponse, UseReport,
     agenda::{Name, Topic},
@@ -43,7 +44,9 @@ impl Driver {
 
     /// A follower must be able to attach to the leader's instances while the API server is away.
     pub(super) fn stand_by(&self) {
-        self.runtime.stand_by(!self.leads && self.catalog.environments.iter().next().is_some());
+        if let Some(cluster) = self.cluster() {
+            cluster.stand_by(!self.leads && self.catalog.environments.iter().next().is_some());
+        }
     }
 
     /// Tells the leader that this replica has finished with the tenant's instances.
@@ -77,11 +80,13 @@ impl Driver {
         let replica = self.common.replica.clone();
         let request = InstanceRequest { replica, holding: recipe.holding(), other_than, wanted };
         let ask = self.ask(PeerRequest::Instance(request), PEER_WAIT * 3 / 2);
-        let (runtime, function) = (Arc::clone(&self.runtime), tracked.name());
+        let (cluster, function) = (self.cluster(), tracked.name());
         let work = async move {
             let response = ask.await;
-            let Some(PeerResponse::Instance { name }) = &response else { return (response, None) };
-            let attached = timeout(ATTACH_TIMEOUT, runtime.attach(name)).await.ok().and_then(|attached| {
+            let (Some(PeerResponse::Instance { name }), Some(cluster)) = (&response, cluster) else {
+                return (response, None);
+            };
+            let attached = timeout(ATTACH_TIMEOUT, cluster.attach(name)).await.ok().and_then(|attached| {
                 attached.inspect_err(|problem| tracing::warn!(name, ?problem.message, "cannot attach")).ok()
             });
             (response, attached)
@@ -178,6 +183,6 @@ fn answered(tracked: &mut Tracked, response: Option<&PeerResponse>) {
     {
         tracked.refuse(problem);
         tracked.ask_after = Instant::now();
-        tracked.cold_start_errors += u64::from(problem.reason != OVER_LIMIT);
+        tracked.cold_start_errors += u64::from(problem.reason != Reason::OverLimit);
     }
 }

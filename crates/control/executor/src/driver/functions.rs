@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_backend::{Code, Problem};
+use meitner_backend::{Code, Problem, Reason};
 use meitner_dispatch::Refusal;
 use meitner_resources::{ExecutorType, Function};
 use meitner_tenancy::Condition;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
-    Driver, Job, OVER_LIMIT, ProgressText, deployments::Deployed, health::Health, leader::Ask,
-    supply::Crashes, supply::Loading,
+    Driver, Job, ProgressText, deployments::Deployed, health::Health, leader::Ask, supply::Crashes,
+    supply::Loading,
 };
 use crate::{
     PeerResponse,
@@ -133,7 +133,7 @@ impl Tracked {
 
 fn refusal(problem: &Problem) -> Refusal {
     let why = problem.message.as_str().into();
-    if problem.reason == OVER_LIMIT { Refusal::OverLimit { why } } else { Refusal::Failed { why } }
+    if problem.reason == Reason::OverLimit { Refusal::OverLimit { why } } else { Refusal::Failed { why } }
 }
 
 impl Driver {
@@ -210,7 +210,7 @@ impl Driver {
         if tracked.object.environment_name() != object.environment_name() {
             self.await_from_pool(tracked, 0, false);
         }
-        let has_cluster = self.runtime.deployments().is_some();
+        let has_cluster = self.cluster().is_some();
         let deployed = has_cluster && object.executor_type() != ExecutorType::PoolMgr;
         let once_only = object.spec.once_only && object.executor_type() == ExecutorType::PoolMgr;
         if tracked.object.executor_type() != object.executor_type() && has_cluster {

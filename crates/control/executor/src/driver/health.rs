@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_resources::Function;
 use meitner_tenancy::Condition;
 use tokio::time::Instant;
@@ -56,7 +56,7 @@ impl Tracked {
     /// Calls that overran another deadline say nothing of this one.
     pub(super) fn follow_deadline(&mut self, next: &Function) {
         if (self.object.timeout(), &self.object.spec.streaming) != (next.timeout(), &next.spec.streaming)
-            && self.health.failure.take_if(|(it, _)| it.reason == symptoms::CALLS_TIMING_OUT).is_some()
+            && self.health.failure.take_if(|(it, _)| it.reason == Reason::CallsTimingOut).is_some()
         {
             self.line.seats().recent.forget_failures();
         }
@@ -118,12 +118,12 @@ impl Driver {
 
     /// Tells the function's log what its code could not have printed there.
     pub(super) fn log_conditions(&self, tracked: &mut Tracked, ready: &Condition, fields: &Condition) {
-        let is_news = match ready.reason.as_str() {
-            symptoms::LOADING | symptoms::LOAD_TIMED_OUT => true,
-            symptoms::CALLS_FAILING | symptoms::CALLS_TIMING_OUT => true,
-            "BuildPending" => self.is_queued(tracked.object.package_name()),
+        let is_news = match Reason::from(ready.reason.as_str()) {
+            Reason::Loading | Reason::LoadTimedOut => true,
+            Reason::CallsFailing | Reason::CallsTimingOut => true,
+            Reason::BuildPending => self.is_queued(tracked.object.package_name()),
             // The process died as it loaded. A traceback is in the log already.
-            Problem::LOAD_FAILED => ready.message.starts_with(Problem::WHILE_LOADING),
+            Reason::LoadFailed => ready.message.starts_with(Problem::WHILE_LOADING),
             _ => false,
         };
         let headline = ready.message.lines().next().filter(|_| is_news).unwrap_or_default();

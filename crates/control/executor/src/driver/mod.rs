@@ -25,7 +25,7 @@ use futures::{
     future::{AbortHandle, BoxFuture, abortable},
     stream::FuturesUnordered,
 };
-use meitner_backend::{Progress, TenantCode, TenantRuntime};
+use meitner_backend::{Progress, TenantBackend, TenantCode};
 use meitner_dispatch::Refusal;
 use meitner_limits::{Limit, TenantLimits};
 use meitner_tenancy::Scope;
@@ -35,7 +35,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-pub use self::{feeds::Feeds, room::OVER_LIMIT, status::Readiness};
+pub use self::{feeds::Feeds, status::Readiness};
 use crate::{
     Workloads,
     agenda::{Alarms, Inbox, Name, Topic},
@@ -53,7 +53,7 @@ const STEPS_PER_TURN: usize = 32;
 pub type Errand = Box<dyn FnOnce(&mut Driver) + Send>;
 
 pub struct Driver {
-    pub runtime: Arc<dyn TenantRuntime>,
+    pub runtime: Arc<dyn TenantBackend>,
     scope: Scope,
     common: Arc<Common>,
     workloads: Arc<Workloads>,
@@ -99,7 +99,7 @@ impl Driver {
         scope: Scope,
         common: Arc<Common>,
         workloads: Arc<Workloads>,
-        runtime: Arc<dyn TenantRuntime>,
+        runtime: Arc<dyn TenantBackend>,
     ) -> Self {
         Self {
             runtime,

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_backend::{Instance, Problem, Template};
+use meitner_backend::{Instance, Problem, Reason, Template};
 use meitner_limits::Permit;
 use meitner_resources::{Environment, ObjectMeta, clamped_seconds};
 use meitner_tenancy::Condition;
@@ -89,7 +89,8 @@ impl Pool {
 
     pub fn problem(&self) -> Option<Problem> {
         let (crashes, cause) = &self.crashes;
-        let crash_loop = || Problem::new("CrashLoop", format!("its warm instances keep ending: {cause}"));
+        let crash_loop =
+            || Problem::new(Reason::CrashLoop, format!("its warm instances keep ending: {cause}"));
         let failure = self.failure.as_ref().map(|failure| failure.problem.clone());
         self.template.as_ref().err().cloned().or(failure).or((*crashes >= CRASH_LOOP).then(crash_loop))
     }
@@ -281,7 +282,7 @@ impl Driver {
             }
             drop(permit);
             let message = format!("an instance did not start within {} s", START_TIMEOUT.as_secs());
-            timeout(START_TIMEOUT, start).await.map_err(|_| Problem::new("StartTimedOut", message))?
+            timeout(START_TIMEOUT, start).await.map_err(|_| Problem::new(Reason::StartTimedOut, message))?
         };
         let environment = Arc::clone(&name);
         let job = self.job(start, move |driver, result| driver.started(&environment, id, result));
@@ -306,7 +307,7 @@ impl Driver {
             Ok(_) if known => {}
             Ok(instance) => self.add_warm(name, Held::new(instance, slot)),
             // A pod that was deleted while it started says nothing about the next.
-            Err(problem) if problem.reason == Problem::INSTANCE_LOST && pool.crashes.0 < CRASH_LOOP => {
+            Err(problem) if problem.reason == Reason::InstanceLost && pool.crashes.0 < CRASH_LOOP => {
                 (pool.crashes, pool.failure) = ((pool.crashes.0 + 1, problem.message), earlier);
             }
             Err(problem) => pool.failure = Some(Failure::after(earlier.as_ref(), problem, Instant::now())),

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_limits::Limit;
 use tokio::time::Instant;
 
@@ -16,7 +16,6 @@ use crate::{
     seats::Seat,
 };
 
-pub const OVER_LIMIT: &str = "OverLimit";
 /// Nothing tells a tenant when other tenants free room on the server.
 const SERVER_FULL_RETRY: Duration = Duration::from_secs(30);
 
@@ -86,7 +85,7 @@ impl Driver {
             }
             _ => "the tenant has its share of all the instances that this server may run".to_owned(),
         };
-        Problem::new(OVER_LIMIT, message)
+        Problem::new(Reason::OverLimit, message)
     }
 
     /// Warm instances of other pools give way to any function, idle ones to a function that has none.

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_backend::{Claim, Problem};
+use meitner_backend::{Claim, Problem, Reason};
 use meitner_resources::{ExecutorType, Function};
 use tokio::time::{Instant, timeout};
 
@@ -233,7 +233,7 @@ impl Driver {
         }
         if let Some(problem) = &problem
             && need == Need::First
-            && (covered == 0 || problem.reason != super::OVER_LIMIT)
+            && (covered == 0 || problem.reason != Reason::OverLimit)
         {
             tracked.cold_start_errors += 1;
             tracked.refuse(problem);
@@ -271,7 +271,7 @@ impl Driver {
             }
             Err(problem) => {
                 self.stop(held);
-                if problem.reason == Problem::INSTANCE_LOST && tracked.lost < MOST_LOST {
+                if problem.reason == Reason::InstanceLost && tracked.lost < MOST_LOST {
                     tracked.lost += 1;
                 } else {
                     tracked.lost = 0;

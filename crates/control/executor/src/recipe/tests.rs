@@ -1,3 +1,4 @@
+use meitner_backend::Reason;
 use serde_json::{Value, json};
 
 use super::*;
@@ -44,13 +45,13 @@ fn the_key_follows_content_and_not_tuning() {
 fn what_must_not_run_names_its_field() {
     let foreign =
         resolved(|spec| spec["secrets"] = json!([{"name": "key", "namespace": "bank"}])).unwrap_err();
-    assert_eq!(foreign.problem.reason, "Invalid");
+    assert_eq!(foreign.problem.reason, Reason::Invalid);
     assert!(foreign.problem.message.contains("secrets"), "{foreign:?}");
     let unsafe_pod =
         resolved(|spec| spec["podspec"] = json!({"containers": [], "hostNetwork": true})).unwrap_err();
     assert!(unsafe_pod.problem.message.contains("hostNetwork"), "{unsafe_pod:?}");
     let unreadable = resolved(|spec| spec["package"]["packageref"]["name"] = json!("odd")).unwrap_err();
-    assert_eq!(unreadable.problem.reason, "Undecodable");
+    assert_eq!(unreadable.problem.reason, Reason::Undecodable);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use futures::future::join_all;
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_dispatch::{Functions, Outcome, Refusal};
 use meitner_executor::{POOL_IDLE_ANNOTATION, Settings};
 use serde_json::json;
@@ -118,7 +118,7 @@ async fn a_stuck_abandoned_call_does_not_block_the_only_place() {
 async fn failing_starts_fail_calls_and_recover() {
     let world = World::new(1).await;
     world.function("f", "one", json!({})).await;
-    *world.machine.start_problem.lock() = Some(Problem::new("ImagePullFailed", "no such image"));
+    *world.machine.start_problem.lock() = Some(Problem::new(Reason::ImagePullFailed, "no such image"));
     let replica = world.serve().await;
     assert!(
         matches!(replica.try_call("f").await, Err(Refusal::Failed { why }) if why.contains("no such image"))

@@ -1,5 +1,6 @@
 //! Edits, missing objects and conditions.
 
+use meitner_backend::Reason;
 use meitner_dispatch::{Functions, Refusal};
 use serde_json::json;
 
@@ -61,7 +62,7 @@ async fn a_load_failure_reaches_the_owner_and_a_fix_cures_it() {
     let world = World::new(1).await;
     world.function("f", "broken", json!({})).await;
     let replica = world.serve().await;
-    assert_eq!(replica.workloads().prepare("f", 1).await.unwrap_err().reason, "LoadFailed");
+    assert_eq!(replica.workloads().prepare("f", 1).await.unwrap_err().reason, Reason::LoadFailed);
     assert!(matches!(replica.try_call("f").await, Err(Refusal::Failed { why }) if why.contains("NameError")));
     assert_eq!(
         world.condition("Function", "f", "Ready", "LoadFailed").await["message"],

@@ -1,6 +1,6 @@
 //! `newdeploy` on a cluster.
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_dispatch::Refusal;
 use serde_json::json;
 
@@ -36,7 +36,7 @@ async fn pods_that_cannot_start_fail_calls() {
     let world = World::on(Machine::new(true), 0).await;
     world.function("f", "one", newdeploy(1, 1)).await;
     let deployment = world.machine.deployment("f");
-    *deployment.problem.lock() = Some(Problem::new("Unschedulable", "no node fits"));
+    *deployment.problem.lock() = Some(Problem::new(Reason::Unschedulable, "no node fits"));
     let replica = world.serve().await;
     assert_eq!(replica.try_call("f").await.err(), Some(Refusal::Failed { why: "no node fits".into() }));
     world.condition("Function", "f", "Ready", "Unschedulable").await;

@@ -27,7 +27,6 @@ pub struct Machine {
     pub deployments: Mutex<HashMap<String, Arc<Replicas>>>,
     /// So many more surveys can judge no instance.
     pub blind_surveys: Mutex<u32>,
-    was_blind: Mutex<bool>,
 }
 
 pub struct Pod {
@@ -60,7 +59,6 @@ impl Machine {
             has_image: watch::Sender::new(true),
             deployments: Mutex::default(),
             blind_surveys: Mutex::default(),
-            was_blind: Mutex::default(),
         }
     }
 
@@ -88,8 +86,8 @@ impl Machine {
 #[derive(Clone)]
 pub struct Handle(pub Arc<Machine>);
 
-impl Runtime for Handle {
-    fn for_tenant(&self, _: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantRuntime>, Problem>> {
+impl Backend for Handle {
+    fn for_tenant(&self, _: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
         ready(Ok(Arc::new(self.clone()) as _)).boxed()
     }
 
@@ -98,10 +96,10 @@ impl Runtime for Handle {
     }
 }
 
-impl TenantRuntime for Handle {
+impl TenantBackend for Handle {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         let unknown = environment.spec.runtime.image == "unknown";
-        if unknown { Err(Problem::new("UnknownRuntime", "no such runtime")) } else { Ok(()) }
+        if unknown { Err(Problem::new("UnknownRuntime".into(), "no such runtime")) } else { Ok(()) }
     }
 
     fn start(
@@ -125,32 +123,7 @@ impl TenantRuntime for Handle {
         })
     }
 
-    fn survey(&self) -> BoxFuture<'_, Result<Vec<Found>, Problem>> {
-        let mut left = self.0.blind_surveys.lock();
-        let is_blind = *left > 0;
-        (*left, *self.0.was_blind.lock()) = (left.saturating_sub(1), is_blind);
-        let found = self.0.alive().into_iter().filter(|_| !is_blind).map(|pod| {
-            let holds = pod.claim.lock().as_ref().map(|claim| Holding {
-                function: claim.function.metadata.name.clone().unwrap(),
-                function_uid: claim.function.metadata.uid.clone().unwrap(),
-                claim_key: claim.key.clone(),
-            });
-            let environment = pod.template.environment.metadata.name.clone().unwrap();
-            Found { environment, template_key: pod.template.key.clone(), holds, instance: pod }
-        });
-        ready(Ok(found.collect())).boxed()
-    }
-
-    fn survey_is_incomplete(&self) -> bool {
-        *self.0.was_blind.lock()
-    }
-
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
-        let pod = self.0.alive().into_iter().find(|pod| pod.name == name);
-        ready(pod.map(|pod| pod as _).ok_or_else(|| Problem::new(Problem::INSTANCE_LOST, "gone"))).boxed()
-    }
-
-    fn deployments(&self) -> Option<&dyn Deployments> {
+    fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
         self.0.has_cluster.then_some(self)
     }
 
@@ -180,9 +153,9 @@ impl Instance for Pod {
             return std::future::pending().boxed();
         }
         let result = if *self.deaf.lock() || self.gone.is_cancelled() || self.claim.lock().is_some() {
-            Err(Problem::new(Problem::INSTANCE_LOST, "gone"))
+            Err(Problem::new(Reason::InstanceLost, "gone"))
         } else if claim.code.sha256 == "broken" {
-            Err(Problem::new(Problem::LOAD_FAILED, "Traceback: NameError"))
+            Err(Problem::new(Reason::LoadFailed, "Traceback: NameError"))
         } else {
             *self.claim.lock() = Some(claim.clone());
             Ok(())
@@ -191,7 +164,7 @@ impl Instance for Pod {
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
-        self.gone.clone().cancelled_owned().map(|()| Problem::new(Problem::CRASHED, "exit status 1")).boxed()
+        self.gone.clone().cancelled_owned().map(|()| Problem::new(Reason::Crashed, "exit status 1")).boxed()
     }
 
     fn stop(&self) -> BoxFuture<'_, ()> {
@@ -231,12 +204,35 @@ impl Replicas {
     }
 }
 
-impl Deployments for Handle {
-    fn open(&self, function: &Function) -> Arc<dyn Deployment> {
+impl Cluster for Handle {
+    fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>> {
+        let mut left = self.0.blind_surveys.lock();
+        let is_blind = *left > 0;
+        *left = left.saturating_sub(1);
+        let found = self.0.alive().into_iter().filter(|_| !is_blind).map(|pod| {
+            let holds = pod.claim.lock().as_ref().map(|claim| RevisionId {
+                function: claim.function.metadata.name.clone().unwrap(),
+                function_uid: claim.function.metadata.uid.clone().unwrap(),
+                claim_key: claim.key.clone(),
+            });
+            let environment = pod.template.environment.metadata.name.clone().unwrap();
+            Found { environment, template_key: pod.template.key.clone(), holds, instance: pod }
+        });
+        ready(Ok(Discovered { found: found.collect(), is_complete: !is_blind })).boxed()
+    }
+
+    fn stand_by(&self, _: bool) {}
+
+    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
+        let pod = self.0.alive().into_iter().find(|pod| pod.name == name);
+        ready(pod.map(|pod| pod as _).ok_or_else(|| Problem::new(Reason::InstanceLost, "gone"))).boxed()
+    }
+
+    fn deployment(&self, function: &Function) -> Arc<dyn Deployment> {
         self.0.deployment(function.metadata.name.as_ref().unwrap())
     }
 
-    fn retain<'a>(&'a self, _: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
+    fn retain_deployments<'a>(&'a self, _: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
         ready(Ok(())).boxed()
     }
 }

@@ -26,7 +26,7 @@ const OFTEN: Duration = Duration::from_millis(100);
 
 #[tokio::test]
 async fn a_restart_adopts_what_fits_and_stops_the_rest() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.create("Secret", "key", json!({})).await;
     world.function("same", "one", json!({"secrets": [{"name": "key", "namespace": "shop"}]})).await;
     world.function("edited", "one", json!({})).await;
@@ -50,7 +50,7 @@ async fn a_restart_adopts_what_fits_and_stops_the_rest() {
 
 #[tokio::test]
 async fn an_instance_that_a_survey_cannot_judge_is_adopted_later() {
-    let world = World::new(0).await;
+    let world = World::on(Machine::new(true), 0).await;
     world.function("f", "one", json!({})).await;
     let before = world.serve().await;
     let pod = world.pod(&before.call("f").await);
@@ -66,7 +66,7 @@ async fn an_instance_that_a_survey_cannot_judge_is_adopted_later() {
 
 #[tokio::test]
 async fn a_follower_shares_instances_within_concurrency() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({"concurrency": 2})).await;
     world.function("bad", "broken", json!({})).await;
     let (leader, follower, _) = pair(&world, SELDOM).await;
@@ -85,7 +85,7 @@ async fn a_follower_shares_instances_within_concurrency() {
 
 #[tokio::test]
 async fn the_leader_stops_an_instance_only_after_the_follower_lets_go() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({})).await;
     let (leader, follower, _) = pair(&world, SELDOM).await;
     let busy = follower.call("f").await;
@@ -111,7 +111,7 @@ async fn the_leader_stops_an_instance_only_after_the_follower_lets_go() {
 
 #[tokio::test]
 async fn a_removed_tenant_keeps_its_instances_until_followers_let_go() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({})).await;
     let (leader, ..) = pair(&world, SELDOM).await;
     let (pod, tenant) = (world.pod(&leader.call("f").await), leader.tenancy.tenant("shop").unwrap());
@@ -132,7 +132,7 @@ async fn a_removed_tenant_keeps_its_instances_until_followers_let_go() {
 
 #[tokio::test]
 async fn once_only_holds_across_replicas() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({"onceOnly": true})).await;
     let (leader, follower, _) = pair(&world, SELDOM).await;
     let callers = [&leader, &follower].into_iter().cycle().take(10);
@@ -146,7 +146,7 @@ async fn once_only_holds_across_replicas() {
 
 #[tokio::test]
 async fn without_a_leader_warm_calls_go_on_and_cold_ones_wait_for_the_next() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("warm", "one", json!({})).await;
     world.function("cold", "one", json!({})).await;
     let (leader, follower, wire) = pair(&world, SELDOM).await;
@@ -163,7 +163,7 @@ async fn without_a_leader_warm_calls_go_on_and_cold_ones_wait_for_the_next() {
 
 #[tokio::test]
 async fn what_a_vanished_follower_held_is_reaped() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({"idletimeout": 0})).await;
     let (_leader, follower, _) = pair(&world, OFTEN).await;
     let held = follower.call("f").await;
@@ -190,7 +190,7 @@ async fn a_follower_wakes_a_deployment() {
 
 #[tokio::test]
 async fn a_fault_is_reported_again_until_the_leader_hears_of_it() {
-    let world = World::new(1).await;
+    let world = World::on(Machine::new(true), 1).await;
     world.function("f", "one", json!({"retainPods": 1})).await;
     let (_leader, follower, wire) = pair(&world, OFTEN).await;
     let mut lease = follower.call("f").await;
