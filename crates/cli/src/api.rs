@@ -1,19 +1,20 @@
-//! The resource API, on plain JSON so that fields we do not know pass through.
+//! The resource API as a command uses it: requests shown on demand, and errors worded for the terminal.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use http::{Method, Request, header::CONTENT_TYPE};
+use http::Method;
+pub use meitner_api_client::segment;
+use meitner_api_client::{ApiClient, ApiError, collection_path, object_path};
 use meitner_resources::{API_VERSION, Kind};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Api {
-    pub client: kube::Client,
+    pub client: ApiClient,
     server: String,
 }
 
@@ -44,55 +45,37 @@ pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// A name as one segment of a path.
-pub fn segment(name: &str) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
-    utf8_percent_encode(name, RESERVED).to_string()
-}
-
 /// The path of a kind's objects in one namespace, or with `""` in all.
 pub fn collection(kind: &Kind, namespace: &str) -> String {
-    match namespace {
-        "" => format!("/apis/{API_VERSION}/{}", kind.plural),
-        _ => format!("/apis/{API_VERSION}/namespaces/{}/{}", segment(namespace), kind.plural),
-    }
+    collection_path(API_VERSION, kind.plural, namespace)
 }
 
 pub fn object(kind: &Kind, namespace: &str, name: &str) -> String {
-    format!("{}/{}", collection(kind, namespace), segment(name))
+    object_path(API_VERSION, kind.plural, namespace, name)
 }
 
 impl Api {
     pub fn new(config: &kube::Config) -> Result<Self> {
-        let client = meitner_tenancy::client(config.clone()).context("cannot use the kubeconfig")?;
-        Ok(Self { client, server: config.cluster_url.to_string() })
+        let client = meitner_api_client::client(config.clone()).context("cannot use the kubeconfig")?;
+        Ok(Self { client: ApiClient::new(client, REQUEST_TIMEOUT), server: config.cluster_url.to_string() })
     }
 
     pub async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
         if crate::output::verbosity() > 1 {
             progress!("{method} {path}");
         }
-        let content_type =
-            if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request =
-            Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body)?;
-        match tokio::time::timeout(DEADLINE, self.client.request::<Value>(request)).await {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(kube::Error::Api(status))) => {
-                Err(Refused { code: status.code, message: status.message }.into())
-            }
-            Ok(Err(error)) => Err(self.unreachable(error.into())),
-            Err(_) => Err(self.unreachable(anyhow!("no answer in {} s", DEADLINE.as_secs()))),
-        }
+        self.client.send(method, path, body).await.map_err(|error| self.explain(error))
     }
 
-    pub fn unreachable(&self, cause: anyhow::Error) -> anyhow::Error {
-        anyhow!(
-            "cannot reach {}: {}. Is the server running? `meitner serve` starts one; --kubeconfig names another",
-            self.server,
-            cause.root_cause()
-        )
+    pub fn explain(&self, error: ApiError) -> anyhow::Error {
+        match error.code {
+            Some(code) => Refused { code, message: error.message }.into(),
+            None => anyhow!(
+                "cannot reach {}: {}. Is the server running? `meitner serve` starts one; --kubeconfig names another",
+                self.server,
+                error.root_cause.unwrap_or(error.message)
+            ),
+        }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -70,7 +70,7 @@ impl Code {
     /// A new deployment leaves the source alone, unless a build would then replace the deployment.
     pub fn apply(&self, flags: Flags, package: &mut Package) {
         let is_at_rest = !matches!(package.status.build_status.as_str(), "pending" | "running" | "failed")
-            && readiness::condition(&package.to_json(), "Ready").is_some_and(|ready| ready.status == "True");
+            && readiness::condition(&package.to_json(), "Ready").is_some_and(|ready| ready.is_true());
         let spec = &mut package.spec;
         let built_with = (spec.environment.name.clone(), spec.build_command.clone());
         flags.set("env", &mut spec.environment.name);
@@ -144,7 +144,7 @@ fn under_working_directory(input: &str) -> Result<String> {
 /// A client for `url` that follows the proxy variables, except to this machine.
 pub fn web_client(url: &str) -> Result<reqwest::Client> {
     let is_local =
-        reqwest::Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(meitner_tenancy::is_loopback));
+        reqwest::Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(meitner_api_client::is_loopback));
     let builder = reqwest::Client::builder().read_timeout(Duration::from_secs(60));
     Ok(if is_local { builder.no_proxy() } else { builder }.build()?)
 }

@@ -1,6 +1,6 @@
-//! The client of the control API (see `meitner_protocol`).
+//! The client of the control API (see `meitner_control_api`).
 
-use std::{sync::Mutex, time::Duration};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -8,6 +8,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
+use meitner_api_client::ApiError;
 use meitner_control_api::{OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
 use meitner_resources::TENANT_ACCOUNT;
 use serde::de::DeserializeOwned;
@@ -18,16 +19,15 @@ use tokio_util::{
 };
 use tower::ServiceExt;
 
-use crate::api::{Api, Refused, refusal_code, segment};
+use crate::api::{Api, REQUEST_TIMEOUT, Refused, refusal_code, segment};
 
 pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
-const DEADLINE: Duration = Duration::from_secs(60);
 const LONGEST_LINE: usize = 1 << 20;
 
 /// Not a `kube::Client`, whose request bodies cannot stream.
 pub struct Control {
-    service: meitner_tenancy::Transport,
+    service: meitner_api_client::Transport,
     api: Api,
     install_namespace: String,
     /// The token last used, with the tenant that it was got for.
@@ -79,7 +79,7 @@ pub async fn read_json<T: DeserializeOwned>(response: Response<Incoming>) -> Res
 impl Control {
     pub fn new(config: &kube::Config, api: Api, install_namespace: String) -> Result<Self> {
         Ok(Self {
-            service: meitner_tenancy::transport(config)?,
+            service: meitner_api_client::transport(config)?,
             api,
             install_namespace,
             token: Mutex::default(),
@@ -88,7 +88,7 @@ impl Control {
 
     pub async fn get<T: DeserializeOwned>(&self, route: &Route) -> Result<T> {
         let answer = async { read_json(self.call(Method::GET, route).await?).await };
-        tokio::time::timeout(DEADLINE, answer).await.context("the server did not answer")?
+        tokio::time::timeout(REQUEST_TIMEOUT, answer).await.context("the server did not answer")?
     }
 
     pub async fn call(&self, method: Method, route: &Route) -> Result<Response<Incoming>> {
@@ -130,7 +130,7 @@ impl Control {
             progress!("{} {}", request.method(), request.uri());
         }
         let response = self.service.clone().oneshot(request).await;
-        let response = response.map_err(|error| self.api.unreachable(anyhow::Error::from_boxed(error)))?;
+        let response = response.map_err(|error| self.api.explain(ApiError::transport(&*error)))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

@@ -239,7 +239,7 @@ pub fn print<K: Object>(flags: Flags, objects: &[K]) -> Result<()> {
     let row = |object: &K| {
         let document = serde_json::to_value(object).unwrap_or_default();
         let ready = condition(&document, "Ready").unwrap_or_default();
-        let state = ready.summary();
+        let state = readiness::summary(&ready);
         let namespace = object.meta().namespace.clone().unwrap_or_default();
         let created = document["metadata"]["creationTimestamp"].as_str().unwrap_or_default().to_owned();
         [vec![object.name().to_owned()], object.row(), vec![state, namespace, created, ready.message]]
@@ -292,8 +292,8 @@ async fn wait<K: Object>(session: &Session<'_>) -> Result<()> {
     loop {
         let object = found(session.api().await?.get::<Value>(&path).await)?;
         let seen = match object.as_ref().map(|object| condition(object, type_)) {
-            Some(Some(seen)) if seen.status.eq_ignore_ascii_case(status) => break,
-            Some(Some(seen)) => format!("it is {}: {}", seen.status, output::printable(&seen.message)),
+            Some(Some(seen)) if seen.status_text().eq_ignore_ascii_case(status) => break,
+            Some(Some(seen)) => format!("it is {}: {}", seen.status_text(), output::printable(&seen.message)),
             Some(None) => "it has no such condition".to_owned(),
             None => "it was not found".to_owned(),
         };

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use futures::TryStreamExt;
 use http::Method;
+use meitner_api_client::Condition;
 use meitner_control_api::TenantView;
 use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger, Package};
 use serde_json::Value;
@@ -60,32 +61,18 @@ impl Pace {
     }
 }
 
-#[derive(Default)]
-pub struct Seen {
-    pub status: String,
-    pub reason: String,
-    pub message: String,
-}
-
-impl Seen {
-    /// `True`, or the reason why not.
-    pub fn summary(&self) -> String {
-        if self.status == "True" { self.status.clone() } else { self.reason.clone() }
-    }
+/// `True`, or the reason why not.
+pub fn summary(condition: &Condition) -> String {
+    if condition.is_true() { "True".to_owned() } else { condition.reason.clone() }
 }
 
 /// The condition, unless it speaks of an older generation.
-pub fn condition(object: &Value, type_: &str) -> Option<Seen> {
+pub fn condition(object: &Value, type_: &str) -> Option<Condition> {
     let conditions = object["status"]["conditions"].as_array()?;
     let found =
         conditions.iter().find(|it| it["type"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(type_)))?;
     let observed = found["observedGeneration"].as_i64().unwrap_or(i64::MAX);
-    let text = |key: &str| found[key].as_str().unwrap_or_default().to_owned();
-    (observed >= object["metadata"]["generation"].as_i64().unwrap_or(0)).then(|| Seen {
-        status: text("status"),
-        reason: text("reason"),
-        message: text("message"),
-    })
+    (observed >= object["metadata"]["generation"].as_i64().unwrap_or(0)).then(|| found.clone().into())
 }
 
 /// Whether anything will act on the namespace's objects. If not, it warns; it fails if the server
@@ -154,7 +141,7 @@ pub async fn until_ready(
                     pace = Pace::new(LONGEST_WAIT);
                 }
             }
-            Some(seen) if seen.status == "True" || seen.reason == "InProgress" => {
+            Some(seen) if seen.is_true() || seen.reason == "InProgress" => {
                 if let Some(caveats) = caveats(&stored) {
                     caveats.iter().for_each(|caveat| warn!("{what}: {caveat}"));
                     return Ok(());
@@ -165,7 +152,7 @@ pub async fn until_ready(
                 if seen.reason == "FunctionNotFound"
                     && pace.elapsed() < LONGEST_SILENCE
                     && functions_exist(session, namespace, &stored["spec"]).await? => {}
-            Some(seen) if seen.status == "Unknown" || UNDER_WAY.contains(&seen.reason.as_str()) => {
+            Some(seen) if seen.status.is_none() || UNDER_WAY.contains(&seen.reason.as_str()) => {
                 tell(&pace, &mut told, &what, seen.message);
             }
             Some(seen) => {
@@ -194,12 +181,12 @@ fn caveats(stored: &Value) -> Option<Vec<String>> {
         return Some(Vec::new());
     }
     let mut conditions = Vec::from_iter(condition(stored, "RouteAdmitted"));
-    let is_admitted = conditions.iter().all(|admission| admission.status == "True");
+    let is_admitted = conditions.iter().all(|admission| admission.is_true());
     if stored["spec"]["createingress"] == true || stored["spec"]["routeConfig"].is_object() {
         let exposed = condition(stored, "Exposed");
         conditions.push(exposed.filter(|seen| !is_admitted || seen.reason != "RouteNotAdmitted")?);
     }
-    Some(conditions.into_iter().filter(|seen| seen.status != "True").map(|seen| seen.message).collect())
+    Some(conditions.into_iter().filter(|seen| !seen.is_true()).map(|seen| seen.message).collect())
 }
 
 /// Whether every function that a trigger's or a rollout's spec names is stored.
@@ -268,7 +255,7 @@ async fn narrate(session: &Session<'_>, path: &str, what: &str, matters: fn(&str
     while pace.pause().await {
         let stored = async { session.api().await?.get::<Value>(path).await };
         let seen = stored.await.ok().and_then(|stored| condition(&stored, "Ready"));
-        if let Some(seen) = seen.filter(|seen| seen.status != "True" && matters(&seen.reason)) {
+        if let Some(seen) = seen.filter(|seen| !seen.is_true() && matters(&seen.reason)) {
             tell(&pace, &mut told, what, seen.message);
         }
     }
@@ -286,7 +273,9 @@ pub async fn narrated<T>(session: &Session<'_>, path: &str, what: &str, work: im
 
 /// Warns of each of these conditions that is false, in one line.
 pub fn warn_of(what: &str, object: &Value, types: &[&str]) {
-    for seen in types.iter().filter_map(|type_| condition(object, type_)).filter(|it| it.status == "False") {
+    for seen in
+        types.iter().filter_map(|type_| condition(object, type_)).filter(|it| it.status == Some(false))
+    {
         let mut lines = seen.message.trim().lines();
         let gist = if seen.message.starts_with("Traceback") { lines.next_back() } else { lines.next() };
         warn!("{what}: {}", gist.unwrap_or(&seen.reason));

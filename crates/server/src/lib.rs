@@ -1,7 +1,6 @@
 //! `meitner serve`: puts the parts together, and adds the control API and the admin listener.
 
 mod admin;
-mod api;
 pub mod backup;
 mod control;
 mod disk;

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{body::Body, http::Request};
+use meitner_api_client::ApiClient;
 use meitner_archives::{Archives, Guard, fission_storage};
 use meitner_builder::Builder;
 use meitner_executor::{Executor, Peers};
@@ -29,6 +30,8 @@ use crate::{
     traces::Traces,
 };
 
+/// For the requests that the server itself makes to the resource API.
+pub const API_TIMEOUT: Duration = Duration::from_secs(20);
 /// Followed logs never end by themselves, so the API and admin listeners do not wait long.
 const SHORT_DRAIN: Duration = Duration::from_secs(2);
 /// These listeners may hold one in so many file descriptors.
@@ -48,7 +51,7 @@ pub struct Listening {
 
 /// The running parts, as the control API and the admin listener see them.
 pub(crate) struct Platform {
-    pub client: kube::Client,
+    pub client: ApiClient,
     pub tenancy: Tenancy,
     pub router: Router,
     pub public: Public,
@@ -206,7 +209,7 @@ fn assemble(
     let readiness = tenancy.clone();
     public.is_ready = Arc::new(move || readiness.is_ready());
     Ok(Platform {
-        client: seams.client.clone(),
+        client: ApiClient::new(seams.client.clone(), API_TIMEOUT),
         tenancy,
         router,
         public,

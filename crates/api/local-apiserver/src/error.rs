@@ -44,16 +44,16 @@ impl Error {
 /// A refused request. As an axum response it is a Kubernetes `Status`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct ApiError {
+pub struct StatusError {
     pub code: StatusCode,
     pub message: String,
     reason: &'static str,
     details: Option<Box<Value>>,
 }
 
-pub(crate) type ApiResult<T> = Result<T, ApiError>;
+pub(crate) type ApiResult<T> = Result<T, StatusError>;
 
-impl ApiError {
+impl StatusError {
     pub(crate) fn new(code: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), reason, details: None }
     }
@@ -151,7 +151,7 @@ impl ApiError {
     }
 }
 
-impl From<rusqlite::Error> for ApiError {
+impl From<rusqlite::Error> for StatusError {
     fn from(error: rusqlite::Error) -> Self {
         use rusqlite::ErrorCode::{DiskFull, SystemIoFailure};
         if matches!(error.sqlite_error_code(), Some(DiskFull | SystemIoFailure)) {
@@ -163,13 +163,13 @@ impl From<rusqlite::Error> for ApiError {
 }
 
 /// For JSON that the store itself wrote.
-impl From<serde_json::Error> for ApiError {
+impl From<serde_json::Error> for StatusError {
     fn from(error: serde_json::Error) -> Self {
         Self::internal(error)
     }
 }
 
-impl axum::response::IntoResponse for ApiError {
+impl axum::response::IntoResponse for StatusError {
     fn into_response(self) -> axum::response::Response {
         (self.code, axum::Json(self.status())).into_response()
     }

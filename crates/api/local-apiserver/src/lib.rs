@@ -31,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 pub use access::Identity;
 use access::{Authority, Caller, Grants};
 pub use data_dir::DataDir;
-pub use error::{ApiError, Error};
+pub use error::{Error, StatusError};
 pub use reserve::{DISK_FULL, Loan, Reserve, is_disk_full};
 use store::Store;
 pub use store::{DATABASE, backup};
@@ -98,7 +98,7 @@ impl Embedded {
         let shared = self.0.clone();
         axum::Router::new().fallback(async move |request: Request| match shared.caller(request.headers()) {
             Some(caller) => api::handle(&shared, caller, request).await,
-            None => ApiError::unauthorized().into_response(),
+            None => StatusError::unauthorized().into_response(),
         })
     }
 
@@ -132,14 +132,15 @@ impl Embedded {
 
     /// A kubeconfig with a new token for one namespace. It works until revoked, or until that namespace is
     /// deleted. Needs [`Embedded::publish`] first.
-    pub async fn issue_kubeconfig(&self, namespace: &str) -> Result<String, ApiError> {
-        let address = self.0.address.lock().ok_or_else(|| ApiError::internal("the API is not listening"))?;
+    pub async fn issue_kubeconfig(&self, namespace: &str) -> Result<String, StatusError> {
+        let address =
+            self.0.address.lock().ok_or_else(|| StatusError::internal("the API is not listening"))?;
         let token = self.0.grants.issue(&self.0.store, namespace).await?;
         Ok(self.0.authority.tenant_kubeconfig(address, namespace, &token))
     }
 
     /// Ends every token of a namespace, with its open watches, and returns how many there were.
-    pub async fn revoke(&self, namespace: &str) -> Result<usize, ApiError> {
+    pub async fn revoke(&self, namespace: &str) -> Result<usize, StatusError> {
         let (grants, namespace) = (self.0.grants.clone(), namespace.to_owned());
         self.0.store.write(move |tx| grants.revoke(tx, &namespace)).await
     }

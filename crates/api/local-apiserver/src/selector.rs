@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::Kind;
 use crate::objects::{is_label_value, is_qualified_name};
 
@@ -64,20 +64,20 @@ pub(crate) struct Selector {
 impl Selector {
     pub fn parse(kind: &Kind, labels: &str, fields: &str) -> ApiResult<Self> {
         if labels.len() + fields.len() > MAX_SELECTOR_BYTES {
-            return Err(ApiError::bad_request(format!(
+            return Err(StatusError::bad_request(format!(
                 "selectors may have at most {MAX_SELECTOR_BYTES} bytes"
             )));
         }
         let label = |term| {
             let forms = "write key=value, key!=value, key in (a,b), key notin (a,b), key or !key";
             label_term(term)
-                .ok_or_else(|| ApiError::bad_request(format!("invalid label selector {term:?}; {forms}")))
+                .ok_or_else(|| StatusError::bad_request(format!("invalid label selector {term:?}; {forms}")))
         };
         let field = |term| {
             equality(term).filter(|found| kind.selectable_fields().any(|path| path == found.key)).ok_or_else(
                 || {
                     let known = kind.selectable_fields().collect::<Vec<_>>().join(", ");
-                    ApiError::bad_request(format!(
+                    StatusError::bad_request(format!(
                         "invalid field selector {term:?}; use = or != on one of {known}"
                     ))
                 },

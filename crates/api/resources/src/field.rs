@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 
 use crate::schema::{Presence, Shape};
-use crate::{Condition, ObjectMeta, Quantity, Time, Violation};
+use crate::{ObjectMeta, Quantity, StoredCondition, Time, Violation};
 
 pub(crate) trait Field: Sized {
     const SHAPE: Shape;
@@ -95,11 +95,11 @@ scalar!(
 );
 // A status that another controller wrote carelessly must not make the whole object unreadable.
 scalar!(
-    Condition,
+    StoredCondition,
     Condition,
     |value| {
         let text = |key: &str| value[key].as_str().unwrap_or_default().to_owned();
-        Some(Condition {
+        Some(StoredCondition {
             last_transition_time: Time(text("lastTransitionTime").parse().unwrap_or_default()),
             message: text("message"),
             observed_generation: value["observedGeneration"].as_i64(),

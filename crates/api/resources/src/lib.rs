@@ -32,7 +32,7 @@ pub use environment::*;
 pub use function::*;
 pub use http_trigger::*;
 pub use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta, Time};
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition as StoredCondition, ObjectMeta, Time};
 pub use kinds::*;
 pub use names::*;
 pub use package::*;

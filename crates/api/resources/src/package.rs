@@ -1,7 +1,7 @@
 //! The spec and status of a Package.
 
 use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, NotEmpty, OneOf, Pattern};
-use crate::{Condition, Package, Time, find_condition};
+use crate::{Package, StoredCondition, Time, find_condition};
 
 /// An archive of fewer bytes than this is stored in the Package itself.
 pub const LITERAL_LIMIT: usize = 256 * 1024;
@@ -55,7 +55,7 @@ objects! {
             [OneOf(&["", "pending", "running", "succeeded", "failed", "none"]), DefaultsTo("pending")];
         pub build_log: String = Optional "buildlog";
         pub last_update_timestamp: Option<Time> = Always "lastUpdateTimestamp";
-        pub conditions: Vec<Condition> = Optional "conditions" [KeyedBy("type")];
+        pub conditions: Vec<StoredCondition> = Optional "conditions" [KeyedBy("type")];
     }
 }
 
@@ -98,7 +98,7 @@ impl Package {
 }
 
 impl PackageStatus {
-    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+    pub fn condition(&self, type_: &str) -> Option<&StoredCondition> {
         find_condition(&self.conditions, type_)
     }
 }

@@ -1,7 +1,7 @@
 //! Status conditions.
 
 use crate::schema::Rule::KeyedBy;
-use crate::{Condition, Time};
+use crate::{StoredCondition, Time};
 
 /// Kubernetes allows a condition's message no more bytes than this.
 const LONGEST_MESSAGE: usize = 32 * 1024;
@@ -10,21 +10,21 @@ objects! {
     /// The status of every kind but Package and CanaryConfig.
     pub struct Status {
         pub observed_generation: i64 = Optional "observedGeneration";
-        pub conditions: Vec<Condition> = Optional "conditions" [KeyedBy("type")];
+        pub conditions: Vec<StoredCondition> = Optional "conditions" [KeyedBy("type")];
     }
 }
 
 impl Status {
-    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+    pub fn condition(&self, type_: &str) -> Option<&StoredCondition> {
         find_condition(&self.conditions, type_)
     }
 }
 
 /// A condition that is `True` or `False` as of now.
-pub fn condition(type_: &str, ok: bool, reason: &str, message: impl Into<String>) -> Condition {
+pub fn condition(type_: &str, ok: bool, reason: &str, message: impl Into<String>) -> StoredCondition {
     let mut message = message.into();
     message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-    Condition {
+    StoredCondition {
         last_transition_time: now(),
         message,
         observed_generation: None,
@@ -34,7 +34,7 @@ pub fn condition(type_: &str, ok: bool, reason: &str, message: impl Into<String>
     }
 }
 
-pub fn find_condition<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
+pub fn find_condition<'a>(conditions: &'a [StoredCondition], type_: &str) -> Option<&'a StoredCondition> {
     conditions.iter().find(|condition| condition.type_ == type_)
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::schema::Rule::{DefaultsTo, KeyedBy, Label, NotNegative, OneOf};
-use crate::{CanaryConfig, Condition, TimeTrigger, parse_go_duration};
+use crate::{CanaryConfig, StoredCondition, TimeTrigger, parse_go_duration};
 
 /// What a watch trigger can watch; `spec.type` is one of these in any case.
 pub const WATCH_TYPES: &[&str] = &["pod", "service", "replicationcontroller", "job"];
@@ -72,7 +72,7 @@ objects! {
     pub struct CanaryConfigStatus {
         /// pending, succeeded, failed or aborted.
         pub status: String = Always "status";
-        pub conditions: Vec<Condition> = Optional "conditions" [KeyedBy("type")];
+        pub conditions: Vec<StoredCondition> = Optional "conditions" [KeyedBy("type")];
     }
 }
 

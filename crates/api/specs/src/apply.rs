@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use kube::Client;
+use meitner_api_client::ApiClient;
 use meitner_resources::{Archive, CanaryConfig};
 use serde_json::Value;
 
@@ -45,7 +45,7 @@ pub struct Outcome {
 /// Makes the server match the specs. It does not call [`Specs::validate`]. Archives are packed and
 /// ownership is checked before the first write.
 pub async fn apply(
-    client: &Client,
+    client: &ApiClient,
     specs: &Specs,
     options: &ApplyOptions,
     uploader: &impl Uploader,
@@ -82,7 +82,7 @@ pub async fn apply(
 
 /// Deletes the objects that the folder describes and owns; with `all_owned`, also those that it no
 /// longer describes. One that it describes but does not own stays, with a warning.
-pub async fn destroy(client: &Client, specs: &Specs, all_owned: bool) -> Result<Outcome, Error> {
+pub async fn destroy(client: &ApiClient, specs: &Specs, all_owned: bool) -> Result<Outcome, Error> {
     if specs.uid().is_none() {
         return Err(Error::NoOwner(specs.dir.clone()));
     }
@@ -100,7 +100,7 @@ pub async fn destroy(client: &Client, specs: &Specs, all_owned: bool) -> Result<
 }
 
 /// The objects in `namespaces` that carry the deployment `uid`, CanaryConfigs too.
-pub async fn list(client: &Client, uid: &str, namespaces: BTreeSet<String>) -> Result<Existing, Error> {
+pub async fn list(client: &ApiClient, uid: &str, namespaces: BTreeSet<String>) -> Result<Existing, Error> {
     let mut found = Cluster(client).list(&[SPEC_KINDS, &[CanaryConfig::KIND]].concat(), namespaces).await?;
     found.retain(|_, object| plan::owner(object) == Some(uid));
     Ok(found)

@@ -1,15 +1,14 @@
 //! The requests that spec commands make.
 
-use kube::Client;
-use kube::api::{DeleteParams, GetParams, ListParams, PostParams, Preconditions};
-use kube::core::Request;
+use http::Method;
+use meitner_api_client::{ApiClient, collection_path, segment};
 use meitner_resources::{API_VERSION, Kind, check_label};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::plan::{Action, Change, Existing};
 use crate::{Error, Key};
 
-pub(crate) struct Cluster<'a>(pub &'a Client);
+pub(crate) struct Cluster<'a>(pub &'a ApiClient);
 
 impl Cluster<'_> {
     pub async fn list(
@@ -21,8 +20,9 @@ impl Cluster<'_> {
         for namespace in namespaces {
             for kind in kinds {
                 let what = format!("list {} in namespace {namespace:?}", kind.plural);
-                let request = collection(kind.kind, &namespace)?.list(&ListParams::default());
-                let Value::Array(items) = self.send(what, request).await?["items"].take() else { continue };
+                let mut list =
+                    self.send(what, Method::GET, &collection(kind.kind, &namespace)?, None).await?;
+                let Value::Array(items) = list["items"].take() else { continue };
                 for mut item in items.into_iter().filter(Value::is_object) {
                     item["apiVersion"] = API_VERSION.into();
                     item["kind"] = kind.kind.into();
@@ -34,76 +34,71 @@ impl Cluster<'_> {
     }
 
     pub async fn get(&self, key: &Key) -> Result<Option<Value>, Error> {
-        let request = collection(key.kind, &key.namespace)?.get(&key.name, &GetParams::default());
-        match self.send(format!("get {key}"), request).await {
-            Err(error) if error.has_code(404) => Ok(None),
-            other => other.map(Some),
-        }
+        tolerate(404, self.send(format!("get {key}"), Method::GET, &path(key)?, None).await)
     }
 
     pub async fn make(&self, change: &Change) -> Result<(), Error> {
         let Change { key, object, .. } = change;
-        let (at, post) = (collection(key.kind, &key.namespace)?, PostParams::default());
-        let body = |object: &Value| object.to_string().into_bytes();
+        let path = path(key)?;
         match change.action {
             Action::Create => {
-                self.send(format!("create {key}"), at.create(&post, body(object))).await.map(drop)
+                let path = collection(key.kind, &key.namespace)?;
+                self.send(format!("create {key}"), Method::POST, &path, Some(object)).await?;
             }
             Action::Update => {
-                let mut stored =
-                    self.send(format!("update {key}"), at.replace(&key.name, &post, body(object))).await?;
-                let Some(status) = stored.pointer_mut("/status/buildstatus").filter(|_| change.rebuild)
-                else {
-                    return Ok(());
-                };
-                // Without this, a wait would take the last build's result for the new one's.
-                *status = "pending".into();
-                let request = at.replace_subresource("status", &key.name, &post, body(&stored));
-                // A conflict means that the builder has seen the new source already.
-                tolerate(409, self.send(format!("request a build of {key}"), request).await)
+                let mut stored = self.send(format!("update {key}"), Method::PUT, &path, Some(object)).await?;
+                if let Some(status) = stored.pointer_mut("/status/buildstatus").filter(|_| change.rebuild) {
+                    // Without this, a wait would take the last build's result for the new one's.
+                    *status = "pending".into();
+                    let (what, path) = (format!("request a build of {key}"), format!("{path}/status"));
+                    // A conflict means that the builder has seen the new source already.
+                    tolerate(409, self.send(what, Method::PUT, &path, Some(&stored)).await)?;
+                }
             }
             Action::Delete => {
-                let uid = object["metadata"]["uid"].as_str().map(str::to_owned);
-                let only_this =
-                    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
-                tolerate(404, self.send(format!("delete {key}"), at.delete(&key.name, &only_this)).await)
+                let only_this = json!({"preconditions": {"uid": object["metadata"]["uid"]}});
+                tolerate(
+                    404,
+                    self.send(format!("delete {key}"), Method::DELETE, &path, Some(&only_this)).await,
+                )?;
             }
         }
+        Ok(())
     }
 
     async fn send(
         &self,
         what: String,
-        request: Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
     ) -> Result<Value, Error> {
-        let reply = match request {
-            Ok(request) => self.0.request(request).await,
-            Err(error) => Err(kube::Error::BuildRequest(error)),
-        };
-        reply.map_err(|error| match error {
-            kube::Error::Api(status) => {
-                Error::Api { what, code: Some(status.code), message: status.message.clone() }
-            }
-            other => Error::Api { what, code: None, message: format!("{other}; check that the server runs") },
+        self.0.send(method, path, body).await.map_err(|error| {
+            let hint = if error.code.is_none() { "; check that the server runs" } else { "" };
+            Error::Api { what, code: error.code, message: error.message + hint }
         })
     }
 }
 
-fn tolerate(code: u16, reply: Result<Value, Error>) -> Result<(), Error> {
+fn tolerate(code: u16, reply: Result<Value, Error>) -> Result<Option<Value>, Error> {
     match reply {
-        Err(error) if !error.has_code(code) => Err(error),
-        _ => Ok(()),
+        Err(error) if error.has_code(code) => Ok(None),
+        other => other.map(Some),
     }
 }
 
-fn collection(kind: &str, namespace: &str) -> Result<Request, Error> {
+fn path(key: &Key) -> Result<String, Error> {
+    Ok(format!("{}/{}", collection(key.kind, &key.namespace)?, segment(&key.name)))
+}
+
+fn collection(kind: &str, namespace: &str) -> Result<String, Error> {
     check_label(namespace).map_err(|message| Error::Api {
         what: "use the namespace".to_owned(),
         code: None,
         message,
     })?;
-    Ok(Request::new(match Kind::find(kind) {
-        Some(kind) => format!("/apis/{API_VERSION}/namespaces/{namespace}/{}", kind.plural),
-        None => format!("/api/v1/namespaces/{namespace}/{}s", kind.to_lowercase()),
-    }))
+    Ok(match Kind::find(kind) {
+        Some(kind) => collection_path(API_VERSION, kind.plural, namespace),
+        None => collection_path("v1", &format!("{}s", kind.to_lowercase()), namespace),
+    })
 }

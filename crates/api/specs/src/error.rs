@@ -1,7 +1,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub use meitner_api_client::BoxError;
 
 /// An error or a warning about a place in a spec file.
 #[derive(Clone, Debug, PartialEq, Eq)]

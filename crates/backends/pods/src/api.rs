@@ -1,12 +1,12 @@
-//! Calls to the Kubernetes API in plain JSON, each with a deadline and an error in plain words.
+//! The kinds that Meitner keeps on a cluster, how each is written and deleted, and what to do about a refusal.
 
 use std::time::Duration;
 
-use http::{Method, Request, header::CONTENT_TYPE};
+use http::Method;
+use meitner_api_client::{ApiClient, ApiError, collection_path, tolerate};
 use meitner_backend::{Problem, Reason};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::time::timeout;
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(20);
 
@@ -42,23 +42,29 @@ impl Kind {
     }
 }
 
+/// What could not be done, and why.
 #[derive(Clone, Debug)]
-pub(crate) struct ApiError {
-    /// The HTTP status; 0 if there was no answer.
-    pub code: u16,
+pub(crate) struct FailedAction {
     pub action: String,
-    pub message: String,
+    pub cause: ApiError,
 }
 
-impl From<ApiError> for Problem {
-    fn from(error: ApiError) -> Self {
-        let (reason, cure) = explain_refusal(&error.message).unwrap_or(match error.code {
-            400 | 422 => (Reason::InvalidSpec, "Correct the field that it names."),
-            403 => (Reason::Forbidden, "Ask the cluster's operator what forbids it."),
-            404 => (Reason::NotFound, "Check that it exists, and that the cluster serves this kind."),
-            _ => (Reason::ApiFailed, "Check that the API server is well."),
-        });
-        Self::new(reason, format!("Cannot {}: {}. {cure}", error.action, error.message.trim_end_matches('.')))
+impl AsRef<ApiError> for FailedAction {
+    fn as_ref(&self) -> &ApiError {
+        &self.cause
+    }
+}
+
+impl From<FailedAction> for Problem {
+    fn from(FailedAction { action, cause }: FailedAction) -> Self {
+        let (reason, cure) =
+            explain_refusal(&cause.message).unwrap_or(match cause.code.unwrap_or_default() {
+                400 | 422 => (Reason::InvalidSpec, "Correct the field that it names."),
+                403 => (Reason::Forbidden, "Ask the cluster's operator what forbids it."),
+                404 => (Reason::NotFound, "Check that it exists, and that the cluster serves this kind."),
+                _ => (Reason::ApiFailed, "Check that the API server is well."),
+            });
+        Self::new(reason, format!("Cannot {action}: {}. {cure}", cause.message.trim_end_matches('.')))
     }
 }
 
@@ -84,42 +90,28 @@ pub(crate) fn explain_refusal(message: &str) -> Option<(Reason, &'static str)> {
     }
 }
 
-/// Turns the failures with these codes into `None`.
-pub(crate) fn tolerate<T>(result: Result<T, ApiError>, codes: &[u16]) -> Result<Option<T>, ApiError> {
-    match result {
-        Err(error) if codes.contains(&error.code) => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 /// The objects of one namespace, or with an empty name of all.
 #[derive(Clone)]
 pub(crate) struct Api {
-    pub client: kube::Client,
+    pub client: ApiClient,
     pub namespace: String,
-}
-
-#[derive(Deserialize)]
-struct List<T> {
-    items: Option<Vec<T>>,
 }
 
 impl Api {
     pub fn new(client: kube::Client, namespace: &str) -> Self {
-        Self { client, namespace: namespace.to_owned() }
+        Self { client: ApiClient::new(client, DEADLINE), namespace: namespace.to_owned() }
     }
 
     pub fn url(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> String {
-        let root = if kind.api_version == "v1" { "api" } else { "apis" };
-        let scope =
-            if self.namespace.is_empty() { String::new() } else { format!("/namespaces/{}", self.namespace) };
+        let collection = collection_path(kind.api_version, kind.plural, &self.namespace);
         let slash = if name.is_empty() { "" } else { "/" };
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-        format!("/{root}/{}{scope}/{}{slash}{name}?{query}", kind.api_version, kind.plural)
+        format!("{collection}{slash}{name}?{query}")
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, kind: Kind, name: &str) -> Result<T, ApiError> {
-        self.call(Method::GET, self.url(kind, name, &[]), None, format!("read {} {name}", kind.kind)).await
+    pub async fn get<T: DeserializeOwned>(&self, kind: Kind, name: &str) -> Result<T, FailedAction> {
+        let object = self.client.get(&self.url(kind, name, &[])).await;
+        object.and_then(decode).map_err(failed(format!("read {} {name}", kind.kind)))
     }
 
     /// `selector` is `("labelSelector", ..)` or `("fieldSelector", ..)`.
@@ -127,76 +119,63 @@ impl Api {
         &self,
         kind: Kind,
         selector: (&str, &str),
-    ) -> Result<Vec<T>, ApiError> {
-        let url = self.url(kind, "", &[selector]);
-        let list: List<T> = self.call(Method::GET, url, None, format!("list {}", kind.plural)).await?;
-        Ok(list.items.unwrap_or_default())
+    ) -> Result<Vec<T>, FailedAction> {
+        let list = self.client.get(&self.url(kind, "", &[selector])).await;
+        let items = list.and_then(|mut list| {
+            decode::<Option<Vec<T>>>(list.get_mut("items").map(Value::take).unwrap_or_default())
+        });
+        items.map(Option::unwrap_or_default).map_err(failed(format!("list {}", kind.plural)))
     }
 
-    pub async fn create(&self, kind: Kind, object: &Value) -> Result<Value, ApiError> {
+    pub async fn create(&self, kind: Kind, object: &Value) -> Result<Value, FailedAction> {
         // A misspelt field in a user's pod spec is an error, not a field that is dropped.
         let url = self.url(kind, "", &[("fieldValidation", "Strict")]);
-        self.call(Method::POST, url, Some(("application/json", object)), format!("create a {}", kind.kind))
+        self.client
+            .send(Method::POST, &url, Some(object))
             .await
+            .map_err(failed(format!("create a {}", kind.kind)))
     }
 
     /// Makes the object, or sets the fields that it names.
-    pub async fn apply(&self, kind: Kind, object: &Value) -> Result<Value, ApiError> {
+    pub async fn apply(&self, kind: Kind, object: &Value) -> Result<Value, FailedAction> {
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
         let url = self.url(kind, name, &[("fieldManager", "meitner"), ("force", "true")]);
-        let body = Some(("application/apply-patch+yaml", object));
-        self.call(Method::PATCH, url, body, format!("write {} {name}", kind.kind)).await
+        self.client.apply(&url, object).await.map_err(failed(format!("write {} {name}", kind.kind)))
     }
 
-    pub async fn merge(&self, kind: Kind, name: &str, patch: &Value) -> Result<Value, ApiError> {
-        let body = Some(("application/merge-patch+json", patch));
-        self.call(Method::PATCH, self.url(kind, name, &[]), body, format!("update {} {name}", kind.kind))
-            .await
+    pub async fn merge(&self, kind: Kind, name: &str, patch: &Value) -> Result<Value, FailedAction> {
+        let patched = self.client.send(Method::PATCH, &self.url(kind, name, &[]), Some(patch)).await;
+        patched.map_err(failed(format!("update {} {name}", kind.kind)))
     }
 
     /// Succeeds if the object is gone already.
-    pub async fn delete(&self, kind: Kind, name: &str) -> Result<(), ApiError> {
+    pub async fn delete(&self, kind: Kind, name: &str) -> Result<(), FailedAction> {
         self.delete_at(kind, name, &[]).await.map(drop)
     }
 
     /// Returns how many there were. A Deployment's or ReplicaSet's pods are left to the caller: the garbage
     /// collector would give them their whole grace period, which a kubelet does not shorten afterwards.
-    pub async fn delete_labelled(&self, kind: Kind, selector: &str) -> Result<usize, ApiError> {
+    pub async fn delete_labelled(&self, kind: Kind, selector: &str) -> Result<usize, FailedAction> {
         let policy = if matches!(kind, DEPLOYMENT | REPLICA_SET) { "Orphan" } else { "Background" };
         self.delete_at(kind, "", &[("labelSelector", selector), ("propagationPolicy", policy)]).await
     }
 
-    async fn delete_at(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> Result<usize, ApiError> {
+    async fn delete_at(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> Result<usize, FailedAction> {
         // Meitner deletes only pods that have drained. 0 would drop the record while the containers still run.
         let grace: &[_] = if kind == POD { &[("gracePeriodSeconds", "1")] } else { &[] };
         let url = self.url(kind, name, &[query, grace].concat());
         let action = format!("delete {} {name}", kind.plural).trim_end().to_owned();
-        let result = self.call::<List<serde::de::IgnoredAny>>(Method::DELETE, url, None, action).await;
-        Ok(tolerate(result, &[404])?.and_then(|list| list.items).map_or(0, |items| items.len()))
+        let deleted =
+            tolerate(self.client.send(Method::DELETE, &url, None).await, &[404]).map_err(failed(action))?;
+        Ok(deleted.and_then(|list| list["items"].as_array().map(Vec::len)).unwrap_or(0))
     }
+}
 
-    async fn call<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        url: String,
-        body: Option<(&str, &Value)>,
-        action: String,
-    ) -> Result<T, ApiError> {
-        let failure = |code, message| ApiError { code, action: action.clone(), message };
-        let request = Request::builder().method(method).uri(url);
-        let request = match body {
-            Some((media_type, json)) => {
-                request.header(CONTENT_TYPE, media_type).body(json.to_string().into_bytes())
-            }
-            None => request.body(Vec::new()),
-        };
-        let request = request.map_err(|error| failure(400, error.to_string()))?;
-        // Decoded here, because the client logs a body that it cannot decode, and that may be a Secret.
-        match timeout(DEADLINE, self.client.request_text(request)).await {
-            Ok(Ok(text)) => serde_json::from_str(&text).map_err(|error| failure(0, error.to_string())),
-            Ok(Err(kube::Error::Api(status))) => Err(failure(status.code, status.message)),
-            Ok(Err(error)) => Err(failure(0, error.to_string())),
-            Err(_) => Err(failure(0, format!("no answer within {} s", DEADLINE.as_secs()))),
-        }
-    }
+fn failed(action: String) -> impl FnOnce(ApiError) -> FailedAction {
+    |cause| FailedAction { action, cause }
+}
+
+/// Drops serde's message, which may quote a Secret.
+fn decode<T: DeserializeOwned>(json: Value) -> Result<T, ApiError> {
+    serde_json::from_value(json).map_err(|_| ApiError::malformed("object"))
 }

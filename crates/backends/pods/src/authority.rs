@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use meitner_agent::tls;
+use meitner_api_client::tolerate;
 use meitner_backend::{Problem, Reason};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -13,7 +14,7 @@ use ring::{digest, hmac};
 use rustls::ClientConfig;
 use serde_json::{Value, json};
 
-use crate::api::{Api, SECRET, tolerate};
+use crate::api::{Api, SECRET};
 
 const SECRET_NAME: &str = "meitner-ca";
 /// The Secret's type carries its format. Without `tls.key`, no Ingress can serve with it.

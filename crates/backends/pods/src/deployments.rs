@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::{BoxFuture, try_join_all};
+use meitner_api_client::tolerate;
 use meitner_backend::{Deployment, DeploymentState, Problem, Reason, Workload};
 use meitner_resources::Function;
 use serde_json::json;
@@ -10,7 +11,7 @@ use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::DropGuard;
 
 use crate::{
-    api::{AUTOSCALER, DEADLINE, DEPLOYMENT, SERVICE, tolerate},
+    api::{AUTOSCALER, DEADLINE, DEPLOYMENT, SERVICE},
     link::Loading,
     manifests::{
         WORKLOAD,

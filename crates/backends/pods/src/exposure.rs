@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use meitner_api_client::tolerate;
 use meitner_backend::{Problem, Reason};
 use meitner_resources::HttpTrigger;
 use meitner_tenancy::{Backoff, BoxError, Condition, Scope, Snapshot, Stage, Subscriber};
@@ -10,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Pods,
-    api::{Api, HTTP_ROUTE, INGRESS, Kind, tolerate},
+    api::{Api, HTTP_ROUTE, INGRESS, Kind},
     manifests::route::{self, TENANT},
 };
 
@@ -182,7 +183,7 @@ impl Exposure {
                     tracing::warn!(
                         tenant = scope.name(),
                         action = error.action,
-                        error = error.message,
+                        error = error.cause.message,
                         "will retry"
                     );
                     settled = false;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use meitner_agent::CONTROL_PORT;
+use meitner_api_client::tolerate;
 use meitner_backend::{Problem, Progress, Reason};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -16,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    api::{EVENT, POD, tolerate},
+    api::{EVENT, POD},
     arrivals::Arrival,
     authority::short_digest,
     link::Connection,
@@ -145,7 +146,7 @@ impl NewPod {
         // One task creates and deletes, so that a deletion never overtakes the creation.
         site.scope.spawn(async move {
             let result = api.create(POD, &manifest).await.map(drop);
-            let refused = result.as_ref().is_err_and(|error| (400..500).contains(&error.code));
+            let refused = result.as_ref().is_err_and(|error| matches!(error.cause.code, Some(400..500)));
             let _ = tell.send(result);
             if !refused && kept.await.is_err() {
                 persist(|| api.delete(POD, &name)).await;

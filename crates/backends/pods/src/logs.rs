@@ -247,7 +247,7 @@ async fn open(site: &Site, pod: &Pod, options: &[(&str, &str)]) -> kube::Result<
     let name = pod.metadata.name();
     let query = [&[("container", pod.main_container()), ("timestamps", "true")], options].concat();
     let request = http::Request::get(site.api.url(POD, &format!("{name}/log"), &query)).body(Vec::new());
-    let body = site.api.client.request_stream(request.map_err(kube::Error::HttpError)?).await?;
+    let body = site.api.client.kube().request_stream(request.map_err(kube::Error::HttpError)?).await?;
     Ok(parse(Box::pin(body), name.to_owned()))
 }
 

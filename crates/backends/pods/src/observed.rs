@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use meitner_agent::{ANNOUNCE_VARIABLE, Mode};
+use meitner_api_client::Condition;
 use meitner_backend::{Problem, Reason, Restart};
 use meitner_resources::{ObjectMeta, Quantity};
 use serde::Deserialize;
@@ -48,7 +49,6 @@ read_only! {
         terminated: Option<Detail>,
     }
     struct Detail { reason: String, message: String, exit_code: i32, finished_at: Option<String> }
-    struct Condition { r#type: String, status: String, reason: String, message: String }
     struct Deployment { pub metadata: ObjectMeta, pub spec: DeploymentSpec, status: DeploymentStatus }
     struct DeploymentSpec { pub replicas: u32 }
     struct DeploymentStatus { conditions: Vec<Condition> }
@@ -167,7 +167,7 @@ impl Pod {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.status.conditions.iter().any(|it| it.r#type == "Ready" && it.status == "True")
+        self.status.conditions.iter().any(|it| it.type_ == "Ready" && it.is_true())
     }
 
     /// Deleted, evicted or finished: it will never serve again.
@@ -289,7 +289,7 @@ impl Deployment {
     /// Why its pods cannot be created.
     pub fn trouble(&self) -> Option<Problem> {
         let failure =
-            self.status.conditions.iter().find(|it| it.r#type == "ReplicaFailure" && it.status == "True")?;
+            self.status.conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.is_true())?;
         let (reason, cure) =
             explain_refusal(&failure.message).unwrap_or((Reason::PodRefused, "Check the pod spec."));
         Some(Problem::new(reason, format!("Cannot create a Pod: {}. {cure}", failure.message)))

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
+use meitner_api_client::tolerate;
 use meitner_backend::Problem;
 use meitner_resources::TENANT_ACCOUNT;
 use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::{
     Pods,
-    api::{Api, ApiError, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT, tolerate},
+    api::{Api, FailedAction, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT},
     authority::{agent_name, secret_text},
     link::pause_since,
     manifests::{
@@ -95,14 +96,14 @@ impl Rights {
 }
 
 /// Waits out the moment that a new RoleBinding takes to reach every API server.
-async fn once_bound<T, F>(call: impl Fn() -> F) -> Result<T, ApiError>
+async fn once_bound<T, F>(call: impl Fn() -> F) -> Result<T, FailedAction>
 where
-    F: Future<Output = Result<T, ApiError>>,
+    F: Future<Output = Result<T, FailedAction>>,
 {
     let start = Instant::now();
     loop {
         match call().await {
-            Err(error) if error.code == 403 && start.elapsed() < Duration::from_secs(2) => {}
+            Err(error) if error.cause.is(403) && start.elapsed() < Duration::from_secs(2) => {}
             result => return result,
         }
         pause_since(start).await;

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures::future::try_join_all;
+use meitner_api_client::{ApiError, tolerate};
 use meitner_backend::{Problem, Reason};
 use meitner_tenancy::{Backoff, Scope, Snapshot, Tenant};
 use parking_lot::Mutex;
@@ -16,7 +17,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Pods, Settings,
-    api::{AUTOSCALER, Api, ApiError, DEPLOYMENT, POD, REPLICA_SET, SERVICE, tolerate},
+    api::{AUTOSCALER, Api, DEPLOYMENT, FailedAction, POD, REPLICA_SET, SERVICE},
     arrivals::Arrivals,
     authority::agent_name,
     launch::Pending,
@@ -117,7 +118,8 @@ impl Site {
                     Ok(objects) => drop(sender.send_replace(View { objects, listed: true, error: None })),
                     Err(error) => {
                         let action = format!("watch {}", K::plural(&()));
-                        let problem = ApiError { code: 0, action, message: error.to_string() }.into();
+                        let problem =
+                            FailedAction { action, cause: ApiError::other(error.to_string()) }.into();
                         sender.send_modify(|view| view.error = Some(problem));
                     }
                 }
@@ -146,12 +148,16 @@ pub(crate) fn gone() -> Problem {
 /// Repeats a write through an outage of the API server, for some minutes.
 pub(crate) async fn persist<T, F>(write: impl Fn() -> F)
 where
-    F: Future<Output = Result<T, ApiError>>,
+    F: Future<Output = Result<T, FailedAction>>,
 {
     let (start, mut backoff) = (Instant::now(), Backoff::default());
     while let Err(error) = tolerate(write().await, &[404]).map(drop) {
         if start.elapsed() > Duration::from_secs(600) {
-            return tracing::warn!(action = error.action, error = error.message, "giving up on a write");
+            return tracing::warn!(
+                action = error.action,
+                error = error.cause.message,
+                "giving up on a write"
+            );
         }
         backoff.wait().await;
     }

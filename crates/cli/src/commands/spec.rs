@@ -272,7 +272,7 @@ async fn list(session: &Session<'_>) -> Result<()> {
     let owned = meitner_specs::list(&session.api().await?.client, &uid, namespaces).await?;
     if !output::structured(&flags.text("output"), &owned.values().collect::<Vec<_>>())? {
         let row = |(key, object): (&meitner_specs::Key, &Value)| {
-            let state = readiness::condition(object, "Ready").unwrap_or_default().summary();
+            let state = readiness::summary(&readiness::condition(object, "Ready").unwrap_or_default());
             vec![key.kind.to_owned(), key.name.clone(), state, key.namespace.clone()]
         };
         output::table(&["KIND", "NAME", "READY", "NAMESPACE"], owned.iter().map(row));

@@ -23,6 +23,7 @@ pub use download::Guard;
 pub use error::ArchiveError;
 pub use fission_protocol::fission_storage;
 pub use id::ArchiveId;
+use meitner_api_client::ApiClient;
 use meitner_limits::Limits;
 pub use shelf::{Shelf, Stored};
 pub use spool::Chunks;
@@ -50,7 +51,7 @@ struct Store {
     scratch: PathBuf,
     default_limits: Limits,
     guard: Guard,
-    client: kube::Client,
+    api: ApiClient,
     uploads: shelf::Uploads,
     unnamed: parking_lot::Mutex<prune::UnnamedSince>,
 }
@@ -81,7 +82,7 @@ impl Archives {
             scratch,
             default_limits,
             guard,
-            client,
+            api: ApiClient::new(client, spool::LONGEST_SILENCE),
             uploads: Default::default(),
             unnamed: Default::default(),
         })))

@@ -10,6 +10,7 @@ use std::{
 use bytes::Bytes;
 use futures::Stream;
 use kube::core::ObjectMeta;
+use meitner_api_client::tolerate;
 use meitner_limits::{Limit, TenantLimits};
 use meitner_tenancy::Tenant;
 use parking_lot::Mutex;
@@ -91,16 +92,8 @@ impl Archives {
 
     /// Reads from the resource API. `None` is "not found".
     pub(crate) async fn get(&self, path: &str) -> Result<Option<serde_json::Value>, ArchiveError> {
-        let failed =
-            |error: &dyn std::fmt::Display| ArchiveError::Backend(format!("cannot read {path}: {error}"));
-        let request = axum::http::Request::get(path).body(Vec::new()).map_err(|error| failed(&error))?;
-        match tokio::time::timeout(crate::spool::LONGEST_SILENCE, self.0.client.request(request)).await {
-            Ok(Ok(value)) => Ok(Some(value)),
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Ok(None),
-            Ok(Err(kube::Error::Api(status))) => Err(failed(&status.message)),
-            Ok(Err(error)) => Err(failed(&error)),
-            Err(late) => Err(failed(&late)),
-        }
+        tolerate(self.0.api.get(path).await, &[404])
+            .map_err(|error| ArchiveError::Backend(format!("cannot read {path}: {}", error.message)))
     }
 }
 

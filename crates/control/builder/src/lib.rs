@@ -1,9 +1,9 @@
 //! Builds each tenant's source Packages, and keeps every Package's status.
 
-mod api;
 mod build;
 mod decide;
 mod log;
+mod package_store;
 mod record;
 mod seats;
 mod status;
@@ -20,7 +20,7 @@ use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::{api::Api, log::Logs, seats::Seats};
+use crate::{log::Logs, package_store::PackageStore, seats::Seats};
 
 const API_CALLS_AT_ONCE: usize = 32;
 const SHELVES_MEASURED_AT_ONCE: usize = 4;
@@ -78,7 +78,7 @@ impl Builder {
 /// All that one tenant's builds work with.
 struct Site {
     scope: Scope,
-    api: Api,
+    api: PackageStore,
     archives: Archives,
     builders: Arc<dyn TenantBuilders>,
     limits: Arc<TenantLimits>,
@@ -107,7 +107,7 @@ impl Subscriber for Builder {
     async fn onboard(&self, scope: Scope) -> Result<TenantBuilds, BoxError> {
         let limits = TenantLimits::of(&scope, &self.settings.default_limits);
         let site = Arc::new(Site {
-            api: Api::new(&scope, self.api_turns.clone()),
+            api: PackageStore::new(&scope, self.api_turns.clone()),
             archives: self.archives.clone(),
             builders: self.runtime.builders(&scope),
             seats: Seats::new(limits.clone(), self.build_turns.clone()),

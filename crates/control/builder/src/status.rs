@@ -1,7 +1,7 @@
 //! A Package's status as the builder wants it.
 
 use meitner_backend::{Problem, Reason};
-use meitner_resources::{BuildStatus, Condition, Package, PackageStatus, condition, now};
+use meitner_resources::{BuildStatus, Package, PackageStatus, StoredCondition, condition, now};
 
 use crate::record::{self, Record};
 
@@ -83,7 +83,7 @@ impl Verdict {
             [BUILD_SUCCEEDED, "Ready"].map(|type_| condition(type_, is_good, &self.reason, &*self.message));
         let record = record.map(|record| condition(record::CONDITION, true, "Recorded", record.message()));
         for wanted in verdicts.into_iter().chain(record) {
-            set(&mut status, Condition { observed_generation: package.metadata.generation, ..wanted });
+            set(&mut status, StoredCondition { observed_generation: package.metadata.generation, ..wanted });
         }
         status.build_status = self.state.as_str().to_owned();
         if let Some(log) = self.log {
@@ -93,7 +93,7 @@ impl Verdict {
     }
 }
 
-fn set(status: &mut PackageStatus, mut wanted: Condition) {
+fn set(status: &mut PackageStatus, mut wanted: StoredCondition) {
     let Some(old) = status.conditions.iter_mut().find(|old| old.type_ == wanted.type_) else {
         return status.conditions.push(wanted);
     };

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use meitner_api_client::ApiError;
 use meitner_archives::{ArchiveError, ArchiveId};
 use meitner_limits::Limit;
 use meitner_resources::{Archive, Environment, Package};
@@ -11,7 +12,6 @@ use tokio::sync::Notify;
 
 use crate::{
     Site,
-    api::ApiError,
     build::Build,
     decide::{Activity, Facts, Step, decide},
 };
@@ -46,8 +46,9 @@ pub async fn settle(site: &Site, name: &str, changed: &Notify) {
                 }
             }
             Err(error) => {
-                if !matches!(error, ApiError::Outdated) {
-                    tracing::warn!(tenant = site.scope.name(), package = name, ?error, "retrying a Package");
+                // Those two mean that the Package changed meanwhile.
+                if !matches!(error.code, Some(404 | 409)) {
+                    tracing::warn!(tenant = site.scope.name(), package = name, error = ?error.to_string(), "retrying a Package");
                 }
                 beside(&mut build, backoff.wait()).await;
             }

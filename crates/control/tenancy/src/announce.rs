@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use http::Method;
-use kube::Client;
+use meitner_api_client::{ApiClient, shorten};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::{LifecycleEvent, Phase, api};
+use crate::{LifecycleEvent, Phase};
 
 pub(crate) struct Announcement {
     pub uid: String,
     pub event: LifecycleEvent,
 }
 
-pub(crate) async fn write_events(client: Client, source: String, mut queue: mpsc::Receiver<Announcement>) {
+pub(crate) async fn write_events(client: ApiClient, source: String, mut queue: mpsc::Receiver<Announcement>) {
     let mut warned = false;
     while let Some(Announcement { uid, event }) = queue.recv().await {
         let LifecycleEvent { tenant, phase, at, duration_micros, message } = event;
@@ -23,7 +23,7 @@ pub(crate) async fn write_events(client: Client, source: String, mut queue: mpsc
             // A write now would compete with the onboarding, whose end is announced with its length.
             Phase::Registering => continue,
             Phase::Active => format!("The tenant is active after {took:.1?}"),
-            Phase::Failed => api::shorten(format!("Retrying after a failure: {message}")),
+            Phase::Failed => shorten(format!("Retrying after a failure: {message}")),
             Phase::Deregistering => "The tenant is being offboarded".to_owned(),
             Phase::Removed => "The namespace is no longer a tenant".to_owned(),
         };
@@ -42,12 +42,11 @@ pub(crate) async fn write_events(client: Client, source: String, mut queue: mpsc
             "count": 1,
         });
         let written =
-            api::call(&client, Method::POST, &format!("/api/v1/namespaces/{tenant}/events"), Some(&event))
-                .await;
+            client.send_raw(Method::POST, &format!("/api/v1/namespaces/{tenant}/events"), Some(&event)).await;
         // A namespace that is being deleted takes no Events.
         if let (Err(error), Phase::Active | Phase::Failed) = (written, phase) {
             if !std::mem::replace(&mut warned, true) {
-                tracing::warn!(tenant, error = ?error.message, "cannot write Events; this is logged once");
+                tracing::warn!(tenant, error = ?error.to_string(), "cannot write Events; this is logged once");
             }
             tokio::time::sleep(error.retry_after).await;
         }

@@ -1,28 +1,39 @@
-//! Pauses between retries.
+//! Delays between retries.
 
 use std::time::Duration;
 
-/// Pauses that double up to a limit. Each is cut by up to half at random, so that clients that
-/// failed together do not come back together.
-#[derive(Clone, Debug)]
+/// Delays that double up to a limit. Each is cut at random, so that clients that failed together
+/// do not come back together.
+#[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     first: Duration,
-    limit: Duration,
-    next: Duration,
+    longest: Duration,
+    jitter: f64,
+    failures: u32,
 }
 
 impl Backoff {
-    /// Starts at `first` and never exceeds `limit`.
-    pub fn new(first: Duration, limit: Duration) -> Self {
-        let first = first.min(limit);
-        Self { first, limit, next: first }
+    /// Starts at `first` and never exceeds `longest`. Each delay is cut by up to half.
+    pub const fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, jitter: 0.5, failures: 0 }
     }
 
-    /// The pause before the next try.
+    /// Cuts each delay by up to this fraction instead.
+    pub const fn with_jitter(self, fraction: f64) -> Self {
+        Self { jitter: fraction.max(0.0).min(1.0), ..self }
+    }
+
+    /// The delay after this many failures in a row, for a caller that counts them itself.
+    pub fn delay(&self, failures: u32) -> Duration {
+        let factor = 2u32.saturating_pow(failures.saturating_sub(1));
+        let full = self.first.saturating_mul(factor).min(self.longest);
+        full.saturating_sub(full.mul_f64(self.jitter * fastrand::f64()))
+    }
+
+    /// Counts a failure, and returns the delay before the next try.
     pub fn next_delay(&mut self) -> Duration {
-        let full = self.next;
-        self.next = full.saturating_mul(2).min(self.limit);
-        full - full / 2000 * fastrand::u32(0..=1000)
+        self.failures = self.failures.saturating_add(1);
+        self.delay(self.failures)
     }
 
     /// Sleeps for [`next_delay`](Self::next_delay).
@@ -30,9 +41,9 @@ impl Backoff {
         tokio::time::sleep(self.next_delay()).await;
     }
 
-    /// Starts again from the first pause.
+    /// Starts again from the first delay.
     pub fn reset(&mut self) {
-        self.next = self.first;
+        self.failures = 0;
     }
 }
 
@@ -55,6 +66,7 @@ mod tests {
         }
         backoff.reset();
         assert!(backoff.next_delay() <= Duration::from_secs(1));
+        assert_eq!(backoff.with_jitter(0.0).delay(u32::MAX), Duration::from_secs(5));
     }
 
     #[test]

@@ -2,45 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::api;
-
-/// A status condition to [report](crate::Scope::report). Times and generations are filled in when it is written.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Condition {
-    /// Such as `Ready`.
-    pub type_: String,
-    /// `None` is `Unknown`.
-    pub status: Option<bool>,
-    /// One word in CamelCase.
-    pub reason: String,
-    /// For people. Beyond 4 KiB the middle is cut out.
-    pub message: String,
-}
-
-impl Condition {
-    /// A condition that is `True` or `False`.
-    pub fn new(
-        type_: impl Into<String>,
-        status: bool,
-        reason: impl Into<String>,
-        message: impl Into<String>,
-    ) -> Self {
-        Self { status: Some(status), ..Self::unknown(type_, reason, message) }
-    }
-
-    /// A condition that is `Unknown`.
-    pub fn unknown(type_: impl Into<String>, reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { type_: type_.into(), status: None, reason: reason.into(), message: message.into() }
-    }
-
-    fn status_text(&self) -> &'static str {
-        match self.status {
-            Some(true) => "True",
-            Some(false) => "False",
-            None => "Unknown",
-        }
-    }
-}
+use crate::Condition;
 
 /// A condition as one subscriber wants it.
 #[derive(Clone, PartialEq)]
@@ -63,8 +25,7 @@ pub(crate) fn merge(mut stored: Vec<Value>, wishes: &[Wished]) -> Option<Vec<Val
         }
         let old = stored.iter_mut().find(|old| old["type"] == *condition.type_);
         let since = old.as_deref().filter(|old| old["status"] == condition.status_text());
-        let since =
-            since.and_then(|old| old["lastTransitionTime"].as_str()).map_or_else(api::now, str::to_owned);
+        let since = since.and_then(|old| old["lastTransitionTime"].as_str()).map_or_else(now, str::to_owned);
         let mut new = json!({
             "type": condition.type_,
             "status": condition.status_text(),
@@ -83,6 +44,10 @@ pub(crate) fn merge(mut stored: Vec<Value>, wishes: &[Wished]) -> Option<Vec<Val
         changed = true;
     }
     changed.then_some(stored)
+}
+
+fn now() -> String {
+    format!("{:.0}", jiff::Timestamp::now())
 }
 
 #[cfg(test)]

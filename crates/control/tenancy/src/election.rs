@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use http::Method;
 use kube::Client;
+use meitner_api_client::{ApiClient, tolerate};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    ApiError, Leadership, api,
+    ApiError, Leadership,
     leadership::{Standing, Term},
 };
 
@@ -50,6 +51,7 @@ impl Election {
 
     fn spawn(client: Client, settings: LeaseSettings, competes: bool) -> Self {
         let leadership = Leadership::manual(false).0;
+        let client = ApiClient::new(client, ROUND_DEADLINE);
         let candidate = Candidate { client, settings, leadership, competes, rival: None };
         Self { task: AbortOnDropHandle::new(tokio::spawn(candidate.clone().run())), candidate }
     }
@@ -65,7 +67,7 @@ impl Election {
         drop((&mut self.task).await);
         self.candidate.leadership.set(Standing::default());
         if let Err(error) = in_time(self.candidate.free()).await {
-            tracing::warn!(error = ?error.message, "cannot release the Lease; it will expire");
+            tracing::warn!(error = ?error.to_string(), "cannot release the Lease; it will expire");
         }
     }
 }
@@ -78,7 +80,7 @@ impl Drop for Election {
 
 #[derive(Clone)]
 struct Candidate {
-    client: Client,
+    client: ApiClient,
     settings: LeaseSettings,
     leadership: Leadership,
     competes: bool,
@@ -93,7 +95,7 @@ impl Candidate {
             let error = in_time(self.round()).await.err().filter(|error| !error.is(409));
             if let Some(error) = &error {
                 if Some(error) != last_error.as_ref() {
-                    tracing::warn!(error = ?error.message, "cannot read or renew the Lease; retrying");
+                    tracing::warn!(error = ?error.to_string(), "cannot read or renew the Lease; retrying");
                 }
                 if let Some((_, expiry)) = &mut self.rival {
                     *expiry = (*expiry).max(Instant::now() + OUTAGE_GRACE);
@@ -125,7 +127,7 @@ impl Candidate {
         }
         let (method, path) =
             if stored.is_some() { (Method::PUT, self.path()) } else { (Method::POST, self.collection()) };
-        api::call(&self.client, method, &path, Some(&self.claim(stored, ours))).await?;
+        self.client.send_raw(method, &path, Some(&self.claim(stored, ours))).await?;
         self.rival = None;
         let holder = Some(self.settings.identity.clone());
         self.leadership.set(Standing { term: Term::Until(began + RENEW_DEADLINE), holder });
@@ -172,7 +174,7 @@ impl Candidate {
                 return Ok(());
             };
             lease["spec"]["holderIdentity"] = json!("");
-            match api::call(&self.client, Method::PUT, &self.path(), Some(&lease)).await {
+            match self.client.send_raw(Method::PUT, &self.path(), Some(&lease)).await {
                 Err(error) if error.is(409) => sleep(Duration::from_millis(50)).await,
                 done => return done.map(drop),
             }
@@ -180,13 +182,7 @@ impl Candidate {
     }
 
     async fn read(&self) -> Result<Option<Value>, ApiError> {
-        match api::call(&self.client, Method::GET, &self.path(), None).await {
-            Ok(body) => {
-                serde_json::from_slice(&body).map(Some).map_err(|_| ApiError::other("the Lease is malformed"))
-            }
-            Err(error) if error.is(404) => Ok(None),
-            Err(error) => Err(error),
-        }
+        tolerate(self.client.get(&self.path()).await, &[404])
     }
 
     fn collection(&self) -> String {
@@ -203,7 +199,5 @@ fn holder_of(lease: &Value) -> Option<&str> {
 }
 
 async fn in_time(work: impl Future<Output = Result<(), ApiError>>) -> Result<(), ApiError> {
-    timeout(ROUND_DEADLINE, work)
-        .await
-        .map_err(|_| ApiError::other("the API server did not answer in time"))?
+    timeout(ROUND_DEADLINE, work).await.map_err(|_| ApiError::timeout(ROUND_DEADLINE))?
 }

@@ -8,11 +8,12 @@ use std::{
 use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::{ApiResource, GroupVersionKind};
+use meitner_api_client::object_path;
 use serde_json::{Value, json};
 use tokio_util::sync::DropGuard;
 
 use crate::{
-    Backoff, Condition, Phase, Record, api,
+    Backoff, Condition, Phase, Record,
     context::Context,
     list_watch::Change,
     object::{RawObject, Stored},
@@ -144,7 +145,8 @@ impl FissionTenants {
         if finalizers.extract_if(.., |finalizer| finalizer == FINALIZER).count() == 0 {
             return;
         }
-        let path = format!("{}/{name}", api::collection_path(&resource(), None));
+        let resource = resource();
+        let path = object_path(&resource.api_version, &resource.plural, "", name);
         let patch =
             json!({"metadata": {"resourceVersion": metadata.resource_version, "finalizers": finalizers}});
         let (context, superseded) = (self.context.clone(), self.context.tasks.stop.child_token());
@@ -153,13 +155,13 @@ impl FissionTenants {
             let mut backoff = Backoff::default();
             loop {
                 context.leadership.acquired().await;
-                match api::call(&context.watches.client, Method::PATCH, &path, Some(&patch)).await {
+                match context.watches.client.send_raw(Method::PATCH, &path, Some(&patch)).await {
                     Ok(_) => return,
                     Err(error) if error.is(404) => return,
                     // After a conflict the watch brings the new version, which replaces this task.
                     Err(error) if error.is(409) => {}
                     Err(error) => {
-                        tracing::warn!(path, error = ?error.message, "cannot remove a finalizer; retrying")
+                        tracing::warn!(path, error = ?error.to_string(), "cannot remove a finalizer; retrying")
                     }
                 }
                 backoff.wait().await;

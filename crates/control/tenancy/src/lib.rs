@@ -10,7 +10,6 @@
 #![warn(missing_docs)]
 
 mod announce;
-mod api;
 mod backoff;
 mod condition;
 mod context;
@@ -34,20 +33,17 @@ mod store;
 mod subscriber;
 mod tasks;
 mod tenant;
-mod transport;
 
-pub use api::{ApiError, client};
 pub use backoff::Backoff;
-pub use condition::Condition;
 pub use election::{Election, LeaseSettings};
 pub use event_watch::{EventType, EventWatch, ObjectEvent, Watched};
 pub use feed::{Feed, Snapshot, Undecodable};
 pub use leadership::{LeaderSwitch, Leadership};
 pub use list_watch::Selector;
 pub use manager::{Builder, Tenancy};
+pub use meitner_api_client::{ApiError, BoxError, Condition, client};
 pub use record::{Change, Counts, LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState};
 pub use scope::Scope;
 pub use settings::{RemovalStrategy, Settings, WatchScope};
-pub use subscriber::{BoxError, Stage, Subscriber};
+pub use subscriber::{Stage, Subscriber};
 pub use tenant::Tenant;
-pub use transport::{Transport, is_loopback, transport};

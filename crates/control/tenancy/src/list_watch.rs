@@ -7,6 +7,7 @@ use futures::stream::{self, BoxStream};
 use http::Method;
 use http_body_util::BodyExt;
 use kube::{Client, client::Body, core::ApiResource};
+use meitner_api_client::{ApiClient, collection_path};
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
 use tokio::{
@@ -15,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    ApiError, Backoff, api,
+    ApiError, Backoff,
     object::{Identity, RawObject},
     tasks::{Counted, Counter},
 };
@@ -25,6 +26,7 @@ const WATCH_SECONDS: std::ops::Range<u64> = 45..75;
 const SILENCE_GRACE: Duration = Duration::from_secs(10);
 /// A watch that ends sooner than this, with no news, counts as a failure.
 const STEADY: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_EVENT_BYTES: usize = 32 << 20;
 const LISTS_AT_ONCE: usize = 64;
 /// A slow list gives up its turn, so that it delays no other tenant.
@@ -84,7 +86,7 @@ pub(crate) enum Step {
 /// Opens watches, and counts them.
 #[derive(Clone)]
 pub(crate) struct Watches {
-    pub client: Client,
+    pub client: ApiClient,
     pub open: Counter,
     pub retries: Counter,
     list_turns: Arc<Semaphore>,
@@ -93,6 +95,7 @@ pub(crate) struct Watches {
 impl Watches {
     pub fn new(client: Client) -> Self {
         let list_turns = Arc::new(Semaphore::new(LISTS_AT_ONCE));
+        let client = ApiClient::new(client, REQUEST_TIMEOUT);
         Self { client, open: Counter::default(), retries: Counter::default(), list_turns }
     }
 
@@ -106,7 +109,7 @@ impl Watches {
         let watch = ListWatch {
             _counted: self.open.hold(),
             watches: self.clone(),
-            path: api::collection_path(resource, namespace),
+            path: collection_path(&resource.api_version, &resource.plural, namespace.unwrap_or_default()),
             selector,
             known: HashMap::new(),
             version: None,
@@ -170,9 +173,9 @@ impl ListWatch {
         // A short run of 403 is normal while rights are being granted, and 404 is a kind that is not installed.
         let lasting = self.pause.is_some_and(|pause| pause > STEADY);
         if lasting && !error.is(404) {
-            tracing::warn!(path = self.path, error = ?error.message, "cannot watch; retrying");
+            tracing::warn!(path = self.path, error = ?error.to_string(), "cannot watch; retrying");
         } else {
-            tracing::debug!(path = self.path, error = ?error.message, "cannot watch; retrying");
+            tracing::debug!(path = self.path, error = ?error.to_string(), "cannot watch; retrying");
         }
     }
 
@@ -224,7 +227,7 @@ impl ListWatch {
             ("timeoutSeconds", &seconds.to_string()),
         ]);
         Ok(Connection {
-            body: api::open(&self.watches.client, Method::GET, &url, None).await?,
+            body: self.watches.client.stream(&url).await?,
             unread: BytesMut::new(),
             opened: Instant::now(),
             silence: Duration::from_secs(seconds) + SILENCE_GRACE,
@@ -273,11 +276,11 @@ impl ListWatch {
         let (mut objects, mut token) = (Vec::new(), String::new());
         loop {
             let url = self.url(&[("limit", "500"), ("continue", &token)]);
-            let body = api::call(&self.watches.client, Method::GET, &url, None).await?;
-            let page: Page = serde_json::from_slice(&body).map_err(|_| malformed("list"))?;
+            let body = self.watches.client.send_raw(Method::GET, &url, None).await?;
+            let page: Page = serde_json::from_slice(&body).map_err(|_| ApiError::malformed("list"))?;
             objects.extend(page.items.into_iter().flatten().filter_map(|json| self.identify(json)));
             match page.metadata.r#continue.filter(|next| !next.is_empty()) {
-                Some(next) if next == token => return Err(malformed("list")),
+                Some(next) if next == token => return Err(ApiError::malformed("list")),
                 Some(next) => token = next,
                 None => return Ok((objects, page.metadata.resource_version)),
             }
@@ -303,7 +306,7 @@ impl ListWatch {
         }
         let Ok(event) = serde_json::from_slice::<Event>(line) else {
             self.version = None;
-            return Err(malformed("watch event"));
+            return Err(ApiError::malformed("watch event"));
         };
         if event.r#type == "ERROR" {
             return Err(ApiError::from_status(None, event.object.get().as_bytes()));
@@ -311,7 +314,7 @@ impl ListWatch {
         let Some(object) = self.identify(event.object) else { return Ok(None) };
         self.version = Some(object.id.resource_version.clone()).filter(|version| !version.is_empty());
         if self.version.is_none() {
-            return Err(malformed("watch event"));
+            return Err(ApiError::malformed("watch event"));
         }
         let mut changes = Vec::new();
         match &*event.r#type {
@@ -351,10 +354,6 @@ fn tombstone((namespace, name): (String, String), (uid, version): (String, Strin
     RawObject::parse(serde_json::value::to_raw_value(&json).ok()?).map(Change::Deleted)
 }
 
-fn malformed(what: &str) -> ApiError {
-    ApiError::other(format!("the API server sent a malformed {what}"))
-}
-
 struct Connection {
     body: Body,
     unread: BytesMut,
@@ -377,7 +376,10 @@ impl Connection {
             }
             searched = self.unread.len();
             if searched > MAX_EVENT_BYTES {
-                return Err(ApiError { code: Some(422), ..malformed("watch event: it is too large") });
+                return Err(ApiError {
+                    code: Some(422),
+                    ..ApiError::malformed("watch event: it is too large")
+                });
             }
             let silent = |_| ApiError::other("the API server has gone silent");
             let Some(frame) = timeout(self.silence, self.body.frame()).await.map_err(silent)? else {

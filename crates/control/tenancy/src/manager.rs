@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use kube::Client;
+use meitner_api_client::describe;
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     ApiError, Backoff, Change, Counts, Leadership, LifecycleEvent, Record, Settings, Subscriber, Tenant,
-    announce, api,
+    announce,
     context::Context,
     directory::{Directory, Knowledge},
     registry::{Observer, Registry},
@@ -53,7 +54,7 @@ impl Builder {
 
     /// Starts watching and onboarding, on the current Tokio runtime.
     pub fn start(self) -> Tenancy {
-        let context = Context::new(self.client.clone(), self.settings, self.leadership);
+        let context = Context::new(self.client, self.settings, self.leadership);
         let (announcements, to_announce) = mpsc::channel(QUEUED_EVENTS);
         let (sweeps, to_sweep) = mpsc::channel(QUEUED_SWEEPS);
         let (published, knowledge) = watch::channel(Knowledge::default());
@@ -68,7 +69,11 @@ impl Builder {
             tasks.spawn(Box::pin(sweep_leftovers(registry.clone(), index, sweeps.clone())));
         }
         if let Some(source) = context.settings.event_source.clone() {
-            tasks.spawn(Box::pin(announce::write_events(self.client, source, to_announce)));
+            tasks.spawn(Box::pin(announce::write_events(
+                context.watches.client.clone(),
+                source,
+                to_announce,
+            )));
         }
         Tenancy(Arc::new(Handle {
             registry,
@@ -244,7 +249,7 @@ async fn sweep_leftovers(registry: Arc<Registry>, index: usize, sweeps: mpsc::Se
                 }
                 continue;
             }
-            Ok(Ok(Err(error))) => api::describe(&*error),
+            Ok(Ok(Err(error))) => describe(&*error),
             Ok(Err(panic)) => panic,
             Err(_) => "it took too long".to_owned(),
         };

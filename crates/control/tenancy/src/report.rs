@@ -8,11 +8,12 @@ use std::{
 use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::ApiResource;
+use meitner_api_client::{object_path, shorten};
 use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::{
-    ApiError, Backoff, Condition, api,
+    ApiError, Backoff, Condition,
     condition::{Wished, merge},
     context::Context,
     object::{RawObject, Stored},
@@ -75,14 +76,19 @@ impl Reporter {
             return tracing::warn!(kind = resource.kind, name, "too many objects to report on");
         }
         let target = state.by_uid.entry(uid.clone()).or_insert_with(|| Target {
-            path: format!("{}/{name}", api::collection_path(resource, object.namespace.as_deref())),
+            path: object_path(
+                &resource.api_version,
+                &resource.plural,
+                object.namespace.as_deref().unwrap_or_default(),
+                name,
+            ),
             wishes: Vec::with_capacity(conditions.len()),
             stored: watched().filter(|stored| stored.uid == *uid),
             queued: false,
         });
         let mut changed = target.wishes.is_empty();
         for condition in conditions {
-            let condition = Condition { message: api::shorten(condition.message), ..condition };
+            let condition = Condition { message: shorten(condition.message), ..condition };
             let new = Wished { owner, generation: object.generation, condition };
             match target
                 .wishes
@@ -141,12 +147,12 @@ impl Reporter {
                 // Gone, or refused for what it is: the same write would fail again.
                 Err(error) if matches!(error.code, Some(400 | 404 | 413 | 422)) => {
                     if !error.is(404) {
-                        tracing::warn!(path = target.path, error = ?error.message, "status was refused");
+                        tracing::warn!(path = target.path, error = ?error.to_string(), "status was refused");
                     }
                 }
                 Err(error) => {
                     if !error.is(409) {
-                        tracing::warn!(path = target.path, error = ?error.message, "cannot write status; retrying");
+                        tracing::warn!(path = target.path, error = ?error.to_string(), "cannot write status; retrying");
                     }
                     self.enqueue(&mut self.state.lock(), &uid);
                     tokio::time::sleep(backoff.next_delay() + error.retry_after).await;
@@ -179,9 +185,9 @@ impl Reporter {
                 done => return done,
             }
         }
-        let body = api::call(&self.context.watches.client, Method::GET, &target.path, None).await?;
+        let body = self.context.watches.client.send_raw(Method::GET, &target.path, None).await?;
         let object = serde_json::from_slice(&body).ok().and_then(RawObject::parse);
-        let object = object.ok_or_else(|| ApiError::other("the API server sent a malformed object"))?;
+        let object = object.ok_or_else(|| ApiError::malformed("object"))?;
         // Another UID is another object under the same name.
         if object.id.uid == uid { self.patch(target, &object.stored()).await } else { Ok(()) }
     }
@@ -193,6 +199,6 @@ impl Reporter {
             "status": {"conditions": conditions},
         });
         let path = format!("{}/status", target.path);
-        api::call(&self.context.watches.client, Method::PATCH, &path, Some(&patch)).await.map(drop)
+        self.context.watches.client.send_raw(Method::PATCH, &path, Some(&patch)).await.map(drop)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use meitner_api_client::describe;
 use tokio::{
     sync::watch,
     time::{Instant, timeout, timeout_at},
@@ -9,7 +10,7 @@ use tokio::{
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
-    Backoff, Scope, Stage, SubscriberState, Tenant, api,
+    Backoff, Scope, Stage, SubscriberState, Tenant,
     registry::{Cell, Registry},
     subscriber::{AnyState, Registered},
     tasks::{catch, discard},
@@ -88,7 +89,7 @@ impl Runner {
                 biased;
                 failure = scope.failure() => Err(failure),
                 result = catch(self.subscriber().code.onboard(scope.clone())) => {
-                    result.and_then(|result| result.map_err(|error| api::describe(&*error)))
+                    result.and_then(|result| result.map_err(|error| describe(&*error)))
                 }
             };
             let error = match onboarded {
@@ -154,7 +155,7 @@ impl Runner {
                         self.set_state(SubscriberState::Removed);
                         return true;
                     }
-                    Ok(Ok(Err(error))) => api::describe(&*error),
+                    Ok(Ok(Err(error))) => describe(&*error),
                     Ok(Err(panic)) => panic,
                     Err(_) => format!("cleaning up did not finish within {allowed:?}"),
                 };

@@ -13,13 +13,14 @@ use kube::{
     Resource,
     core::{ApiResource, DynamicObject},
 };
+use meitner_api_client::describe;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    BoxError, Condition, EventWatch, Feed, Selector, Tenant, Undecodable, api,
+    BoxError, Condition, EventWatch, Feed, Selector, Tenant, Undecodable,
     feed::Cursor,
     store::{Decode, Erased, Store, decode},
     tasks::{self, Tasks},
@@ -67,7 +68,7 @@ impl Scope {
 
     /// Gives up this attempt: the scope ends, the state is dropped, and the subscriber is retried.
     pub fn fail(&self, error: impl Into<BoxError>) {
-        self.0.failure.get_or_init(|| api::describe(&*error.into()));
+        self.0.failure.get_or_init(|| describe(&*error.into()));
         self.0.failed.notify_one();
     }
 

@@ -8,12 +8,13 @@ use std::{
 
 use futures::{StreamExt, stream::BoxStream};
 use kube::core::ApiResource;
+use meitner_api_client::shorten;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use crate::{
-    ApiError, Undecodable, api,
+    ApiError, Undecodable,
     list_watch::{Change, Step},
     object::{RawObject, Stored},
     report::Reporter,
@@ -184,7 +185,7 @@ impl Store {
             Arc::new(Undecodable {
                 name: id.name.clone(),
                 metadata: object.metadata().unwrap_or_default(),
-                error: api::shorten(error.to_string()),
+                error: shorten(error.to_string()),
                 resource: self.resource.clone(),
             })
         });

@@ -5,10 +5,7 @@ use std::{any::Any, sync::Arc};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::Scope;
-
-/// Any error.
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::{BoxError, Scope};
 
 /// When a subscriber is offboarded. Onboarding has no order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
+use meitner_api_client::shorten;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// A task stops at its next await, so only one that blocks its thread takes this long.
@@ -98,7 +99,7 @@ pub(crate) async fn catch<T>(future: impl Future<Output = T>) -> Result<T, Strin
 
 fn panic_message(panic: &(dyn Any + Send)) -> String {
     let text = panic.downcast_ref::<&str>().copied().or_else(|| Some(panic.downcast_ref::<String>()?));
-    crate::api::shorten(format!("panicked: {}", text.unwrap_or("no message")))
+    shorten(format!("panicked: {}", text.unwrap_or("no message")))
 }
 
 /// Drops a subscriber's value, whose `Drop` may panic.

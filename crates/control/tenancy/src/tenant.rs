@@ -76,7 +76,7 @@ impl Tenant {
 
     /// The client for the resource API.
     pub fn client(&self) -> Client {
-        self.0.context.watches.client.clone()
+        self.0.context.watches.client.kube().clone()
     }
 
     /// The namespace's labels and annotations, as they change.

@@ -57,7 +57,7 @@ pub(crate) fn running(
     own: Condition,
     function: &Result<(), Fault>,
     trigger: &ObjectMeta,
-    delivered: Option<&meitner_resources::Condition>,
+    delivered: Option<&meitner_resources::StoredCondition>,
 ) -> [Condition; 2] {
     let failing = delivered.filter(|it| it.status == "False" && it.observed_generation == trigger.generation);
     let ready = match (function, failing) {

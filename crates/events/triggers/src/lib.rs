@@ -2,7 +2,6 @@
 //!
 //! Each tenant has one task that follows its objects, and one more for each trigger that can run.
 
-mod api;
 mod caller;
 mod canary;
 mod conditions;
@@ -15,6 +14,7 @@ mod workers;
 use std::sync::Arc;
 
 pub use canary::{FollowerCalls, Peers};
+use meitner_api_client::ApiClient;
 use meitner_resources::{
     CanaryConfig, Function, HttpTrigger, KubernetesWatchTrigger, MessageQueueTrigger, TimeTrigger,
 };
@@ -169,6 +169,10 @@ fn report_queues(scope: &Scope, triggers: &Snapshot<MessageQueueTrigger>) {
     for trigger in triggers.iter() {
         scope.report(&**trigger, Fault::new("NotActedOn", message).conditions(BINDING_READY));
     }
+}
+
+fn api(scope: &Scope) -> ApiClient {
+    ApiClient::new(scope.client(), std::time::Duration::from_secs(60))
 }
 
 #[cfg(test)]

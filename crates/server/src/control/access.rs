@@ -11,14 +11,15 @@ use axum::{
 };
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use meitner_resources::Kind;
+use meitner_api_client::{object_path, tolerate};
+use meitner_resources::{API_VERSION, Kind, is_subdomain};
 use meitner_tenancy::Tenant;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::{Failure, Shared};
-use crate::{api, seams::Caller, serve::Platform};
+use crate::{seams::Caller, serve::Platform};
 
 /// Followed logs and slow calls hold connections, which all tenants and the operator share.
 const REQUESTS_PER_TENANT: usize = 128;
@@ -116,7 +117,11 @@ impl Allowed {
 
     /// One of the namespace's objects, read afresh.
     pub async fn get(&self, kind: &Kind, name: &str) -> anyhow::Result<Option<Value>> {
-        api::get_object(&self.platform.client, kind, &self.namespace, name).await
+        if !is_subdomain(name) {
+            return Ok(None);
+        }
+        let path = object_path(API_VERSION, kind.plural, &self.namespace, name);
+        Ok(tolerate(self.platform.client.get(&path).await, &[404])?)
     }
 
     pub fn require_operator(&self) -> Result<(), Failure> {

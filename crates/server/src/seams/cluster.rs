@@ -3,10 +3,11 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use meitner_api_client::{ApiClient, tolerate};
 use meitner_pods::Pods;
 use meitner_tenancy::{Election, Leadership, LeaseSettings};
 use parking_lot::Mutex;
@@ -14,10 +15,11 @@ use serde_json::json;
 
 use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret, token_review::Reviewer};
 use crate::{
-    Options, Places, api,
+    Options, Places,
     control::Failure,
     options::Role,
     peers::{self, Leader},
+    serve::API_TIMEOUT,
 };
 
 /// A stream outlives the check of its token by no more than this.
@@ -26,7 +28,8 @@ const LONGEST_STREAM: Duration = Duration::from_secs(4 * 3600);
 pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -> Result<Seams> {
     let client = meitner_tenancy::client(config(places).await?)?;
     let namespace = &places.namespace;
-    let storage_secret = storage_secret(&client, namespace)
+    let api = ApiClient::new(client.clone(), API_TIMEOUT);
+    let storage_secret = storage_secret(&api, namespace)
         .await
         .with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
     let identity = peers::identity(SocketAddr::new(options.advertise, api_address.port()));
@@ -64,7 +67,7 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
         storage_secret,
         host: Arc::new(InCluster {
             cluster,
-            reviewer: Reviewer::new(client.clone(), namespace),
+            reviewer: Reviewer::new(api, namespace),
             election: Mutex::new(Some(election)),
         }),
         client,
@@ -81,12 +84,12 @@ async fn config(places: &Places) -> Result<Config> {
     Ok(config)
 }
 
-async fn storage_secret(client: &kube::Client, namespace: &str) -> Result<Vec<u8>> {
+async fn storage_secret(api: &ApiClient, namespace: &str) -> Result<Vec<u8>> {
     let secrets = format!("/api/v1/namespaces/{namespace}/secrets");
     let fresh = json!({"metadata": {"name": STORAGE_SECRET}, "stringData": {"secret": new_secret()?}});
-    let secret = match api::create(client, &secrets, &fresh).await? {
+    let secret = match tolerate(api.send(Method::POST, &secrets, Some(&fresh)).await, &[409])? {
         Some(made) => Some(made),
-        None => api::get(client, &format!("{secrets}/{STORAGE_SECRET}")).await?,
+        None => tolerate(api.get(&format!("{secrets}/{STORAGE_SECRET}")).await, &[404])?,
     };
     let encoded =
         secret.as_ref().and_then(|secret| secret["data"]["secret"].as_str()).filter(|it| !it.is_empty());

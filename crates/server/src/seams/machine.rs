@@ -133,8 +133,8 @@ async fn answer_fission_cli(
 
 struct Machine(Embedded);
 
-impl From<meitner_local_apiserver::ApiError> for Failure {
-    fn from(error: meitner_local_apiserver::ApiError) -> Self {
+impl From<meitner_local_apiserver::StatusError> for Failure {
+    fn from(error: meitner_local_apiserver::StatusError) -> Self {
         Self::new(error.code, error.message)
     }
 }

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use axum::http::{HeaderMap, header::AUTHORIZATION};
+use axum::http::{HeaderMap, Method, header::AUTHORIZATION};
+use meitner_api_client::ApiClient;
 use meitner_control_api::{OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER};
 use meitner_resources::TENANT_ACCOUNT;
 use parking_lot::Mutex;
@@ -14,7 +15,6 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::Caller;
-use crate::api;
 
 /// The ServiceAccount, in Meitner's namespace, whose tokens may read all metrics.
 const MONITOR_ACCOUNT: &str = "meitner-metrics";
@@ -24,7 +24,7 @@ const MOST_REMEMBERED: usize = 1024;
 const REVIEWS_AT_ONCE: usize = 8;
 
 pub struct Reviewer {
-    client: kube::Client,
+    client: ApiClient,
     own_namespace: String,
     /// By the token's digest.
     known: Mutex<HashMap<Vec<u8>, (Caller, Instant)>>,
@@ -32,7 +32,7 @@ pub struct Reviewer {
 }
 
 impl Reviewer {
-    pub fn new(client: kube::Client, own_namespace: &str) -> Self {
+    pub fn new(client: ApiClient, own_namespace: &str) -> Self {
         Self {
             client,
             own_namespace: own_namespace.to_owned(),
@@ -57,9 +57,8 @@ impl Reviewer {
         }
         let _turn = self.reviews.acquire().await;
         let review = json!({"spec": {"token": token, "audiences": audiences}});
-        let review = api::create(&self.client, "/apis/authentication.k8s.io/v1/tokenreviews", &review)
-            .await?
-            .unwrap_or_default();
+        let path = "/apis/authentication.k8s.io/v1/tokenreviews";
+        let review = self.client.send(Method::POST, path, Some(&review)).await?;
         let user = review["status"]["user"]["username"]
             .as_str()
             .filter(|_| review["status"]["authenticated"] == true);

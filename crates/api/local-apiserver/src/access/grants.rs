@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::{hash, new_token};
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::store::{Key, Rows, Store, Transaction};
 
 const MAX_TOKENS_PER_NAMESPACE: i64 = 100;
@@ -39,7 +39,7 @@ impl Grant {
         slots.clone().try_acquire_owned().map_err(|_| {
             let message =
                 format!("namespace {} has {limit} {what} open, the most it may; try again", self.namespace);
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message)
+            StatusError::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message)
         })
     }
 
@@ -49,7 +49,7 @@ impl Grant {
             Some(namespace) if namespace["metadata"]["uid"] == self.uid && !self.revoked.is_cancelled() => {
                 Ok(())
             }
-            _ => Err(ApiError::unauthorized()),
+            _ => Err(StatusError::unauthorized()),
         }
     }
 }
@@ -105,7 +105,7 @@ impl Grants {
             if db.query_row(sql, [&namespace], |row| row.get::<_, i64>(0))? >= MAX_TOKENS_PER_NAMESPACE {
                 let message =
                     format!("namespace {namespace} has {MAX_TOKENS_PER_NAMESPACE} tokens; revoke them first");
-                return Err(ApiError::forbidden(message));
+                return Err(StatusError::forbidden(message));
             }
             db.execute("INSERT INTO credentials VALUES (?, ?, ?)", params![hash, namespace, uid])?;
             tx.after_commit(move || grants.insert(hash, namespace, uid));

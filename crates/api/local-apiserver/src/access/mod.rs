@@ -11,7 +11,7 @@ use http::HeaderMap;
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{Kind, NAMESPACES};
 
 /// Whose token a request carries.
@@ -60,7 +60,7 @@ impl Caller {
 
     pub fn ensure_not_revoked(&self) -> ApiResult<()> {
         let revoked = self.grant.as_ref().is_some_and(|grant| grant.revoked.is_cancelled());
-        if revoked { Err(ApiError::unauthorized()) } else { Ok(()) }
+        if revoked { Err(StatusError::unauthorized()) } else { Ok(()) }
     }
 
     pub async fn revoked(&self) {
@@ -80,7 +80,7 @@ pub(crate) fn random_bytes<const N: usize>() -> ApiResult<[u8; N]> {
     let mut bytes = [0; N];
     SystemRandom::new()
         .fill(&mut bytes)
-        .map_err(|_| ApiError::internal("the system gives no random bytes"))?;
+        .map_err(|_| StatusError::internal("the system gives no random bytes"))?;
     Ok(bytes)
 }
 

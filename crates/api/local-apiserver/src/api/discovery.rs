@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::request::Payload;
 use crate::access::Caller;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{self, Family, Kind, NAMESPACES};
 use crate::shape::ACCESS_REVIEW;
 
@@ -129,7 +129,7 @@ pub(super) fn review(caller: &Caller, payload: &Payload) -> ApiResult<Response> 
         caller.grant.is_none()
             || (spec["nonResourceAttributes"]["verb"] == "get" && document(&path).is_some())
     } else {
-        return Err(ApiError::bad_request("give spec.resourceAttributes or spec.nonResourceAttributes"));
+        return Err(StatusError::bad_request("give spec.resourceAttributes or spec.nonResourceAttributes"));
     };
     let review = json!({
         "apiVersion": format!("{AUTHORIZATION}/v1"), "kind": "SelfSubjectAccessReview",

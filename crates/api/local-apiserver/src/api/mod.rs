@@ -20,7 +20,7 @@ use view::View;
 
 use crate::Shared;
 use crate::access::Caller;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::objects::{self, Edit, Options, Written};
 use crate::selector::Selector;
 use crate::store::{Key, Rows, Transaction};
@@ -45,7 +45,7 @@ struct Call {
 impl Call {
     async fn route(self, body: Body) -> ApiResult<Response> {
         if self.parts.headers.contains_key("impersonate-user") {
-            return Err(ApiError::forbidden(
+            return Err(StatusError::forbidden(
                 "impersonation needs a cluster; use `meitner tenant kubeconfig`",
             ));
         }
@@ -60,8 +60,8 @@ impl Call {
                 ("POST", ["apis", discovery::AUTHORIZATION, "v1", discovery::ACCESS_REVIEWS]) => {
                     discovery::review(&self.caller, &Payload::read(&self.parts, body).await?)
                 }
-                ("GET", path) => discovery::document(path).ok_or_else(ApiError::no_such_path),
-                _ => Err(ApiError::no_such_path()),
+                ("GET", path) => discovery::document(path).ok_or_else(StatusError::no_such_path),
+                _ => Err(StatusError::no_such_path()),
             };
         };
         let verb = target.verb(&self.parts.method, &self.query)?;
@@ -89,7 +89,7 @@ impl Call {
             namespace => format!("in namespace {namespace:?}"),
         };
         let (kind, own) = (key.kind, &grant.namespace);
-        Err(ApiError::forbidden(format!(
+        Err(StatusError::forbidden(format!(
             "cannot {verb} {kind} {place}: these credentials are for what is inside namespace {own:?} alone"
         )))
     }
@@ -137,7 +137,7 @@ impl Call {
     /// Always the newest state and all of it, which the protocol allows whatever `limit` says.
     async fn list(&self, key: Key, selector: Selector) -> ApiResult<Response> {
         if !self.query.text("continue").is_empty() {
-            return Err(ApiError::bad_request(
+            return Err(StatusError::bad_request(
                 "this server never splits a list; list again without `continue`",
             ));
         }
@@ -146,7 +146,7 @@ impl Call {
         let body = self.read(move |rows| {
             let revision = rows.revision()?;
             if exact && wanted != revision {
-                return Err(ApiError::expired(wanted));
+                return Err(StatusError::expired(wanted));
             }
             let mut list = view.list(revision);
             rows.scan(key.kind, &key.namespace, &selector, |_, body| list.push(body))?;

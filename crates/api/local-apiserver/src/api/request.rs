@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::protobuf;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{self, Family, Kind};
 use crate::objects::{FieldValidation, Patch, Preconditions};
 use crate::selector::Selector;
@@ -59,7 +59,7 @@ impl Target {
             ("GET", true) => "list",
             ("GET", false) => "get",
             _ if matches!(kind.family, Family::Absent) => {
-                return Err(ApiError::not_allowed(format!(
+                return Err(StatusError::not_allowed(format!(
                     "{kind} need a cluster, and this server runs without one"
                 )));
             }
@@ -68,7 +68,7 @@ impl Target {
             ("PATCH", false) => "patch",
             ("DELETE", false) if !self.status => "delete",
             ("DELETE", true) if placed && **kind != kinds::NAMESPACES => "deletecollection",
-            _ => return Err(ApiError::not_allowed(format!("{method} is not allowed at this address"))),
+            _ => return Err(StatusError::not_allowed(format!("{method} is not allowed at this address"))),
         })
     }
 }
@@ -93,7 +93,7 @@ impl Query {
     pub fn number(&self, name: &str) -> ApiResult<i64> {
         let text = self.text(name);
         let number = if text.is_empty() { Some(0) } else { text.parse().ok().filter(|number| *number >= 0) };
-        number.ok_or_else(|| ApiError::bad_request(format!("{name} must be a whole number, not {text:?}")))
+        number.ok_or_else(|| StatusError::bad_request(format!("{name} must be a whole number, not {text:?}")))
     }
 
     pub fn selector(&self, kind: &Kind) -> ApiResult<Selector> {
@@ -109,7 +109,7 @@ impl Query {
             "Ignore" => Ok(FieldValidation::Ignore),
             "" | "Warn" => Ok(FieldValidation::Warn),
             "Strict" => Ok(FieldValidation::Strict),
-            _ => Err(ApiError::bad_request("fieldValidation must be Ignore, Warn or Strict")),
+            _ => Err(StatusError::bad_request("fieldValidation must be Ignore, Warn or Strict")),
         }
     }
 }
@@ -117,7 +117,7 @@ impl Query {
 fn is_dry_run(value: &str) -> ApiResult<bool> {
     match value {
         "" | "All" => Ok(value == "All"),
-        _ => Err(ApiError::bad_request("dryRun must be All, or left out")),
+        _ => Err(StatusError::bad_request("dryRun must be All, or left out")),
     }
 }
 
@@ -130,15 +130,15 @@ impl Payload {
     pub async fn read(parts: &Parts, body: Body) -> ApiResult<Self> {
         let collected =
             tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await;
-        let bytes = match collected.map_err(|_| ApiError::bad_request("the request body took too long"))? {
+        let bytes = match collected.map_err(|_| StatusError::bad_request("the request body took too long"))? {
             Ok(collected) => collected.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => {
-                return Err(ApiError::too_large(format!(
+                return Err(StatusError::too_large(format!(
                     "a request body may have at most {MAX_BODY_BYTES} bytes"
                 )));
             }
             Err(error) => {
-                return Err(ApiError::bad_request(format!("cannot read the request body: {error}")));
+                return Err(StatusError::bad_request(format!("cannot read the request body: {error}")));
             }
         };
         let content_type = parts.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
@@ -149,7 +149,7 @@ impl Payload {
     fn json(&self) -> ApiResult<Value> {
         let bytes = self.bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.bytes);
         serde_json::from_slice(bytes)
-            .map_err(|error| ApiError::bad_request(format!("the body is not JSON: {error}")))
+            .map_err(|error| StatusError::bad_request(format!("the body is not JSON: {error}")))
     }
 
     /// Protobuf is read only where there is a `shape` for it.
@@ -157,9 +157,9 @@ impl Payload {
         match (self.media_type.as_str(), shape) {
             ("" | "application/json", _) => self.json(),
             ("application/vnd.kubernetes.protobuf", Some(shape)) => protobuf::decode(&self.bytes, shape)
-                .ok_or_else(|| ApiError::bad_request("the body is not valid Kubernetes protobuf")),
+                .ok_or_else(|| StatusError::bad_request("the body is not valid Kubernetes protobuf")),
             (other, _) => {
-                Err(ApiError::unsupported_media(format!("cannot read {other:?}; send application/json")))
+                Err(StatusError::unsupported_media(format!("cannot read {other:?}; send application/json")))
             }
         }
     }
@@ -182,7 +182,7 @@ impl Payload {
                 "send application/merge-patch+json or application/json-patch+json (kubectl patch --type merge)"
             }
         };
-        Err(ApiError::unsupported_media(refusal))
+        Err(StatusError::unsupported_media(refusal))
     }
 
     /// The preconditions, and whether it is a dry run.
@@ -197,7 +197,7 @@ impl Payload {
             return Ok(Default::default());
         }
         let options: DeleteOptions = serde_json::from_value(self.decode(Some(DELETE_OPTIONS))?)
-            .map_err(|error| ApiError::bad_request(format!("cannot read the DeleteOptions: {error}")))?;
+            .map_err(|error| StatusError::bad_request(format!("cannot read the DeleteOptions: {error}")))?;
         let dry_run = is_dry_run(&options.dry_run.unwrap_or_default().concat())?;
         Ok((options.preconditions.unwrap_or_default(), dry_run))
     }

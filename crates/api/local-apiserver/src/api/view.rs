@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::request::Query;
 use super::table;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::Kind;
 
 const META: &str = "meta.k8s.io/v1";
@@ -41,7 +41,7 @@ impl View {
             }
         });
         let refusal =
-            || ApiError::new(StatusCode::NOT_ACCEPTABLE, "NotAcceptable", "accept application/json");
+            || StatusError::new(StatusCode::NOT_ACCEPTABLE, "NotAcceptable", "accept application/json");
         Ok(Self { kind, form: form.ok_or_else(refusal)? })
     }
 

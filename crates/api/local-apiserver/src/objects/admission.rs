@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use meitner_resources::{Violation, check_label, is_subdomain};
 use serde_json::{Value, json};
 
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{CONFIG_MAPS, EVENTS, Family, Kind, NAMESPACES, SECRETS};
 use crate::shape::METADATA;
 use crate::store::Key;
@@ -26,7 +26,7 @@ pub(crate) enum FieldValidation {
 
 /// Checks the types of a client's object and drops what is not stored. Returns warnings.
 pub(super) fn read(kind: &Kind, object: &mut Value, validation: FieldValidation) -> ApiResult<Vec<String>> {
-    let refuse = |why: String| ApiError::bad_request(format!("cannot read the {}: {why}", kind.name));
+    let refuse = |why: String| StatusError::bad_request(format!("cannot read the {}: {why}", kind.name));
     if depth(object) > MAX_DEPTH {
         return Err(refuse(format!("it is nested more than {MAX_DEPTH} levels deep")));
     }
@@ -79,7 +79,7 @@ pub(super) fn admit(key: &Key, object: &mut Value, old: Option<&Value>) -> ApiRe
     // What the server adds can push a stored object past the limit, and it must stay editable.
     if size > limit && old.is_none_or(|old| size > encoded_len(old)) {
         let name = &key.name;
-        return Err(ApiError::too_large(format!(
+        return Err(StatusError::too_large(format!(
             "{kind} {name:?} has {size} bytes, and the limit is {limit}"
         )));
     }
@@ -98,7 +98,7 @@ pub(super) fn admit(key: &Key, object: &mut Value, old: Option<&Value>) -> ApiRe
             ));
         }
     }
-    if found.is_empty() { Ok(()) } else { Err(ApiError::invalid(kind, &key.name, &found)) }
+    if found.is_empty() { Ok(()) } else { Err(StatusError::invalid(kind, &key.name, &found)) }
 }
 
 fn default_secret(secret: &mut Value) {

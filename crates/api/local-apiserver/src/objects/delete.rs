@@ -7,7 +7,7 @@ use super::admission::{finalizers, is_terminating};
 use super::now;
 use super::write::next_generation;
 use crate::access::Grants;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{self, NAMESPACES};
 use crate::selector::Selector;
 use crate::store::{Key, Transaction};
@@ -31,7 +31,7 @@ impl Preconditions {
         } else {
             return Ok(());
         };
-        Err(ApiError::conflict(key.kind, &key.name, why))
+        Err(StatusError::conflict(key.kind, &key.name, why))
     }
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn delete(
     expected.check(key, &old)?;
     let is_namespace = *key.kind == NAMESPACES;
     if is_namespace && key.name == "default" {
-        return Err(ApiError::forbidden(
+        return Err(StatusError::forbidden(
             "namespaces \"default\" is forbidden: this namespace may not be deleted",
         ));
     }

@@ -5,7 +5,7 @@ use json_patch::PatchOperation;
 use serde_json::{Map, Value};
 
 use super::admission::{MAX_DEPTH, MAX_OBJECT_BYTES, depth, encoded_len};
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 
 const MAX_OPERATIONS: usize = 1000;
 
@@ -22,7 +22,7 @@ impl Patch {
             Self::Strategic(Value::Object(patch)) => merge_strategically(object, patch, "")?,
             Self::Json(operations) => apply_operations(object, operations)?,
             Self::Merge(_) | Self::Strategic(_) => {
-                return Err(ApiError::bad_request("a merge patch must be a JSON object"));
+                return Err(StatusError::bad_request("a merge patch must be a JSON object"));
             }
         }
         Ok(())
@@ -32,10 +32,10 @@ impl Patch {
 /// One at a time, because a few copies can double an object's size or depth over and over.
 fn apply_operations(object: &mut Value, operations: Value) -> ApiResult<()> {
     let operations: Vec<PatchOperation> = serde_json::from_value(operations).map_err(|error| {
-        ApiError::bad_request(format!("a JSON patch must be a list of operations: {error}"))
+        StatusError::bad_request(format!("a JSON patch must be a list of operations: {error}"))
     })?;
     if operations.len() > MAX_OPERATIONS {
-        return Err(ApiError::too_large(format!(
+        return Err(StatusError::too_large(format!(
             "a JSON patch may have at most {MAX_OPERATIONS} operations"
         )));
     }
@@ -51,13 +51,13 @@ fn apply_operations(object: &mut Value, operations: Value) -> ApiResult<()> {
         if let Some(placed) = placed {
             placed_bytes += encoded_len(placed);
             if placed_bytes > MAX_OBJECT_BYTES || operation.path().count() + depth(placed) > MAX_DEPTH {
-                return Err(ApiError::too_large("the JSON patch makes the object too large or too deep"));
+                return Err(StatusError::too_large("the JSON patch makes the object too large or too deep"));
             }
         }
         json_patch::patch_unsafe(object, std::slice::from_ref(operation)).map_err(|error| {
             let message =
                 format!("operation {index} of the JSON patch failed at {}: {}", error.path, error.kind);
-            ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
+            StatusError::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
         })?;
     }
     Ok(())
@@ -74,7 +74,7 @@ fn merge_strategically(target: &mut Value, mut patch: Map<String, Value>, parent
         Some(directive) if directive == "replace" => fields.clear(),
         Some(directive) if directive == "delete" => return Ok(()),
         Some(directive) => {
-            return Err(ApiError::bad_request(format!("unknown $patch directive {directive}")));
+            return Err(StatusError::bad_request(format!("unknown $patch directive {directive}")));
         }
     }
     if let Some(Value::Array(kept)) = patch.remove("$retainKeys") {
@@ -93,7 +93,7 @@ fn merge_strategically(target: &mut Value, mut patch: Map<String, Value>, parent
     }
     fields.retain(|_, value| !value.is_null());
     for (directive, value) in directives {
-        let unknown = || ApiError::bad_request(format!("unknown patch directive {directive:?}"));
+        let unknown = || StatusError::bad_request(format!("unknown patch directive {directive:?}"));
         let (Some((name, list)), Value::Array(named)) = (directive.split_once('/'), value) else {
             return Err(unknown());
         };
@@ -113,7 +113,7 @@ fn merge_strategically(target: &mut Value, mut patch: Map<String, Value>, parent
 /// Lists are merged by comparing every pair of items.
 fn short(list: Vec<Value>) -> ApiResult<Vec<Value>> {
     if list.len() > 100 {
-        return Err(ApiError::too_large("a strategic merge patch may name at most 100 items of a list"));
+        return Err(StatusError::too_large("a strategic merge patch may name at most 100 items of a list"));
     }
     Ok(list)
 }

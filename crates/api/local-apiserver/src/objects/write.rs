@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::admission::{self, FieldValidation, encoded_len, finalizers, is_terminating};
 use super::{Patch, delete, now};
 use crate::access::{Grants, random_bytes};
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::{EVENTS, Kind, NAMESPACES};
 use crate::store::{Key, Rows, Transaction};
 
@@ -50,12 +50,12 @@ pub(crate) fn create(
             let message = format!(
                 "unable to create new content in namespace {namespace} because it is being terminated"
             );
-            return Err(ApiError::forbidden(message));
+            return Err(StatusError::forbidden(message));
         }
     }
     let metadata = &object["metadata"];
     if metadata.get("resourceVersion").is_some() {
-        return Err(ApiError::bad_request(
+        return Err(StatusError::bad_request(
             "resourceVersion should not be set on objects to be created; remove it",
         ));
     }
@@ -75,7 +75,7 @@ pub(crate) fn create(
     }
     admission::admit(&key, &mut object, None)?;
     if tx.rows().body(&key)?.is_some() {
-        return Err(ApiError::already_exists(kind, &key.name));
+        return Err(StatusError::already_exists(kind, &key.name));
     }
     tx.require_room()?;
     let body = tx.put(&key, None, &mut object)?;
@@ -112,7 +112,7 @@ pub(crate) fn update(
     let expected = delete::Preconditions { uid: given("uid"), resource_version: given("resourceVersion") };
     if needs_version && expected.resource_version.is_none() {
         let violation = Violation::new("metadata.resourceVersion", "must be specified for an update");
-        return Err(ApiError::invalid(kind, &key.name, &[violation]));
+        return Err(StatusError::invalid(kind, &key.name, &[violation]));
     }
     expected.check(key, &old)?;
 
@@ -177,7 +177,7 @@ fn copy_field(from: &Value, to: &mut Value, field: &str) {
 fn place(key: &Key, object: &mut Value) -> ApiResult<()> {
     let metadata = &mut object["metadata"];
     let mismatch = |field, expected: &str| {
-        ApiError::bad_request(format!(
+        StatusError::bad_request(format!(
             "the {field} of the object does not match the {field} in the URL, {expected:?}"
         ))
     };
@@ -233,7 +233,7 @@ fn check_quota(rows: Rows, key: &Key, options: &Options) -> ApiResult<()> {
     let (objects, bytes) = rows.usage(&key.namespace)?;
     if objects > TENANT_OBJECTS || bytes > TENANT_BYTES {
         let (namespace, mebibytes) = (&key.namespace, TENANT_BYTES >> 20);
-        return Err(ApiError::forbidden(format!(
+        return Err(StatusError::forbidden(format!(
             "exceeded quota: namespace {namespace} may hold {TENANT_OBJECTS} objects and {mebibytes} MiB; delete some"
         )));
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{Key, Version};
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::Kind;
 use crate::selector::Selector;
 
@@ -171,7 +171,7 @@ impl Subscription {
         // A revision from the future comes from before a restore.
         let reachable = |topic: &&Topic| (topic.floor..=state.announced).contains(&self.cursor);
         let topic = state.topics.get(&self.name).filter(reachable);
-        let changes = &topic.ok_or_else(|| ApiError::expired(self.cursor))?.changes;
+        let changes = &topic.ok_or_else(|| StatusError::expired(self.cursor))?.changes;
         let next = changes.get(changes.partition_point(|change| change.revision <= self.cursor));
         self.cursor = next.map_or(state.published.max(self.cursor), |change| change.revision);
         Ok(next.cloned())

@@ -20,7 +20,7 @@ pub(crate) use rows::{Key, Rows, Version};
 use writer::Job;
 pub(crate) use writer::Transaction;
 
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::{DataDir, Error};
 
 const READERS: usize = 4;
@@ -77,7 +77,7 @@ impl Store {
             drop(slot);
             outcome
         });
-        read.await.map_err(ApiError::internal)?
+        read.await.map_err(StatusError::internal)?
     }
 
     /// Runs `work` alone and atomically, and returns once its writes are on disk.
@@ -121,8 +121,8 @@ impl Drop for Store {
     }
 }
 
-fn closed() -> ApiError {
-    ApiError::internal("the server is shutting down")
+fn closed() -> StatusError {
+    StatusError::internal("the server is shutting down")
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::Value;
 
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::kinds::Kind;
 use crate::selector::{Facets, Selector};
 
@@ -25,8 +25,8 @@ impl Key {
         Self::new(&crate::kinds::NAMESPACES, "", name)
     }
 
-    pub fn not_found(&self) -> ApiError {
-        ApiError::not_found(self.kind, &self.name)
+    pub fn not_found(&self) -> StatusError {
+        StatusError::not_found(self.kind, &self.name)
     }
 }
 
@@ -73,7 +73,7 @@ impl Rows<'_> {
         let mut statement = self.0.prepare_cached(&sql)?;
         let mut rows = statement.query(rusqlite::params_from_iter(values))?;
         while let Some(row) = rows.next()? {
-            let column = |index| row.get_ref(index)?.as_bytes().map_err(ApiError::internal);
+            let column = |index| row.get_ref(index)?.as_bytes().map_err(StatusError::internal);
             if selector.is_empty() || selector.matches(&serde_json::from_slice(column(1)?)?) {
                 visit(&String::from_utf8_lossy(column(0)?), column(2)?)?;
             }

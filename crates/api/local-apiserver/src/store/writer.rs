@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Change, ChangeLog, Key, Rows, Version};
 use crate::Reserve;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiResult, StatusError};
 use crate::selector::Facets;
 
 const JOBS_PER_COMMIT: usize = 64;
@@ -38,7 +38,7 @@ impl<'a> Transaction<'a> {
 
     /// For a write that adds to the store. The reserve is kept for those that do not.
     pub fn require_room(&self) -> ApiResult<()> {
-        if self.is_disk_full { Err(ApiError::disk_full()) } else { Ok(()) }
+        if self.is_disk_full { Err(StatusError::disk_full()) } else { Ok(()) }
     }
 
     /// Runs once the writes so far are on disk, before anyone is told of them.
@@ -165,7 +165,7 @@ pub(super) fn run(db: Connection, log: &ChangeLog, reserve: &Reserve, mut queue:
 /// A refusal concerns one job. A failure of the store, the outer error, takes back the whole batch.
 fn run_job(tx: &mut Transaction, work: Work) -> ApiResult<ApiResult<()>> {
     let outcome = catch_unwind(AssertUnwindSafe(|| tx.attempt(false, work)));
-    match outcome.map_err(|_| ApiError::internal("a write panicked"))? {
+    match outcome.map_err(|_| StatusError::internal("a write panicked"))? {
         Err(error) if error.is_store_failure() => Err(error),
         outcome => Ok(outcome),
     }

@@ -1,6 +1,7 @@
 use std::cell::Cell;
 
 use kube::api::{Api, Patch, PatchParams};
+use meitner_api_client::ApiClient;
 use meitner_local_apiserver::Embedded;
 use meitner_resources::{BuildStatus, Package};
 use meitner_specs::pack::Packed;
@@ -35,12 +36,16 @@ impl Uploader for Server {
 }
 
 impl Server {
+    fn client(&self) -> ApiClient {
+        ApiClient::new(self.api.client(), std::time::Duration::from_secs(60))
+    }
+
     fn new() -> Self {
         Self { api: Embedded::temporary().unwrap(), uploads: Cell::new(0), is_emptied: Cell::new(false) }
     }
 
     async fn apply(&self, project: &Project, options: ApplyOptions) -> Result<Vec<String>, Error> {
-        apply(&self.api.client(), &project.read()?, &options, self).await.map(changes)
+        apply(&self.client(), &project.read()?, &options, self).await.map(changes)
     }
 
     fn packages(&self) -> Api<Package> {
@@ -62,7 +67,7 @@ impl Server {
     }
 
     async fn count(&self, uid: &str) -> usize {
-        list(&self.api.client(), uid, ["default".to_owned()].into()).await.unwrap().len()
+        list(&self.client(), uid, ["default".to_owned()].into()).await.unwrap().len()
     }
 }
 
@@ -139,7 +144,7 @@ async fn a_deployment_that_gives_way_to_a_build_is_warned_of() {
     let package = specs.objects.iter_mut().find(|object| object.key().kind == "Package").unwrap();
     package.value["spec"]["deployment"] = json!({"type": "url", "url": "http://store/own"});
     let warns = async || {
-        let outcome = apply(&server.api.client(), &specs, &PLAIN, &server).await.unwrap();
+        let outcome = apply(&server.client(), &specs, &PLAIN, &server).await.unwrap();
         outcome.warnings.iter().any(|warning| warning.to_string().contains("is not applied"))
     };
     assert!(!warns().await && !warns().await);
@@ -163,7 +168,7 @@ async fn another_folders_objects_are_neither_changed_nor_deleted() {
     let theirs = Project::new(APP.replace("uid: one", "uid: two").replace("name: tick", "name: tock"));
     server.apply(&ours, PLAIN).await.unwrap();
     assert!(server.apply(&theirs, DELETE).await.unwrap_err().to_string().contains("--allowconflicts"));
-    let outcome = destroy(&server.api.client(), &theirs.read().unwrap(), true).await.unwrap();
+    let outcome = destroy(&server.client(), &theirs.read().unwrap(), true).await.unwrap();
     assert_eq!((outcome.changes.len(), outcome.warnings.len()), (0, 3));
     assert_eq!((server.count("one").await, server.count("two").await), (4, 0));
 
@@ -178,7 +183,7 @@ async fn pruning_takes_a_flag_and_destroy_goes_backwards() {
     let smaller = Project::new(APP.rsplit_once("---").unwrap().0);
     assert!(server.apply(&smaller, PLAIN).await.unwrap().is_empty());
     assert_eq!(server.apply(&smaller, DELETE).await.unwrap(), ["deleted tick"]);
-    let outcome = destroy(&server.api.client(), &smaller.read().unwrap(), false).await.unwrap();
+    let outcome = destroy(&server.client(), &smaller.read().unwrap(), false).await.unwrap();
     assert_eq!(changes(outcome), ["deleted hello", "deleted code", "deleted python"]);
     assert_eq!(server.count("one").await, 0);
 }

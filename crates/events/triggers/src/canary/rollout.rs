@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use kube::ResourceExt;
-use meitner_resources::{CanaryConfig, HttpTrigger, LONGEST_DURATION, condition};
+use meitner_api_client::{ApiError, object_path};
+use meitner_resources::{API_VERSION, CanaryConfig, HttpTrigger, LONGEST_DURATION, condition};
 use meitner_router::{TenantRouter, Totals};
 use meitner_tenancy::{Backoff, BoxError, Condition, Scope};
 use serde_json::{Value, json};
@@ -76,7 +77,7 @@ impl Rollout<'_> {
                 tokio::time::sleep(interval.max(SHORTEST_STEP)).await;
                 continue;
             };
-            if api::status_of(&error) != Some(409) {
+            if !error.downcast_ref::<ApiError>().is_some_and(|error| error.is(409)) {
                 let message = format!("cannot move the rollout on: {error}; it is being retried");
                 self.scope.report(self.config, Fault::new("UpdateFailed", message).conditions(PROGRESSING));
             }
@@ -91,7 +92,7 @@ impl Rollout<'_> {
             self.write_status(&stored, json!({"status": "pending"})).await?;
         }
         let spec = &self.config.spec;
-        let route: HttpTrigger = serde_json::from_value(api::get(self.scope, &self.route_path()).await?)?;
+        let route: HttpTrigger = serde_json::from_value(api(self.scope).get(&self.route_path()).await?)?;
         let weights = Weights::of(&route, spec).ok_or("the trigger has no weights for these functions")?;
         let window = self.window.filter(|(judged, _)| *judged == weights);
         let seen = window.map(|(_, before)| self.calls_since(before)).unwrap_or_default();
@@ -143,7 +144,7 @@ impl Rollout<'_> {
         let own = ended(ending.status, &ending.message);
         let mut all = stored.status.conditions.clone();
         all.retain(|other| own.iter().all(|it| it.type_ != other.type_));
-        all.extend(own.iter().map(|it| meitner_resources::Condition {
+        all.extend(own.iter().map(|it| meitner_resources::StoredCondition {
             observed_generation: stored.metadata.generation,
             ..condition(&it.type_, it.status == Some(true), &it.reason, &it.message)
         }));
@@ -162,16 +163,16 @@ impl Rollout<'_> {
     }
 
     fn own_path(&self) -> String {
-        api::path(self.scope, &CanaryConfig::KIND, &self.config.name_any())
+        object_path(API_VERSION, CanaryConfig::KIND.plural, self.scope.name(), &self.config.name_any())
     }
 
     fn route_path(&self) -> String {
-        api::path(self.scope, &HttpTrigger::KIND, &self.config.spec.trigger)
+        object_path(API_VERSION, HttpTrigger::KIND.plural, self.scope.name(), &self.config.spec.trigger)
     }
 
     async fn read_if_pending(&self) -> Result<Option<CanaryConfig>, BoxError> {
-        let stored: CanaryConfig = match api::get(self.scope, &self.own_path()).await {
-            Err(error) if api::status_of(&error) == Some(404) => return Ok(None),
+        let stored: CanaryConfig = match api(self.scope).get(&self.own_path()).await {
+            Err(error) if error.is(404) => return Ok(None),
             answer => serde_json::from_value(answer?)?,
         };
         let (now, known) = (&stored.metadata, &self.config.metadata);
@@ -179,9 +180,17 @@ impl Rollout<'_> {
             .then_some(stored))
     }
 
+    async fn patch(&self, path: &str, patch: &Value) -> Result<(), BoxError> {
+        if !self.scope.leadership().is_leader() || self.scope.is_removed() {
+            return Err("this replica no longer acts for the tenant".into());
+        }
+        api(self.scope).send(http::Method::PATCH, path, Some(patch)).await?;
+        Ok(())
+    }
+
     async fn write_status(&self, stored: &CanaryConfig, status: Value) -> Result<(), BoxError> {
         let patch = json!({"metadata": {"resourceVersion": stored.resource_version()}, "status": status});
-        api::patch(self.scope, &format!("{}/status", self.own_path()), &patch).await
+        self.patch(&format!("{}/status", self.own_path()), &patch).await
     }
 
     async fn write_weights(&self, route: &HttpTrigger, weights: Weights) -> Result<(), BoxError> {
@@ -191,6 +200,6 @@ impl Rollout<'_> {
             "metadata": {"resourceVersion": route.resource_version()},
             "spec": {"functionref": {"functionweights": weights}},
         });
-        api::patch(self.scope, &self.route_path(), &patch).await
+        self.patch(&self.route_path(), &patch).await
     }
 }

@@ -21,8 +21,8 @@ pub(super) fn find(type_: &str) -> Option<ApiResource> {
 /// Without a cluster, Pods and Services can be watched but never made, so a watch alone does not tell.
 pub(super) async fn can_exist(scope: &Scope, resource: &ApiResource) -> Result<bool, BoxError> {
     let root = if resource.group.is_empty() { "api" } else { "apis" };
-    let served = match api::get(scope, &format!("/{root}/{}", resource.api_version)).await {
-        Err(error) if api::status_of(&error) == Some(404) => return Ok(false),
+    let served = match api(scope).get(&format!("/{root}/{}", resource.api_version)).await {
+        Err(error) if error.is(404) => return Ok(false),
         answer => answer?,
     };
     let entries = served["resources"].as_array().into_iter().flatten();

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use http::{Method, Request, header::CONTENT_TYPE};
+use http::Method;
+use meitner_api_client::{ApiClient, ApiError, tolerate};
 use meitner_limits::FairShare;
 use meitner_resources::{API_VERSION, Archive, Environment, Package, PackageStatus, is_label};
 use meitner_tenancy::Tenant;
@@ -12,29 +13,22 @@ use tokio::sync::Semaphore;
 use crate::decide::Subject;
 
 const CALLS_PER_TENANT: usize = 4;
-const CALL_DEADLINE: Duration = Duration::from_secs(30);
+const API_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Debug, thiserror::Error)]
-pub enum ApiError {
-    #[error("the Package changed meanwhile")]
-    Outdated,
-    #[error("{0}")]
-    Failed(String),
-}
-
-pub struct Api {
+pub struct PackageStore {
     tenant: Tenant,
     own_turns: Semaphore,
     shared_turns: FairShare,
 }
 
-impl Api {
+impl PackageStore {
     pub fn new(tenant: &Tenant, shared_turns: FairShare) -> Self {
         Self { tenant: tenant.clone(), own_turns: Semaphore::new(CALLS_PER_TENANT), shared_turns }
     }
 
     pub async fn package(&self, name: &str) -> Result<Option<Subject>, ApiError> {
-        Ok(self.call(Method::GET, &format!("packages/{name}"), None).await?.map(Subject::read))
+        Ok(tolerate(self.call(Method::GET, &format!("packages/{name}"), None).await, &[404])?
+            .map(Subject::read))
     }
 
     /// One that cannot be decoded is as good as absent; it has a condition of its own that says why.
@@ -42,7 +36,7 @@ impl Api {
         if !is_label(name) {
             return Ok(None);
         }
-        let stored = self.call(Method::GET, &format!("environments/{name}"), None).await?;
+        let stored = tolerate(self.call(Method::GET, &format!("environments/{name}"), None).await, &[404])?;
         Ok(stored.and_then(|stored| Environment::from_json(stored).ok()))
     }
 
@@ -54,7 +48,7 @@ impl Api {
     pub async fn set_status(&self, package: &Package, status: &PackageStatus) -> Result<(), ApiError> {
         let patch = json!({"status": with_nulls(json!(status), &["buildlog"])});
         if self.patch(package, "/status", patch).await?["status"]["conditions"].is_null() {
-            return Err(ApiError::Failed("the CRD of Packages drops conditions; update the CRDs".to_owned()));
+            return Err(ApiError::other("the CRD of Packages drops conditions; update the CRDs"));
         }
         Ok(())
     }
@@ -64,29 +58,15 @@ impl Api {
         let metadata = &package.metadata;
         patch["metadata"] = json!({"uid": metadata.uid, "resourceVersion": metadata.resource_version});
         let path = format!("packages/{}{part}", metadata.name.as_deref().unwrap_or_default());
-        self.call(Method::PATCH, &path, Some(patch)).await?.ok_or(ApiError::Outdated)
+        self.call(Method::PATCH, &path, Some(patch)).await
     }
 
-    /// `None` is "not found".
-    async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Option<Value>, ApiError> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("/apis/{API_VERSION}/namespaces/{}/{path}", self.tenant.name()))
-            .header(CONTENT_TYPE, "application/merge-patch+json")
-            .body(body.map(|body| body.to_string().into_bytes()).unwrap_or_default())
-            .map_err(|error| ApiError::Failed(error.to_string()))?;
+    async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value, ApiError> {
+        let path = format!("/apis/{API_VERSION}/namespaces/{}/{path}", self.tenant.name());
         let _own = self.own_turns.acquire().await;
         let _shared = self.shared_turns.acquire(self.tenant.name()).await;
-        match tokio::time::timeout(CALL_DEADLINE, self.tenant.client().request(request)).await {
-            Ok(Ok(value)) => Ok(Some(value)),
-            Ok(Err(kube::Error::Api(status))) => match status.code {
-                404 => Ok(None),
-                409 => Err(ApiError::Outdated),
-                code => Err(ApiError::Failed(format!("{code}: {}", status.message))),
-            },
-            Ok(Err(error)) => Err(ApiError::Failed(error.to_string())),
-            Err(late) => Err(ApiError::Failed(late.to_string())),
-        }
+        let api = ApiClient::new(self.tenant.client(), API_TIMEOUT);
+        api.send(method, &path, body.as_ref()).await
     }
 }
 

@@ -4,7 +4,7 @@ use std::{io, net::IpAddr, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, Uri};
-use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use hyper::{
     body::Incoming,
     rt::{Read, Write},
@@ -22,16 +22,27 @@ use hyper_util::{
     },
     rt::{TokioExecutor, TokioTimer},
 };
-use kube::{Config, client::ConfigExt};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt},
+};
 use tower::{Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
-use crate::{BoxError, api::describe};
+use crate::{BoxError, describe};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Sends requests with the configuration's credentials. Unlike those of a `kube::Client`, their bodies can stream.
 pub type Transport =
     BoxCloneSyncService<Request<UnsyncBoxBody<Bytes, io::Error>>, Response<Incoming>, BoxError>;
+
+/// Builds a client on [`transport()`].
+pub fn client(config: Config) -> Result<Client, kube::Error> {
+    let service = transport(&config)?.map_request(|request: Request<Body>| {
+        request.map(|body| body.map_err(std::io::Error::other).boxed_unsync())
+    });
+    Ok(Client::new(service, config.default_namespace))
+}
 
 /// Has `TCP_NODELAY` and TCP keepalive, and none of kube's hidden retries.
 pub fn transport(config: &Config) -> Result<Transport, kube::Error> {
@@ -69,7 +80,7 @@ where
     C::Error: Into<BoxError>,
 {
     let tls = config.rustls_https_connector_with_connector(connector)?;
-    let deadline = config.connect_timeout.unwrap_or(CONNECT_DEADLINE);
+    let deadline = config.connect_timeout.unwrap_or(CONNECT_TIMEOUT);
     let connect = tower::service_fn(move |server: Uri| {
         let (connecting, proxy) =
             (tokio::time::timeout(deadline, tls.clone().oneshot(server)), proxy.clone());
