@@ -10,11 +10,11 @@ use meitner_resources::{Environment, Function, Package};
 
 #[derive(Default)]
 pub struct Catalog {
-    pub functions: Shelf<Function>,
-    pub environments: Shelf<Environment>,
-    pub packages: Shelf<Package>,
-    pub secrets: Shelf<Secret>,
-    pub config_maps: Shelf<ConfigMap>,
+    pub functions: Objects<Function>,
+    pub environments: Objects<Environment>,
+    pub packages: Objects<Package>,
+    pub secrets: Objects<Secret>,
+    pub config_maps: Objects<ConfigMap>,
 }
 
 /// An object, or why it cannot be read.
@@ -22,15 +22,15 @@ pub type Entry<K> = Result<Arc<K>, String>;
 
 /// The objects of one kind by name; `None` until the first list.
 #[derive(Clone)]
-pub struct Shelf<K>(Option<HashMap<String, Entry<K>>>);
+pub struct Objects<K>(Option<HashMap<String, Entry<K>>>);
 
-impl<K> Default for Shelf<K> {
+impl<K> Default for Objects<K> {
     fn default() -> Self {
         Self(None)
     }
 }
 
-impl<K> Shelf<K> {
+impl<K> Objects<K> {
     pub fn is_loaded(&self) -> bool {
         self.0.is_some()
     }

@@ -1,10 +1,10 @@
 //! What owners read in the status of Functions and Environments.
 
-use meitner_backend::Problem;
+use meitner_backend::{Problem, Reason};
 use meitner_resources::{BuildStatus, Function, Package, Violation};
 use meitner_tenancy::Condition;
 
-use crate::{catalog::Shelf, recipe};
+use crate::{catalog::Objects, revision};
 
 /// Holds a failure of the code and the key of the version that failed, for the next server or leader to read.
 const FAILURE_RECORDED: &str = "FailureRecorded";
@@ -18,8 +18,8 @@ pub fn ready(problem: Option<&Problem>, progress: Option<&str>) -> Condition {
     }
 }
 
-pub fn package_ready(name: &str, packages: &Shelf<Package>) -> Condition {
-    let package = match recipe::find("Package", name, packages) {
+pub fn package_ready(name: &str, packages: &Objects<Package>) -> Condition {
+    let package = match revision::find("Package", name, packages) {
         Ok(package) => package,
         Err(obstacle) => return failed("PackageReady", &obstacle.problem),
     };
@@ -28,7 +28,7 @@ pub fn package_ready(name: &str, packages: &Shelf<Package>) -> Condition {
         Some(BuildStatus::Pending | BuildStatus::Running | BuildStatus::Failed)
     );
     if package.spec.deployment.is_empty() || (unfinished && !package.spec.source.is_empty()) {
-        failed("PackageReady", &recipe::unbuilt(package))
+        failed("PackageReady", &revision::unbuilt(package))
     } else {
         Condition::new("PackageReady", true, "PackageReady", "")
     }
@@ -40,7 +40,7 @@ pub fn fields_honored(warnings: &[String]) -> Condition {
     Condition::new("FieldsHonored", warnings.is_empty(), reason, warnings.join("; "))
 }
 
-/// Those that have no effect anywhere, then the others that this runtime ignores.
+/// Those that have no effect anywhere, then the others that this backend ignores.
 pub fn warnings(mut anywhere: Vec<Violation>, mut here: Vec<Violation>) -> Vec<String> {
     here.retain(|it| anywhere.iter().all(|known| known.field != it.field));
     anywhere.append(&mut here);
@@ -61,7 +61,7 @@ pub fn recorded_failure(function: &Function, key: &str) -> Option<Problem> {
     let record = function.status.condition(FAILURE_RECORDED)?;
     let (cure, message) = record.message.strip_prefix(key)?.strip_prefix(' ')?.split_once('\n')?;
     let cure = (!cure.is_empty()).then(|| cure.to_owned());
-    Some(Problem { cure, ..Problem::new(record.reason.as_str().into(), message) })
+    Some(Problem { cure, ..Problem::new(Reason::from(&*record.reason), message) })
 }
 
 fn failed(type_: &str, problem: &Problem) -> Condition {

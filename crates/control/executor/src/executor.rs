@@ -18,20 +18,21 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     PeerRequest, PeerResponse, Peers, Settings, Workloads,
     driver::{Driver, Feeds, Readiness},
-    seats::Gate,
+    queue::Gate,
+    state::leader::Ask,
 };
 
 /// How long the leader holds a follower's request before it says to ask again.
 pub const PEER_WAIT: Duration = Duration::from_secs(10);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
-const ERRANDS: usize = 32;
+const COMMANDS: usize = 32;
 
 /// Clones are cheap and share everything.
 #[derive(Clone)]
 pub struct Executor(Arc<Common>);
 
 pub struct Common {
-    runtime: Arc<dyn Backend>,
+    backend: Arc<dyn Backend>,
     pub code: Arc<dyn CodeStore>,
     pub peers: Option<Arc<dyn Peers>>,
     pub settings: Arc<Settings>,
@@ -44,7 +45,7 @@ pub struct Common {
 /// What the tenancy manager keeps for one tenant.
 pub struct Onboarded {
     scope: Scope,
-    runtime: Arc<dyn TenantBackend>,
+    backend: Arc<dyn TenantBackend>,
     stop: CancellationToken,
     stopped: CancellationToken,
 }
@@ -52,13 +53,13 @@ pub struct Onboarded {
 impl Executor {
     /// `peers` is `None` where there are no other replicas.
     pub fn new(
-        runtime: Arc<dyn Backend>,
+        backend: Arc<dyn Backend>,
         code: Arc<dyn CodeStore>,
         peers: Option<Arc<dyn Peers>>,
         settings: Settings,
     ) -> Self {
         Self(Arc::new(Common {
-            runtime,
+            backend,
             code,
             peers,
             starts: FairShare::new(settings.concurrent_starts.max(1)),
@@ -80,16 +81,16 @@ impl Executor {
         let answer = async {
             match request {
                 PeerRequest::Report(report) => workloads.ask(move |driver| driver.take_report(&report)).await,
-                // The follower may be serving the tenant's next life already.
+                // The follower may have onboarded the tenant again already.
                 _ if tenant.is_removed() => None,
                 PeerRequest::Instance(request) => {
                     let (reply, answer) = oneshot::channel();
-                    workloads.ask(move |driver| driver.take_ask(request, reply)).await?;
+                    workloads.ask(move |driver| driver.take_ask(Ask { request, reply })).await?;
                     answer.await.ok()
                 }
                 PeerRequest::Wake { function } => {
                     let wake = move |driver: &mut Driver| {
-                        driver.leads().then(|| driver.readiness(&function, 0, false))
+                        driver.role.is_leader().then(|| driver.readiness(&function, 0, false))
                     };
                     let Readiness::Trying(answer) = workloads.ask(wake).await?? else { return None };
                     Some(match answer.await.ok()? {
@@ -122,31 +123,31 @@ impl Subscriber for Executor {
 
     async fn onboard(&self, scope: Scope) -> Result<Onboarded, BoxError> {
         let workloads = self.workloads(&scope);
-        workloads.lines.purge(&Gate::Unknown);
+        workloads.queues.purge(&Gate::Unknown);
         let mut feeds = Box::new(Feeds::open(&scope));
-        let (runtime, updates) = tokio::join!(self.0.runtime.for_tenant(&scope), feeds.first());
-        let runtime = runtime?;
+        let (backend, updates) = tokio::join!(self.0.backend.for_tenant(&scope), feeds.first());
+        let backend = backend?;
         let mut driver = Box::new(Driver::new(
             scope.clone(),
             Arc::clone(&self.0),
             Arc::clone(&workloads),
-            Arc::clone(&runtime),
+            Arc::clone(&backend),
         ));
         updates.into_iter().for_each(|update| driver.take_update(update, &mut feeds));
 
-        let (sender, errands) = mpsc::channel(ERRANDS);
-        workloads.errands.send_replace(Some(sender));
+        let (sender, commands) = mpsc::channel(COMMANDS);
+        workloads.commands.send_replace(Some(sender));
         let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
         let (work, ends) = (
             // Boxed, as each future around it would hold a copy of its size for as long as the tenant lasts.
-            stop.clone().run_until_cancelled_owned(Box::pin(driver.run(feeds, errands))),
+            stop.clone().run_until_cancelled_owned(Box::pin(driver.run(feeds, commands))),
             stopped.clone().drop_guard(),
         );
         scope.spawn(async move {
             work.await;
             drop(ends);
         });
-        Ok(Onboarded { scope, runtime, stop, stopped })
+        Ok(Onboarded { scope, backend, stop, stopped })
     }
 
     async fn offboard(&self, state: &Onboarded) {
@@ -160,7 +161,7 @@ impl Subscriber for Executor {
             tracing::warn!(tenant = state.scope.name(), "another replica's calls did not end in time");
         }
         let release = workloads.ask(Driver::release_all).await.flatten();
-        // Ending the driver purges the tenant's instances from every line, and nothing starts after it.
+        // Ending the driver purges the tenant's instances from every queue, and nothing starts after it.
         state.stop.cancel();
         state.stopped.cancelled().await;
         if let Some(release) = release {
@@ -169,15 +170,15 @@ impl Subscriber for Executor {
         // The stage's deadline ends the retries, and `clean_up` takes over.
         let mut failures = 0;
         while state.scope.leadership().may_serve_cold()
-            && let Err(problem) = state.runtime.stop_all().await
+            && let Err(problem) = state.backend.stop_all().await
         {
             tracing::warn!(tenant = state.scope.name(), ?problem.message, "cannot stop the instances; will retry");
             failures += 1;
-            tokio::time::sleep(crate::backoff::delay(failures)).await;
+            tokio::time::sleep(crate::retry::delay(failures)).await;
         }
     }
 
     async fn clean_up(&self, namespace: &str) -> Result<(), BoxError> {
-        Ok(self.0.runtime.remove_all(namespace).await?)
+        Ok(self.0.backend.remove_all(namespace).await?)
     }
 }

@@ -2,6 +2,7 @@
 
 use futures::future::BoxFuture;
 use meitner_backend::{Problem, RevisionId};
+use meitner_dispatch::Outcome;
 use serde::{Deserialize, Serialize};
 
 pub trait Peers: Send + Sync + 'static {
@@ -29,7 +30,8 @@ pub enum PeerRequest {
 #[serde(rename_all = "camelCase")]
 pub struct InstanceRequest {
     pub replica: String,
-    pub holding: RevisionId,
+    #[serde(rename = "holding")]
+    pub revision: RevisionId,
     pub other_than: Vec<String>,
     /// How many more instances the follower would like in all, so that they start side by side.
     pub wanted: usize,
@@ -49,6 +51,8 @@ pub struct UseReport {
     pub faulty: Vec<String>,
     /// The functions whose Deployments it has used since its last report.
     pub deployments: Vec<String>,
+    /// How the latest calls of the revisions in use went.
+    pub calls: Vec<(RevisionId, Outcome)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

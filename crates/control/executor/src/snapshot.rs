@@ -85,6 +85,12 @@ impl Histogram {
     /// In seconds.
     pub const BOUNDS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 15.0, 60.0];
 
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, count)| *sum += count);
+        self.count += other.count;
+        self.sum += other.sum;
+    }
+
     pub(crate) fn record(&mut self, duration: Duration) {
         let seconds = duration.as_secs_f64();
         if let Some(bucket) = self.buckets.get_mut(Self::BOUNDS.partition_point(|bound| *bound < seconds)) {

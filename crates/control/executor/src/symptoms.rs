@@ -15,12 +15,12 @@ fn command(verb: &str, function: &Function, flags: &str) -> String {
 }
 
 pub fn is_of_loading(problem: &Problem) -> bool {
-    [Reason::LoadFailed, Reason::LoadTimedOut].contains(&problem.reason)
+    matches!(problem.reason, Reason::LoadFailed | Reason::LoadTimedOut)
 }
 
 /// Whether the code or its limit is to blame, as opposed to whoever deleted a pod.
 pub fn is_of_dying(problem: &Problem) -> bool {
-    [Reason::Crashed, Reason::OutOfMemory].contains(&problem.reason)
+    matches!(problem.reason, Reason::Crashed | Reason::OutOfMemory)
 }
 
 pub fn loading(function: &Function, so_far: Duration) -> Problem {
@@ -43,7 +43,7 @@ pub fn load_timed_out(function: &Function) -> Problem {
     Problem::new(Reason::LoadTimedOut, message).cured_by(command("update", function, &flag))
 }
 
-/// `cause` is the runtime's account of how an instance ended.
+/// `cause` is the backend's account of how an instance ended.
 pub fn died(function: &Function, cause: Problem) -> Problem {
     if cause.reason != Reason::Crashed {
         return cause;

@@ -13,8 +13,8 @@ use tokio::{
 
 use crate::{
     FunctionSnapshot, PoolSnapshot, Settings,
-    driver::{Driver, Errand, Readiness},
-    line::{FEED_LAG, Lines},
+    driver::{Command, Driver, Readiness},
+    queue::{FEED_LAG, Queues},
 };
 
 /// How long a function that was just written may take to reach the executor.
@@ -24,8 +24,9 @@ const LONGEST_TRY: Duration = Duration::from_secs(1800);
 
 /// Found with `tenant.get::<Workloads>()`.
 pub struct Workloads {
-    pub(crate) lines: Arc<Lines>,
-    pub(crate) errands: watch::Sender<Option<mpsc::Sender<Errand>>>,
+    tenant: String,
+    pub(crate) queues: Arc<Queues>,
+    pub(crate) commands: watch::Sender<Option<mpsc::Sender<Command>>>,
     /// Ticks after each turn of the driver.
     pub(crate) changed: watch::Sender<()>,
 }
@@ -33,8 +34,9 @@ pub struct Workloads {
 impl Workloads {
     pub(crate) fn of(tenant: &Tenant, settings: &Arc<Settings>) -> Arc<Self> {
         tenant.shared(|| Self {
-            lines: Arc::new(Lines::new(Arc::clone(settings))),
-            errands: watch::Sender::default(),
+            tenant: tenant.name().to_owned(),
+            queues: Arc::new(Queues::new(Arc::clone(settings))),
+            commands: watch::Sender::default(),
             changed: watch::Sender::default(),
         })
     }
@@ -44,9 +46,9 @@ impl Workloads {
         &self,
         question: impl FnOnce(&mut Driver) -> T + Send + 'static,
     ) -> Option<T> {
-        let errands = self.errands.borrow().clone()?;
+        let commands = self.commands.borrow().clone()?;
         let (reply, answer) = oneshot::channel();
-        errands.send(Box::new(|driver| drop(reply.send(question(driver))))).await.ok()?;
+        commands.send(Box::new(|driver| drop(reply.send(question(driver))))).await.ok()?;
         answer.await.ok()
     }
 
@@ -66,7 +68,7 @@ impl Workloads {
     }
 
     pub async fn logs(&self, query: LogQuery) -> Result<BoxStream<'static, LogLine>, Problem> {
-        self.ask(|driver| driver.runtime.logs(query)).await.ok_or_else(not_served)
+        self.ask(|driver| driver.io.backend.logs(query)).await.ok_or_else(|| self.not_served())
     }
 
     /// Resolves once that generation or a later one is known and an instance has loaded its code.
@@ -75,10 +77,10 @@ impl Workloads {
         let (began, mut changed) = (Instant::now(), self.changed.subscribe());
         let mut seen = None;
         loop {
-            let (name, patient) =
+            let (name, waits_for_feeds) =
                 (function.to_owned(), seen.is_none_or(|seen: Instant| seen.elapsed() < FEED_LAG));
             changed.mark_unchanged();
-            match self.ask(move |driver| driver.readiness(&name, generation, patient)).await {
+            match self.ask(move |driver| driver.readiness(&name, generation, waits_for_feeds)).await {
                 Some(Readiness::Trying(answer)) => {
                     let slow =
                         Problem::new(Reason::NotReady, format!("Function {function:?} is still not ready"));
@@ -95,23 +97,22 @@ impl Workloads {
                         format!("generation {generation} of Function {function:?} has not been seen");
                     return Err(Problem::new(Reason::FunctionNotFound, message));
                 }
-                None if began.elapsed() >= ARRIVAL => return Err(not_served()),
+                None if began.elapsed() >= ARRIVAL => return Err(self.not_served()),
                 _ => {}
             }
             timeout(FEED_LAG / 4, changed.changed()).await.ok();
         }
     }
-}
 
-fn not_served() -> Problem {
-    Problem::new(
-        Reason::TenantNotActive,
-        "the executor does not serve this tenant; see `meitner tenant status`",
-    )
+    fn not_served(&self) -> Problem {
+        let problem =
+            Problem::new(Reason::TenantNotActive, "the executor does not serve this tenant. See why");
+        problem.cured_by(format!("meitner tenant status {}", self.tenant))
+    }
 }
 
 impl Functions for Workloads {
     fn instances(&self, function: &str) -> Arc<dyn Instances> {
-        self.lines.get(function)
+        self.queues.get(function)
     }
 }

@@ -52,7 +52,7 @@ pub enum Event {
 }
 
 /// What a request showed about the instance that took it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Outcome {
     /// It answered, or the request was never sent.
     Fine,

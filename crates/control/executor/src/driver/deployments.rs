@@ -4,59 +4,73 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use meitner_backend::{Deployment, DeploymentState, Problem, Reason, Workload};
-use meitner_dispatch::{Address, Endpoint};
+use meitner_dispatch::Address;
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
 
-use super::{Driver, Job, functions::Tracked};
-use crate::{backoff::Failure, recipe::Recipe};
+use super::{Driver, io::Job};
+use crate::{
+    queue::Slot,
+    retry::Retry,
+    state::{function::FunctionState, quota::Admission},
+    work_queue::{Name, Work},
+};
 
 /// How long a scale may take to show in the Deployment's state.
 const SCALE_LAG: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The shortest idle time, so that a pod gets to serve the call it was started for.
-const LEAST_IDLE: Duration = Duration::from_secs(1);
+const MIN_IDLE: Duration = Duration::from_secs(1);
+
+#[derive(PartialEq, Eq)]
+pub struct DesiredState {
+    generation: Option<i64>,
+    key: String,
+    max_replicas: usize,
+}
 
 pub struct Deployed {
     handle: Arc<dyn Deployment>,
     pub state: watch::Receiver<DeploymentState>,
-    /// The generation, key and most replicas that this leader last applied.
-    pub applied: Option<(Option<i64>, String, usize)>,
+    /// What this leader last applied.
+    pub applied: Option<DesiredState>,
     /// A scale that the state does not show yet, and until when to believe it.
-    asked: Option<(usize, Instant)>,
-    writing: Option<Job>,
+    requested: Option<(usize, Instant)>,
+    is_writing: bool,
     /// The latest write or use by another replica.
     pub idle_from: Instant,
-    gives_way: bool,
+    pub is_evicted: bool,
     /// The time of the latest restart that was noted.
     restarted: String,
-    pub failure: Option<Failure>,
-    _watch: Job,
+    failure: Option<Retry>,
 }
 
 impl Deployed {
     fn replicas(&mut self, now: Instant) -> usize {
         let shown = self.state.borrow().replicas as usize;
-        self.asked.take_if(|(asked, until)| *asked == shown || *until <= now);
-        self.asked.map_or(shown, |(asked, _)| asked)
+        self.requested.take_if(|(count, until)| *count == shown || *until <= now);
+        self.requested.map_or(shown, |(count, _)| count)
     }
 
     fn may_write(&self, now: Instant) -> bool {
-        self.writing.is_none() && !self.failure.as_ref().is_some_and(|failure| failure.holds(now))
+        !self.is_writing && !self.failure.as_ref().is_some_and(|failure| failure.holds(now))
     }
 
-    /// Whether the newest pods are those of this recipe.
-    pub fn runs(&self, key: &str) -> bool {
-        self.writing.is_none() && self.applied.as_ref().is_some_and(|applied| applied.1 == key)
+    /// Whether the newest pods are those of the function's revision.
+    fn is_current(&self, function: &FunctionState) -> bool {
+        let keys = self.applied.as_ref().zip(function.current.revision.as_ref());
+        !self.is_writing && keys.is_some_and(|(applied, revision)| applied.key == revision.key)
+    }
+
+    pub fn last_use(&self, function: &FunctionState, now: Instant) -> Instant {
+        let (is_called, slots) = (function.is_called(), function.current.queue.slots());
+        if is_called || slots.in_flight() > 0 { now } else { slots.last_used.max(self.idle_from) }
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        self.failure
-            .as_ref()
-            .map(|failure| failure.problem.clone())
-            .or_else(|| self.state.borrow().problem.clone())
+        self.failure.as_ref().map(|it| it.problem.clone()).or_else(|| self.state.borrow().problem.clone())
     }
 }
 
@@ -71,233 +85,211 @@ fn as_count(replicas: usize) -> u32 {
 }
 
 impl Driver {
-    pub(super) fn tend_deployment(&mut self, tracked: &mut Tracked, recipe: &Recipe, now: Instant) {
-        let Some(mut deployed) = tracked.deployed.take().or_else(|| self.open_deployment(tracked, now))
-        else {
-            return;
-        };
-        if self.leads {
-            self.steer(tracked, &mut deployed, recipe, now);
-        }
-        self.count_replicas(tracked, &mut deployed, now);
-        let parked = deployed.replicas(now) == 0;
-        let ready = if parked { Vec::new() } else { deployed.state.borrow().ready.clone() };
-        let mut seats = tracked.line.seats();
-        let is_ready = |seat: &crate::seats::Seat| {
-            ready
-                .iter()
-                .any(|(name, address)| *seat.name == *name && *seat.address() == Address::Tcp(*address))
-        };
-        seats.seats.iter_mut().filter(|seat| !is_ready(seat)).for_each(|seat| seat.retire(now));
-        let seated = |name: &str| seats.seats.iter().any(|seat| *seat.name == *name && !seat.is_retired());
-        let new: Vec<_> = ready.iter().filter(|(name, _)| !seated(name)).collect();
-        drop(seats);
-        for (name, address) in new {
-            tracked.line.add_seat(name.as_str().into(), Arc::new(Endpoint::new(Address::Tcp(*address))));
-        }
+    /// Watches the function's Deployment from the first use on.
+    fn deployed(&mut self, name: &Name, now: Instant) -> Option<(&mut FunctionState, &mut Deployed)> {
+        let (function, cluster) = (self.functions.get_mut(name)?, self.io.cluster.clone()?);
+        let deployed = self.deployments.entry(Arc::clone(name)).or_insert_with(|| {
+            let handle = cluster.deployment(&function.object);
+            let (mut changes, queue, work) = (handle.state(), Arc::clone(&self.io.work), function.work());
+            let state = changes.clone();
+            let watch = async move {
+                while changes.changed().await.is_ok() {
+                    queue.push(work.clone());
+                }
+            };
+            self.io.spawn(Job::WatchDeployment(Arc::clone(name)), watch, |_, ()| {});
+            let (applied, requested, is_writing, is_evicted, restarted, failure) = Default::default();
+            Box::new(Deployed {
+                handle,
+                state,
+                applied,
+                requested,
+                is_writing,
+                idle_from: now,
+                is_evicted,
+                restarted,
+                failure,
+            })
+        });
+        Some((function, deployed))
+    }
 
-        let unfetched = tracked.failure.as_ref().filter(|failure| failure.holds(now));
-        let unwritten = deployed.failure.as_ref().filter(|failure| failure.holds(now));
-        let problem = unfetched.or(unwritten).map(|failure| failure.problem.clone());
-        let problem = problem.or_else(|| deployed.state.borrow().problem.clone().filter(|_| !parked));
-        let is_current = deployed.runs(&recipe.key);
-        let restart = deployed.state.borrow().death.clone().filter(|it| it.time > deployed.restarted);
-        if let Some(restart) = restart {
-            deployed.restarted = restart.time;
-            self.note_death(tracked, &restart.pod, restart.cause, true);
+    /// Why the pods of the function's current revision do not start.
+    pub(super) fn pods_problem(&self, name: &str) -> Option<Problem> {
+        let (function, deployed) = (self.functions.get(name)?, self.deployments.get(name)?);
+        deployed.problem().filter(|_| deployed.is_current(function))
+    }
+
+    pub(super) fn reconcile_deployment(&mut self, name: &Name, now: Instant) {
+        let is_leader = self.role.is_leader();
+        if is_leader {
+            self.write_next(name, now);
         }
-        match problem {
-            Some(problem) if ready.is_empty() => tracked.refuse(&problem),
-            Some(problem) => {
-                tracked.probes.drain(..).for_each(|probe| drop(probe.send(Err(problem.clone()))))
+        let Some((function, deployed)) = self.deployed(name, now) else { return };
+        let is_at_zero = deployed.replicas(now) == 0;
+        let DeploymentState { mut ready, problem, death, .. } = deployed.state.borrow().clone();
+        ready.retain(|_| !is_at_zero);
+        let queue = Arc::clone(&function.current.queue);
+        let mut slots = queue.slots();
+        let is_ready = |slot: &Slot| {
+            ready.iter().any(|(pod, at)| *slot.name == *pod && *slot.address() == Address::Tcp(*at))
+        };
+        slots.slots.iter_mut().filter(|slot| !is_ready(slot)).for_each(|slot| slot.retire(now));
+        let is_known = |pod: &str| slots.slots.iter().any(|slot| *slot.name == *pod && !slot.is_retired());
+        let new: Vec<_> = ready.iter().filter(|(pod, _)| !is_known(pod)).collect();
+        drop(slots);
+        new.into_iter().for_each(|(pod, at)| queue.add_instance(pod.as_str().into(), Address::Tcp(*at), now));
+
+        let mut failures = function.current.failure.iter().chain(&deployed.failure);
+        let own = failures.find(|failure| failure.holds(now)).map(|failure| failure.problem.clone());
+        match own.or(problem.filter(|_| !is_at_zero)) {
+            Some(problem) if ready.is_empty() => function.refuse(&problem),
+            Some(problem) => function.answer_probes(&Err(problem)),
+            None if !ready.is_empty() && (deployed.is_current(function) || !is_leader) => {
+                function.answer_probes(&Ok(()))
             }
-            None if !ready.is_empty() && (is_current || !self.leads) => tracked.answer_probes(),
             None => {}
         }
-        tracked.deployed = Some(deployed);
-        if !self.leads {
-            self.follow_deployment(tracked, ready.is_empty(), now);
+        if let Some(restart) = death.filter(|restart| restart.time > deployed.restarted) {
+            deployed.restarted = restart.time;
+            self.note_death(&queue, &restart.pod, restart.cause);
         }
+        self.count_replicas(name, now);
+        self.follow_deployment(name, !ready.is_empty(), now);
     }
 
-    fn open_deployment(&self, tracked: &Tracked, now: Instant) -> Option<Box<Deployed>> {
-        let handle = self.cluster()?.deployment(&tracked.object);
-        let (state, inbox, topic) = (handle.state(), Arc::clone(&self.inbox), tracked.topic());
-        let mut changes = state.clone();
-        let watch = async move {
-            while changes.changed().await.is_ok() {
-                inbox.raise(topic.clone());
-            }
+    fn count_replicas(&mut self, name: &Name, now: Instant) {
+        let Some((function, deployed)) = self.functions.get(name).zip(self.deployments.get_mut(name)) else {
+            return;
         };
-        Some(Box::new(Deployed {
-            handle,
-            state,
-            applied: None,
-            asked: None,
-            writing: None,
-            idle_from: now,
-            gives_way: false,
-            restarted: String::new(),
-            failure: None,
-            _watch: self.job(watch, |_, ()| {}),
-        }))
-    }
-
-    fn count_replicas(&mut self, tracked: &Tracked, deployed: &mut Deployed, now: Instant) {
         match deployed.replicas(now) {
-            0 => self.room.replicas.remove(&tracked.line.name),
-            replicas => self.room.replicas.insert(tracked.name(), replicas),
+            0 => self.quota.replicas.remove(name),
+            replicas => self.quota.replicas.insert(Arc::clone(name), replicas),
         };
-        let retry = deployed.failure.iter().chain(&tracked.failure).map(|failure| failure.retry_at);
-        for time in retry.chain(deployed.asked.map(|(_, until)| until)).filter(|time| *time > now) {
-            self.alarms.set(tracked.topic(), time);
+        let retries =
+            deployed.failure.iter().chain(&function.current.failure).map(|failure| failure.retry_at);
+        for time in retries.chain(deployed.requested.map(|(_, until)| until)).filter(|time| *time > now) {
+            self.io.timers.set(function.work(), time);
         }
     }
 
     /// Makes the one write that is due next, if any.
-    fn steer(&mut self, tracked: &mut Tracked, deployed: &mut Deployed, recipe: &Recipe, now: Instant) {
-        let (replicas, most) = (deployed.replicas(now), self.allowance(tracked));
-        let seats = tracked.line.seats();
-        let called = seats.waiting() + tracked.probes.len() > 0;
-        let last_use =
-            if called || seats.in_flight() > 0 { now } else { seats.last_used.max(deployed.idle_from) };
-        drop(seats);
-        if most == 0 && called {
-            if self.make_room_for_first(tracked, now) {
-                self.room.needy.insert(tracked.name());
-            } else {
-                tracked.refuse(&self.over_limit());
+    fn write_next(&mut self, name: &Name, now: Instant) -> Option<()> {
+        let function = self.functions.get(name)?;
+        let (object, is_called) = (Arc::clone(&function.object), function.is_called());
+        let most = self.quota.max_replicas(name, self.loaded_count()).min(object.max_scale().max(1));
+        if most == 0 && is_called {
+            match self.quota.free_one_for(name, self.usage(name, now)) {
+                Admission::Refused(problem) => self.functions.get_mut(name)?.refuse(&problem),
+                Admission::Wait(Some(eviction)) => self.evict(&eviction, now),
+                _ => {}
             }
         }
-        if !deployed.may_write(now) {
-            return;
-        }
-        let wish = (tracked.object.metadata.generation, recipe.key.clone(), most);
-        if most > 0
-            && deployed.applied.as_ref() != Some(&wish)
-            && self.apply(tracked, deployed, recipe, wish, now)
+        let others_starve = !self.quota.starved.is_empty();
+        let (function, deployed) =
+            self.deployed(name, now).filter(|(_, deployed)| deployed.may_write(now))?;
+        let key = function.current.revision.as_ref()?.key.clone();
+        let desired = DesiredState { generation: object.metadata.generation, key, max_replicas: most };
+        if most > 0 && deployed.applied.as_ref() != Some(&desired) && self.apply(name, desired, now).is_some()
         {
-            return;
+            return None;
         }
-        let idle_at = last_use + tracked.object.idle_timeout().max(LEAST_IDLE);
-        let idle = idle_at <= now || (std::mem::take(&mut deployed.gives_way) && last_use < now);
+        let (function, deployed) = self.deployed(name, now)?;
+        let (replicas, last_use) = (deployed.replicas(now), deployed.last_use(function, now));
+        let idle_at = last_use + object.idle_timeout().max(MIN_IDLE);
+        let is_idle = idle_at <= now || (std::mem::take(&mut deployed.is_evicted) && last_use < now);
         // An instance that was freed for a waiting function must not be taken back for MinScale.
-        let least = tracked.object.min_scale().min(if self.room.needy.is_empty() { most } else { replicas });
-        if replicas > least && !idle {
-            self.alarms.set(tracked.topic(), idle_at);
-        }
-        if deployed.asked.is_none()
+        let least = object.min_scale().min(if others_starve { replicas } else { most });
+        if deployed.requested.is_none()
             && (deployed.applied.is_some() || most < replicas)
-            && let Some(count) = scale_to(replicas, least, most, called, idle)
+            && let Some(count) = scale_to(replicas, least, most, is_called, is_idle)
         {
-            tracked.cold_starts += u64::from(replicas == 0);
-            self.scale(tracked, deployed, count, now);
+            function.cold_starts += u64::from(replicas == 0);
+            self.scale(name, count, now);
         }
+        (replicas > least && !is_idle).then(|| self.io.timers.set(Work::Function(Arc::clone(name)), idle_at))
     }
 
-    /// False while the code is not here.
-    fn apply(
-        &mut self,
-        tracked: &mut Tracked,
-        deployed: &mut Deployed,
-        recipe: &Recipe,
-        wish: (Option<i64>, String, usize),
-        now: Instant,
-    ) -> bool {
-        let workload = match &recipe.program {
-            None => Workload::Container { function: Arc::clone(&recipe.function), key: recipe.key.clone() },
-            Some(_) if tracked.failure.as_ref().is_some_and(|failure| failure.holds(now)) => return false,
+    /// `None` while the code is not here.
+    fn apply(&mut self, name: &Name, desired: DesiredState, now: Instant) -> Option<()> {
+        let current = &self.functions.get(name)?.current;
+        let revision = current.revision.clone()?;
+        let workload = match &revision.program {
+            None => {
+                Workload::Container { function: Arc::clone(&revision.function), key: revision.key.clone() }
+            }
+            Some(_) if current.failure.as_ref().is_some_and(|failure| failure.holds(now)) => return None,
             Some(program) => {
-                let Some(code) = self.code_for(tracked, recipe, true) else { return false };
-                Workload::NewDeploy { template: program.template.clone(), claim: recipe.claim(code) }
+                let claim = revision.claim(self.code_for(name, true)?.1);
+                Workload::NewDeploy { template: program.template.clone(), claim }
             }
         };
-        let (handle, most) = (Arc::clone(&deployed.handle), as_count(wish.2));
-        if deployed.applied.as_ref().is_none_or(|applied| applied.1 != wish.1) {
+        let deployed = self.deployments.get_mut(name)?;
+        if deployed.applied.as_ref().is_none_or(|applied| applied.key != desired.key) {
             deployed.idle_from = now;
         }
-        self.write(tracked, deployed, Some(wish), async move { handle.apply(workload, most).await }.boxed());
-        true
+        let (handle, most) = (Arc::clone(&deployed.handle), as_count(desired.max_replicas));
+        self.write(name, Some(desired), async move { handle.apply(workload, most).await }.boxed());
+        Some(())
     }
 
-    fn scale(&mut self, tracked: &Tracked, deployed: &mut Deployed, count: usize, now: Instant) {
-        (deployed.asked, deployed.idle_from) = (Some((count, now + SCALE_LAG)), now);
+    fn scale(&mut self, name: &Name, count: usize, now: Instant) {
+        let Some(deployed) = self.deployments.get_mut(name) else { return };
+        (deployed.requested, deployed.idle_from) = (Some((count, now + SCALE_LAG)), now);
         let handle = Arc::clone(&deployed.handle);
-        self.write(tracked, deployed, None, async move { handle.scale(as_count(count)).await }.boxed());
+        self.write(name, None, async move { handle.scale(as_count(count)).await }.boxed());
     }
 
     fn write(
-        &self,
-        tracked: &Tracked,
-        deployed: &mut Deployed,
-        applies: Option<(Option<i64>, String, usize)>,
+        &mut self,
+        name: &Name,
+        applies: Option<DesiredState>,
         write: BoxFuture<'static, Result<(), Problem>>,
     ) {
-        let name = tracked.name();
-        deployed.writing = Some(self.job(timeout(WRITE_TIMEOUT, write), move |driver, result| {
-            let silent = |_| Err(Problem::new(Reason::ApiTimedOut, "the API server does not answer"));
-            driver.with_function(&name, |_, tracked| {
-                let Some(deployed) = &mut tracked.deployed else { return };
-                deployed.writing = None;
-                match result.unwrap_or_else(silent) {
-                    Ok(()) => {
-                        (deployed.failure, deployed.applied) = (None, applies.or(deployed.applied.take()))
-                    }
-                    Err(problem) => {
-                        let failure = Failure::after(deployed.failure.as_ref(), problem, Instant::now());
-                        // The objects may have been deleted, which applying cures.
-                        (deployed.failure, deployed.asked, deployed.applied) = (Some(failure), None, None);
-                    }
+        self.deployments.get_mut(name).into_iter().for_each(|deployed| deployed.is_writing = true);
+        let (key, name) = (Job::WriteDeployment(Arc::clone(name)), Arc::clone(name));
+        self.io.spawn(key, timeout(WRITE_TIMEOUT, write), move |driver, result| {
+            let Some(deployed) = driver.deployments.get_mut(&name) else { return };
+            deployed.is_writing = false;
+            match result
+                .unwrap_or_else(|_| Err(Problem::new(Reason::ApiTimedOut, "the API server does not answer")))
+            {
+                Ok(()) => (deployed.failure, deployed.applied) = (None, applies.or(deployed.applied.take())),
+                Err(problem) => {
+                    let failure = Retry::after(deployed.failure.as_ref(), problem, Instant::now());
+                    // The objects may have been deleted, which applying cures.
+                    (deployed.failure, deployed.requested, deployed.applied) = (Some(failure), None, None);
                 }
-            });
-        }));
-    }
-
-    /// A function that cannot run keeps its objects, but no pods.
-    pub(super) fn halt_deployment(&mut self, tracked: &mut Tracked, now: Instant) {
-        let Some(mut deployed) = tracked.deployed.take().or_else(|| {
-            let is_deployed = tracked.line.seats().rules.deployed;
-            is_deployed.then(|| self.open_deployment(tracked, now)).flatten()
-        }) else {
-            return;
-        };
-        let busy = tracked.line.seats().in_flight() > 0;
-        if self.leads && !busy && deployed.may_write(now) && deployed.replicas(now) > 0 {
-            self.scale(tracked, &mut deployed, 0, now);
-        }
-        self.count_replicas(tracked, &mut deployed, now);
-        tracked.deployed = Some(deployed);
-    }
-
-    /// Has an unused Deployment go to its MinScale now. False if none is above it.
-    pub(super) fn rest_a_deployment(&mut self, now: Instant) -> bool {
-        let unused = self.functions.values_mut().filter_map(|tracked| {
-            let seats = tracked.line.seats();
-            let last_used = seats.last_used.max(tracked.deployed.as_ref()?.idle_from);
-            let busy = seats.in_flight() + seats.waiting() + tracked.probes.len() > 0;
-            drop(seats);
-            let spare =
-                self.room.replicas.get(&tracked.line.name).is_some_and(|it| *it > tracked.object.min_scale());
-            (spare && !busy && last_used < now).then_some((last_used, tracked))
-        });
-        let Some((_, tracked)) = unused.min_by_key(|(last_used, _)| *last_used) else { return false };
-        tracked.deployed.iter_mut().for_each(|deployed| deployed.gives_way = true);
-        self.inbox.raise(tracked.topic());
-        true
-    }
-
-    pub(super) fn drop_deployment(&mut self, tracked: &mut Tracked) {
-        self.room.replicas.remove(&tracked.line.name);
-        let Some(deployed) = tracked.deployed.take().filter(|_| self.leads) else { return };
-        let handle = Arc::clone(&deployed.handle);
-        self.chore(async move { timeout(WRITE_TIMEOUT, handle.remove()).await }, |driver, result| {
-            if !matches!(result, Ok(Ok(()))) {
-                driver.survey_again_later(Problem::new(
-                    Reason::RemoveFailed,
-                    "a Deployment could not be removed",
-                ));
             }
+            driver.io.work.push(Work::Function(name));
         });
+    }
+
+    pub(super) fn halt_deployment(&mut self, name: &Name, now: Instant) {
+        let Some((function, deployed)) = self.deployed(name, now) else { return };
+        let is_busy = function.current.queue.slots().in_flight() > 0;
+        if !is_busy && deployed.may_write(now) && deployed.replicas(now) > 0 && self.role.is_leader() {
+            self.scale(name, 0, now);
+        }
+        self.count_replicas(name, now);
+    }
+
+    pub(super) fn remove_deployment(&mut self, name: &Name) {
+        self.quota.replicas.remove(name);
+        self.io.cancel(&Job::WatchDeployment(Arc::clone(name)));
+        self.io.cancel(&Job::WriteDeployment(Arc::clone(name)));
+        let Some(deployed) = self.deployments.remove(name).filter(|_| self.role.is_leader()) else { return };
+        self.io.spawn_detached(
+            async move { timeout(WRITE_TIMEOUT, deployed.handle.remove()).await },
+            |driver, result| {
+                if !matches!(result, Ok(Ok(()))) {
+                    driver.discover_again_later(Problem::new(
+                        Reason::ApiFailed,
+                        "a Deployment could not be removed",
+                    ));
+                }
+            },
+        );
     }
 }
 

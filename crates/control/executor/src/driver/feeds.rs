@@ -1,4 +1,4 @@
-//! Taking in what changed among the tenant's objects.
+//! Takes in what changed among the tenant's objects.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,11 +10,14 @@ use kube::{Resource, ResourceExt};
 use meitner_resources::{Environment, Function, ObjectRef, Package};
 use meitner_tenancy::{Feed, Scope, Selector, Snapshot};
 
+use tokio::time::Instant;
+
 use super::Driver;
 use crate::{
-    agenda::Topic,
-    catalog::{Entry, Shelf},
-    conditions, recipe,
+    catalog::{Entry, Objects},
+    conditions, revision,
+    state::status_hold::StatusHold,
+    work_queue::Work,
 };
 
 pub struct Feeds {
@@ -80,7 +83,7 @@ impl Driver {
             Update::Functions(snapshot) => {
                 let changed = self.catalog.functions.replace(entries(&snapshot));
                 self.report_undecodable("Function", &snapshot, &changed);
-                changed.into_iter().for_each(|name| self.inbox.raise(Topic::Function(name.into())));
+                changed.into_iter().for_each(|name| self.io.work.push(Work::Function(name.into())));
                 self.follow_named_objects(&snapshot, feeds);
             }
             Update::Environments(snapshot) => {
@@ -88,12 +91,22 @@ impl Driver {
                 self.report_undecodable("Environment", &snapshot, &changed);
                 self.stand_by();
                 self.mark_stale(|function| changed.contains(function.environment_name()));
-                changed.into_iter().for_each(|name| self.inbox.raise(Topic::Pool(name.into())));
+                changed.into_iter().for_each(|name| self.io.work.push(Work::Pool(name.into())));
             }
             Update::Packages(snapshot) => {
                 let before = self.catalog.packages.clone();
                 let changed = self.catalog.packages.replace(entries(&snapshot));
-                self.keep_quiet(&before, &changed);
+                for function in
+                    self.functions.values_mut().filter(|it| changed.contains(it.object.package_name()))
+                {
+                    let name = function.object.package_name();
+                    if let (Some(Ok(old)), Some(Ok(new))) =
+                        (before.get(name), self.catalog.packages.get(name))
+                    {
+                        function.status_hold =
+                            StatusHold::after(old, new, Instant::now()).or(function.status_hold.take());
+                    }
+                }
                 self.mark_stale(|function| changed.contains(function.package_name()));
             }
             Update::Secrets(snapshot) => {
@@ -111,28 +124,28 @@ impl Driver {
 
     fn report_undecodable<K>(&self, kind: &str, snapshot: &Snapshot<K>, changed: &HashSet<String>) {
         for object in snapshot.undecodable().iter().filter(|object| changed.contains(&object.name)) {
-            let problem = recipe::undecodable(kind, &object.name, &object.error);
-            self.scope.report_undecodable(object, [conditions::ready(Some(&problem), None)]);
+            let problem = revision::undecodable(kind, &object.name, &object.error);
+            self.io.scope.report_undecodable(object, [conditions::ready(Some(&problem), None)]);
         }
     }
 
     fn follow_named_objects(&mut self, functions: &Snapshot<Function>, feeds: &mut Feeds) {
         if functions.iter().all(|function| function.spec.secrets.is_empty()) {
-            (feeds.secrets, self.catalog.secrets) = (None, Shelf::default());
+            (feeds.secrets, self.catalog.secrets) = (None, Objects::default());
         } else if feeds.secrets.is_none() {
-            feeds.secrets = Some(self.scope.local_feed(Selector::default()));
+            feeds.secrets = Some(self.io.scope.local_feed(Selector::default()));
         }
         if functions.iter().all(|function| function.spec.configmaps.is_empty()) {
-            (feeds.config_maps, self.catalog.config_maps) = (None, Shelf::default());
+            (feeds.config_maps, self.catalog.config_maps) = (None, Objects::default());
         } else if feeds.config_maps.is_none() {
-            feeds.config_maps = Some(self.scope.local_feed(Selector::default()));
+            feeds.config_maps = Some(self.io.scope.local_feed(Selector::default()));
         }
     }
 
     pub(super) fn mark_stale(&mut self, affected: impl Fn(&Function) -> bool) {
-        for tracked in self.functions.values_mut().filter(|tracked| affected(&tracked.object)) {
-            tracked.stale = true;
-            self.inbox.raise(tracked.topic());
+        for function in self.functions.values_mut().filter(|function| affected(&function.object)) {
+            function.is_stale = true;
+            self.io.work.push(function.work());
         }
     }
 }

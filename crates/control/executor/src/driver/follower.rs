@@ -1,40 +1,29 @@
-//! Asking the leader for instances, and telling it which are in use.
+//! Asks the leader for instances, and tells it which are in use.
 
-use std::{collections::HashSet, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use meitner_backend::Reason;
+use meitner_backend::{Instance, Reason};
 use tokio::time::{Instant, timeout};
 
-use super::{Driver, Job, functions::Tracked, instances::Held};
+use super::{Driver, io::Job};
 use crate::{
     InstanceRequest, PeerRequest, PeerResponse, UseReport,
-    agenda::{Name, Topic},
     executor::PEER_WAIT,
-    recipe::Recipe,
+    state::Role,
+    work_queue::{Name, Work},
 };
 
 const ASK_AGAIN: Duration = Duration::from_millis(100);
 const ASK_LATER: Duration = Duration::from_millis(500);
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub struct Reports {
-    sending: Option<Job>,
-    last: Option<Instant>,
-    /// The leader did not get the latest report, so the next one waits for its time.
-    failed: bool,
-    released: Vec<String>,
-    faulty: Vec<String>,
-    deployments: HashSet<Name>,
-}
-
 impl Driver {
-    fn ask(
+    fn send(
         &self,
         request: PeerRequest,
         limit: Duration,
     ) -> impl Future<Output = Option<PeerResponse>> + use<> {
-        let (peers, tenant) = (self.common.peers.clone(), self.scope.name().to_owned());
+        let (peers, tenant) = (self.io.common.peers.clone(), self.io.scope.name().to_owned());
         async move {
             let answer = timeout(limit, peers?.ask_leader(&tenant, request)).await;
             let answer = answer.unwrap_or_else(|_| Err("it does not answer".to_owned()));
@@ -44,44 +33,43 @@ impl Driver {
 
     /// A follower must be able to attach to the leader's instances while the API server is away.
     pub(super) fn stand_by(&self) {
-        if let Some(cluster) = self.cluster() {
-            cluster.stand_by(!self.leads && self.catalog.environments.iter().next().is_some());
-        }
+        let is_on = !self.role.is_leader() && self.catalog.environments.iter().next().is_some();
+        self.io.cluster.iter().for_each(|cluster| cluster.stand_by(is_on));
     }
 
     /// Tells the leader that this replica has finished with the tenant's instances.
     pub fn release_all(&mut self) -> Option<impl Future<Output = Option<PeerResponse>> + use<>> {
-        let mut released = std::mem::take(&mut self.reports.released);
-        released.extend(self.running.keys().map(ToString::to_string));
-        let (replica, faulty) = (self.common.replica.clone(), self.reports.faulty.clone());
-        let report = UseReport { replica, released, faulty, ..UseReport::default() };
-        (!self.leads && !report.released.is_empty())
-            .then(|| self.ask(PeerRequest::Report(report), ATTACH_TIMEOUT))
+        let Role::Follower(follower) = &mut self.role else { return None };
+        self.instances.keys().for_each(|name| follower.release(name, false));
+        let (report, _) = follower.begin_report(&self.io.common.replica, Instant::now());
+        let report = UseReport { deployments: Vec::new(), ..report };
+        (!report.released.is_empty()).then(|| self.send(PeerRequest::Report(report), ATTACH_TIMEOUT))
     }
 
-    fn may_ask(&mut self, tracked: &Tracked, now: Instant) -> bool {
-        if tracked.ask_after > now {
-            self.alarms.set(tracked.topic(), tracked.ask_after);
-        }
-        tracked.asking.is_none() && tracked.ask_after <= now
+    pub(super) fn ask_for_instance(&mut self, name: &Name, wanted: usize, now: Instant) {
+        let Some(revision) = self.functions.get(name).and_then(|it| it.current.revision.as_ref()) else {
+            return;
+        };
+        let known =
+            self.instances.iter().filter(|(_, it)| it.queue.as_ref().is_some_and(|it| it.function == *name));
+        let (replica, other_than) =
+            (self.io.common.replica.clone(), known.map(|(it, _)| it.to_string()).collect());
+        let request = InstanceRequest { replica, revision: revision.id(), other_than, wanted };
+        self.ask(name, PeerRequest::Instance(request), now);
     }
 
-    pub(super) fn ask_for_instance(
-        &mut self,
-        tracked: &mut Tracked,
-        recipe: &Recipe,
-        wanted: usize,
-        now: Instant,
-    ) {
-        if !self.may_ask(tracked, now) {
+    /// One request at a time for each function, with pauses between.
+    fn ask(&mut self, name: &Name, request: PeerRequest, now: Instant) {
+        let (key, name) = (Job::AskLeader(Arc::clone(name)), Arc::clone(name));
+        if let Some(time) =
+            self.functions.get(&name).and_then(|it| it.current.ask_after).filter(|it| *it > now)
+        {
+            return self.io.timers.set(Work::Function(name), time);
+        } else if self.io.is_running(&key) {
             return;
         }
-        let other_than = tracked.line.seats().seats.iter().map(|seat| seat.name.to_string()).collect();
-        let replica = self.common.replica.clone();
-        let request = InstanceRequest { replica, holding: recipe.holding(), other_than, wanted };
-        let ask = self.ask(PeerRequest::Instance(request), PEER_WAIT * 3 / 2);
-        let (cluster, function) = (self.cluster(), tracked.name());
-        let work = async move {
+        let (ask, cluster) = (self.send(request, PEER_WAIT * 3 / 2), self.io.cluster.clone());
+        let ask_and_attach = async move {
             let response = ask.await;
             let (Some(PeerResponse::Instance { name }), Some(cluster)) = (&response, cluster) else {
                 return (response, None);
@@ -91,98 +79,87 @@ impl Driver {
             });
             (response, attached)
         };
-        tracked.asking = Some(self.job(work, move |driver, (response, attached)| {
-            driver.with_function(&function, |driver, tracked| {
-                answered(tracked, response.as_ref());
-                let Some(PeerResponse::Instance { name }) = response else { return };
-                let dropped = driver.reports.faulty.contains(&name) || driver.running.contains_key(&*name);
-                if let Some(instance) = attached.filter(|_| !dropped) {
-                    driver.reports.released.retain(|released| *released != name);
-                    driver.seat(tracked, Held::new(instance, driver.budget.take()));
-                    tracked.ask_after = Instant::now();
-                }
-            });
-        }));
+        self.io.spawn(key, ask_and_attach, move |driver, (response, attached)| {
+            driver.answered(&name, response, attached)
+        });
     }
 
-    pub(super) fn follow_deployment(&mut self, tracked: &mut Tracked, at_zero: bool, now: Instant) {
-        let interval = self.common.settings.report_interval;
-        let seats = tracked.line.seats();
-        let called = seats.waiting() + tracked.probes.len() > 0;
-        let recent = seats.last_used + interval > now && seats.seats.iter().any(|seat| seat.served > 0);
-        if called || recent || seats.in_flight() > 0 {
-            self.reports.deployments.insert(tracked.name());
-            self.alarms.set(tracked.topic(), now + interval / 2);
-            self.inbox.raise(Topic::Report);
-        } else {
-            tracked.line.tell_of_next_use();
+    fn answered(&mut self, name: &Name, response: Option<PeerResponse>, attached: Option<Arc<dyn Instance>>) {
+        let (Role::Follower(follower), now) = (&mut self.role, Instant::now()) else { return };
+        let is_new =
+            |name: &str| !follower.faulty.iter().any(|it| it == name) && !self.instances.contains_key(name);
+        if let Some(instance) = attached.filter(|instance| is_new(instance.name())) {
+            follower.released.retain(|released| released != instance.name());
+            self.add_loaded(name, instance, now);
+            return self.io.work.push(Work::Peers);
         }
-        drop(seats);
-        if called && at_zero && self.may_ask(tracked, now) {
-            let function = tracked.name();
-            let wake = self.ask(PeerRequest::Wake { function: function.to_string() }, PEER_WAIT * 3 / 2);
-            tracked.asking = Some(self.job(wake, move |driver, response| {
-                driver.with_function(&function, |_, tracked| answered(tracked, response.as_ref()));
-            }));
-        }
-    }
-
-    pub(super) fn release_to_leader(&mut self, instance: &str, faulty: bool) {
-        self.reports.released.push(instance.to_owned());
-        self.reports.faulty.extend(faulty.then(|| instance.to_owned()));
-        self.inbox.raise(Topic::Report);
-    }
-
-    pub(super) fn step_report(&mut self, now: Instant) {
-        let (interval, reports) = (self.common.settings.report_interval, &mut self.reports);
-        let silent = self.running.is_empty() && reports.released.is_empty() && reports.deployments.is_empty();
-        if self.leads || silent || reports.sending.is_some() {
-            return;
-        }
-        // A release goes out at once, as the leader may be waiting to reuse the place.
-        if let Some(due) = reports.last.map(|last| last + interval).filter(|due| *due > now)
-            && (reports.released.is_empty() || reports.failed)
-        {
-            return self.alarms.set(Topic::Report, due);
-        }
-        let since = reports.last.replace(now);
-        let is_used = |(name, running): &(&Name, &super::instances::Running)| {
-            self.functions.get(&running.function).is_some_and(|tracked| {
-                let mut seats = tracked.line.seats();
-                seats.named(name).is_some_and(|seat| seat.in_flight() > 0 || Some(seat.last_used) >= since)
-            })
-        };
-        let report = UseReport {
-            replica: self.common.replica.clone(),
-            held: self.running.keys().map(ToString::to_string).collect(),
-            used: self.running.iter().filter(is_used).map(|(name, _)| name.to_string()).collect(),
-            released: reports.released.clone(),
-            faulty: reports.faulty.clone(),
-            deployments: reports.deployments.drain().map(|name| name.to_string()).collect(),
-        };
-        let told = report.released.clone();
-        let send = self.ask(PeerRequest::Report(report), interval.max(ATTACH_TIMEOUT));
-        self.reports.sending = Some(self.job(send, move |driver, response| {
-            (driver.reports.sending, driver.reports.failed) = (None, true);
-            if let Some(PeerResponse::Noted { retire }) = response {
-                driver.reports.failed = false;
-                driver.reports.released.retain(|name| !told.contains(name));
-                driver.reports.faulty.retain(|name| !told.contains(name));
-                retire.iter().for_each(|name| driver.retire(name, Instant::now()));
+        self.update(name, |function| match response {
+            Some(PeerResponse::Refused { problem }) if !function.serves() => {
+                function.refuse(&problem);
+                function.cold_start_errors += u64::from(problem.reason != Reason::OverLimit);
             }
-            driver.inbox.raise(Topic::Report);
-        }));
+            Some(PeerResponse::AskAgain | PeerResponse::Instance { .. }) => {
+                function.current.ask_after = Some(now + ASK_AGAIN)
+            }
+            _ => function.current.ask_after = Some(now + ASK_LATER),
+        });
     }
-}
 
-fn answered(tracked: &mut Tracked, response: Option<&PeerResponse>) {
-    let soon = matches!(response, Some(PeerResponse::AskAgain | PeerResponse::Instance { .. }));
-    (tracked.asking, tracked.ask_after) = (None, Instant::now() + if soon { ASK_AGAIN } else { ASK_LATER });
-    if let Some(PeerResponse::Refused { problem }) = response
-        && tracked.line.seats().serving() == 0
-    {
-        tracked.refuse(problem);
-        tracked.ask_after = Instant::now();
-        tracked.cold_start_errors += u64::from(problem.reason != Reason::OverLimit);
+    /// Keeps the leader from scaling a Deployment down while this replica uses it, and has it woken.
+    pub(super) fn follow_deployment(&mut self, name: &Name, has_pods: bool, now: Instant) {
+        let (Role::Follower(follower), Some(function)) = (&mut self.role, self.functions.get(name)) else {
+            return;
+        };
+        let (interval, is_called) = (self.io.common.settings.report_interval, function.is_called());
+        let slots = function.current.queue.slots();
+        let is_recent = slots.last_used + interval > now && slots.slots.iter().any(|slot| slot.served > 0);
+        if is_called || is_recent || slots.in_flight() > 0 {
+            follower.deployments.insert(Arc::clone(name));
+            self.io.timers.set(function.work(), now + interval / 2);
+            self.io.work.push(Work::Peers);
+        } else {
+            function.current.queue.wake_on_next_use();
+        }
+        drop(slots);
+        if is_called && !has_pods {
+            self.ask(name, PeerRequest::Wake { function: name.to_string() }, now);
+        }
+    }
+
+    pub(super) fn report_to_leader(&mut self, now: Instant) {
+        let (Role::Follower(follower), false) = (&mut self.role, self.io.is_running(&Job::Report)) else {
+            return;
+        };
+        let interval = self.io.common.settings.report_interval;
+        let Some(due) = follower.report_due(!self.instances.is_empty(), interval, now) else { return };
+        if due > now {
+            return self.io.timers.set(Work::Peers, due);
+        }
+        let (mut report, since) = follower.begin_report(&self.io.common.replica, now);
+        for (name, queue) in self.instances.iter().filter_map(|(name, it)| Some((name, it.queue.as_ref()?))) {
+            let mut slots = queue.slots();
+            let is_used =
+                slots.named(name).is_some_and(|it| it.in_flight() > 0 || Some(it.last_used) >= since);
+            report.held.push(name.to_string());
+            report.used.extend(is_used.then(|| name.to_string()));
+        }
+        let summaries = self.functions.values().filter_map(|function| {
+            let summary = function.current.queue.slots().recent.take_summary(now)?;
+            Some((function.current.revision.as_ref()?.id(), summary))
+        });
+        report.calls = summaries.collect();
+        let released = report.released.clone();
+        let send = self.send(PeerRequest::Report(report), interval.max(ATTACH_TIMEOUT));
+        self.io.spawn(Job::Report, send, move |driver, response| {
+            let retire =
+                if let Some(PeerResponse::Noted { retire }) = response { Some(retire) } else { None };
+            if let Role::Follower(follower) = &mut driver.role {
+                follower.end_report(retire.as_ref().map(|_| &*released));
+            }
+            for name in retire.unwrap_or_default() {
+                driver.retire(&name, Instant::now());
+            }
+            driver.io.work.push(Work::Peers);
+        });
     }
 }

@@ -1,150 +1,103 @@
-//! One task per tenant. It owns the pools and instances, decides in synchronous steps, and leaves
-//! all waiting to jobs, whose results come back as further steps. It sleeps while nothing is due.
+//! One task per tenant. It steps the state machines and carries out their actions. All waiting is left to
+//! jobs, whose results come back as commands. It sleeps while nothing is due.
 
-mod adoption;
 mod deployments;
+mod discovery;
 mod feeds;
 mod follower;
 mod functions;
-mod health;
 mod instances;
+mod io;
 mod leader;
 mod pools;
-mod quiet;
-mod room;
+mod quota;
 mod status;
-mod supply;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
-use futures::{
-    FutureExt, StreamExt,
-    future::{AbortHandle, BoxFuture, abortable},
-    stream::FuturesUnordered,
-};
-use meitner_backend::{Progress, TenantBackend, TenantCode};
+use meitner_backend::TenantBackend;
 use meitner_dispatch::Refusal;
-use meitner_limits::{Limit, TenantLimits};
+use meitner_limits::Limit;
 use meitner_tenancy::Scope;
-use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, mpsc},
+    sync::mpsc,
     time::{Instant, sleep_until},
 };
 
+use self::io::Io;
 pub use self::{feeds::Feeds, status::Readiness};
 use crate::{
     Workloads,
-    agenda::{Alarms, Inbox, Name, Topic},
-    budget::Budget,
     catalog::Catalog,
     executor::Common,
-    line::Line,
-    seats::Gate,
+    queue::{FunctionQueue, Gate, RevisionQueue},
+    state::{Role, budget::Budget, function::FunctionState, leader::Leader, pool::Pool, quota::Quota},
+    work_queue::{Name, Work},
 };
 
 /// Steps taken before other tenants get the thread.
 const STEPS_PER_TURN: usize = 32;
 
-/// Something to do with the driver, on its task.
-pub type Errand = Box<dyn FnOnce(&mut Driver) + Send>;
+/// Runs on the driver's task.
+pub type Command = Box<dyn FnOnce(&mut Driver) + Send>;
 
 pub struct Driver {
-    pub runtime: Arc<dyn TenantBackend>,
-    scope: Scope,
-    common: Arc<Common>,
-    workloads: Arc<Workloads>,
-    code: Arc<dyn TenantCode>,
-    limits: Arc<TenantLimits>,
-    budget: Budget,
-    /// Stays true while the API server is away, as no other replica can take over then.
-    leads: bool,
-    inbox: Arc<Inbox>,
-    alarms: Alarms,
-    jobs: FuturesUnordered<BoxFuture<'static, Option<Errand>>>,
-    ids: u64,
-    /// Keeps fetching ahead to one archive at a time.
-    fetching_ahead: Arc<Semaphore>,
-    /// Half of the server's turns, so that slow starts of this tenant leave the rest to others.
-    own_starts: Arc<Semaphore>,
+    pub io: Io,
+    pub role: Role,
     catalog: Catalog,
-    functions: HashMap<Name, Box<functions::Tracked>>,
-    undecodable: HashMap<Name, Arc<Line>>,
-    pools: HashMap<Name, Box<pools::Pool>>,
-    running: HashMap<Name, instances::Running>,
-    /// Those of `running` that only another replica still uses.
-    leaving: HashSet<Name>,
-    room: room::Room,
-    survey: adoption::Survey,
-    reports: follower::Reports,
+    functions: HashMap<Name, Box<FunctionState>>,
+    pools: HashMap<Name, Box<Pool>>,
+    quota: Quota,
+    /// Warm, loading and loaded pool instances, by name.
+    instances: HashMap<Name, instances::Running>,
+    deployments: HashMap<Name, Box<deployments::Deployed>>,
+    /// By function, the queues of replaced revisions that still have calls.
+    draining: HashMap<Name, Vec<Arc<RevisionQueue>>>,
+    /// Held so that they go on refusing calls.
+    undecodable: HashMap<Name, Arc<FunctionQueue>>,
+    discovery: discovery::Discovery,
 }
-
-/// Dropping it cancels the job, whose result is then never seen.
-struct Job(AbortHandle);
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-/// The latest words of a slow step.
-type ProgressText = Arc<Mutex<Option<String>>>;
 
 impl Driver {
     pub fn new(
         scope: Scope,
         common: Arc<Common>,
         workloads: Arc<Workloads>,
-        runtime: Arc<dyn TenantBackend>,
+        backend: Arc<dyn TenantBackend>,
     ) -> Self {
+        let budget = Budget::new(common.settings.max_instances, Arc::clone(&common.instances));
         Self {
-            runtime,
-            code: common.code.for_tenant(&scope),
-            limits: TenantLimits::of(&scope, &common.settings.default_limits),
-            budget: Budget::new(common.settings.max_instances, Arc::clone(&common.instances)),
-            leads: scope.leadership().may_serve_cold(),
-            inbox: Arc::clone(&workloads.lines.inbox),
-            alarms: Alarms::default(),
-            jobs: FuturesUnordered::new(),
-            ids: 0,
-            fetching_ahead: Arc::new(Semaphore::new(1)),
-            own_starts: Arc::new(Semaphore::new(common.settings.concurrent_starts.div_ceil(2).max(1))),
+            role: role(scope.leadership().may_serve_cold(), &common),
+            io: Io::new(scope, common, workloads, backend),
             catalog: Catalog::default(),
             functions: HashMap::new(),
-            undecodable: HashMap::new(),
             pools: HashMap::new(),
-            running: HashMap::new(),
-            leaving: HashSet::new(),
-            room: room::Room::default(),
-            survey: adoption::Survey::default(),
-            reports: follower::Reports::default(),
-            scope,
-            common,
-            workloads,
+            quota: Quota::new(budget),
+            instances: HashMap::new(),
+            deployments: HashMap::new(),
+            draining: HashMap::new(),
+            undecodable: HashMap::new(),
+            discovery: discovery::Discovery::default(),
         }
     }
 
-    pub async fn run(mut self: Box<Self>, mut feeds: Box<Feeds>, mut errands: mpsc::Receiver<Errand>) {
-        let (inbox, leadership) = (Arc::clone(&self.inbox), self.scope.leadership());
-        let mut namespace = self.scope.namespace();
-        self.workloads.lines.mark_complete();
-        self.begin_survey();
+    pub async fn run(mut self: Box<Self>, mut feeds: Box<Feeds>, mut commands: mpsc::Receiver<Command>) {
+        let (work, leadership) = (Arc::clone(&self.io.work), self.io.scope.leadership());
+        let mut namespace = self.io.scope.namespace();
+        self.io.workloads.queues.mark_complete();
+        self.begin_discovery();
         loop {
-            let (alarm, leads) = (self.alarms.next(), self.leads);
+            let (timer, is_leader) = (self.io.timers.next(), self.role.is_leader());
             tokio::select! {
-                Some(result) = self.jobs.next() => result.into_iter().for_each(|then| then(&mut self)),
-                Some(errand) = errands.recv() => errand(&mut self),
+                Some(result) = self.io.next_result() => result.into_iter().for_each(|then| then(&mut self)),
+                Some(command) = commands.recv() => command(&mut self),
                 update = feeds.next() => self.take_update(update, &mut feeds),
-                Ok(()) = namespace.changed() => self.raise_all(),
-                () = async { if leads { leadership.superseded().await } else { leadership.acquired().await } } => {
-                    self.change_role(!leads);
+                Ok(()) = namespace.changed() => self.step_all_soon(),
+                () = async { if is_leader { leadership.superseded().await } else { leadership.acquired().await } } => {
+                    self.change_role(role(!is_leader, &self.io.common));
                 }
-                () = inbox.not_empty() => {}
-                () = sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
+                () = work.not_empty() => {}
+                () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
             }
             if self.take_steps() == STEPS_PER_TURN {
                 tokio::task::yield_now().await;
@@ -154,78 +107,52 @@ impl Driver {
     }
 
     fn take_steps(&mut self) -> usize {
-        while let Some(topic) = self.alarms.pop_due(Instant::now()) {
-            self.inbox.raise(topic);
+        while let Some(work) = self.io.timers.pop_due(Instant::now()) {
+            self.io.work.push(work);
         }
+        let limit = self.io.limits.get(Limit::Instances);
+        self.quota.limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
         let mut steps = 0;
         while steps < STEPS_PER_TURN
-            && let Some(topic) = self.inbox.pop()
+            && let Some(work) = self.io.work.pop()
         {
             steps += 1;
-            self.alarms.clear(&topic);
+            self.io.timers.clear(&work);
             let now = Instant::now();
-            match topic {
-                Topic::Function(name) => self.step_function(&name, now),
-                Topic::Pool(name) => self.step_pool(&name, now),
-                Topic::Room => self.step_room(now),
-                Topic::Leaving => self.step_leaving(now),
-                Topic::Survey => self.step_survey(),
-                Topic::Report => self.step_report(now),
+            match work {
+                Work::Function(name) => self.step_function(&name, now),
+                Work::Pool(name) => self.step_pool(&name, now),
+                Work::Quota => self.step_quota(now),
+                Work::Discover => self.discover(),
+                Work::Peers if self.role.is_leader() => self.stop_returned(now),
+                Work::Peers => self.report_to_leader(now),
             }
         }
-        self.notice_count();
+        self.io.publish_count(self.quota.used());
         if steps > 0 {
-            self.workloads.changed.send_replace(());
+            self.io.workloads.changed.send_replace(());
         }
         steps
     }
 
-    fn raise_all(&self) {
-        self.inbox.raise(Topic::Room);
-        self.functions.keys().for_each(|name| self.inbox.raise(Topic::Function(Arc::clone(name))));
-        self.undecodable.keys().for_each(|name| self.inbox.raise(Topic::Function(Arc::clone(name))));
-        self.pools.keys().for_each(|name| self.inbox.raise(Topic::Pool(Arc::clone(name))));
-    }
-
-    #[must_use]
-    fn job<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-        then: impl FnOnce(&mut Self, T) + Send + 'static,
-    ) -> Job {
-        let (work, handle) = abortable(followed_by(work, then));
-        self.jobs.push(work.map(Result::ok).boxed());
-        Job(handle)
-    }
-
-    /// A job that ends only by itself, or with the driver.
-    fn chore<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-        then: impl FnOnce(&mut Self, T) + Send + 'static,
-    ) {
-        self.jobs.push(followed_by(work, then).map(Some).boxed());
-    }
-
-    fn progress(&self, topic: Topic, text: &ProgressText) -> Progress {
-        let (inbox, text) = (Arc::clone(&self.inbox), Arc::clone(text));
-        Arc::new(move |words| {
-            *text.lock() = Some(words.to_owned());
-            inbox.raise(topic.clone());
-        })
+    fn step_all_soon(&self) {
+        let functions = self.functions.keys().chain(self.undecodable.keys()).cloned().map(Work::Function);
+        let all =
+            [Work::Quota].into_iter().chain(functions).chain(self.pools.keys().cloned().map(Work::Pool));
+        all.for_each(|work| self.io.work.push(work));
     }
 }
 
-fn followed_by<T: Send + 'static>(
-    work: impl Future<Output = T> + Send + 'static,
-    then: impl FnOnce(&mut Driver, T) + Send + 'static,
-) -> BoxFuture<'static, Errand> {
-    work.map(|result| Box::new(move |driver: &mut Driver| then(driver, result)) as Errand).boxed()
+fn role(is_leader: bool, common: &Common) -> Role {
+    match is_leader {
+        true => Role::Leader(Leader::new(common.settings.report_interval)),
+        false => Role::Follower(Default::default()),
+    }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.workloads.lines.purge(&Gate::Refusing(Refusal::Gone));
-        self.limits.set_used(Limit::Instances, 0);
+        self.io.workloads.queues.purge(&Gate::Refusing(Refusal::Gone));
+        self.io.limits.set_used(Limit::Instances, 0);
     }
 }

@@ -103,7 +103,7 @@ async fn faulty_ended_and_lost_instances_are_replaced() {
 }
 
 #[tokio::test]
-async fn a_stuck_abandoned_call_does_not_block_the_only_place() {
+async fn a_stuck_abandoned_call_does_not_block_the_only_slot() {
     let world = World::new(0).await;
     world.function("f", "one", json!({"concurrency": 1, "functionTimeout": 3600})).await;
     let replica = world.serve().await;

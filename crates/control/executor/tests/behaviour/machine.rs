@@ -25,8 +25,8 @@ pub struct Machine {
     /// While false, starts wait for an image.
     pub has_image: watch::Sender<bool>,
     pub deployments: Mutex<HashMap<String, Arc<Replicas>>>,
-    /// So many more surveys can judge no instance.
-    pub blind_surveys: Mutex<u32>,
+    /// So many more discoveries can judge no instance.
+    pub blind_discoveries: Mutex<u32>,
 }
 
 pub struct Pod {
@@ -58,7 +58,7 @@ impl Machine {
             start_problem: Mutex::default(),
             has_image: watch::Sender::new(true),
             deployments: Mutex::default(),
-            blind_surveys: Mutex::default(),
+            blind_discoveries: Mutex::default(),
         }
     }
 
@@ -206,7 +206,7 @@ impl Replicas {
 
 impl Cluster for Handle {
     fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>> {
-        let mut left = self.0.blind_surveys.lock();
+        let mut left = self.0.blind_discoveries.lock();
         let is_blind = *left > 0;
         *left = left.saturating_sub(1);
         let found = self.0.alive().into_iter().filter(|_| !is_blind).map(|pod| {

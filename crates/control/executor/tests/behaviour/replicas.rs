@@ -49,13 +49,13 @@ async fn a_restart_adopts_what_fits_and_stops_the_rest() {
 }
 
 #[tokio::test]
-async fn an_instance_that_a_survey_cannot_judge_is_adopted_later() {
+async fn an_instance_that_discovery_cannot_judge_is_adopted_later() {
     let world = World::on(Machine::new(true), 0).await;
     world.function("f", "one", json!({})).await;
     let before = world.serve().await;
     let pod = world.pod(&before.call("f").await);
     before.tenancy.shutdown().await;
-    *world.machine.blind_surveys.lock() = 1;
+    *world.machine.blind_discoveries.lock() = 1;
     let after = world.serve().await;
     until("it is adopted", async || {
         let function = after.workloads().function("f").await;
@@ -201,4 +201,16 @@ async fn a_fault_is_reported_again_until_the_leader_hears_of_it() {
     until("a report of it has failed", async || *wire.1.lock() > 0).await;
     *wire.0.lock() = leader;
     until("it is stopped", async || faulty.gone.is_cancelled()).await;
+}
+
+#[tokio::test]
+async fn calls_that_only_a_follower_routes_count_for_ready() {
+    let world = World::on(Machine::new(true), 1).await;
+    world.function("f", "one", json!({})).await;
+    let (_leader, follower, _) = pair(&world, OFTEN).await;
+    follower.call("f").await.set_outcome(Outcome::ServerError(503));
+    let ready = world.condition("Function", "f", "Ready", "CallsFailing").await;
+    assert!(ready["message"].as_str().unwrap().contains("status 503"), "{ready}");
+    drop(follower.call("f").await);
+    world.condition("Function", "f", "Ready", "Available").await;
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// A queue that drains within this time is not worth a new instance.
-const PATIENCE: Duration = Duration::from_millis(250);
+const DRAIN_TIME: Duration = Duration::from_millis(250);
 /// Each such span of a call's duration allows twice as many instances in one step.
 const SLOW: Duration = Duration::from_millis(100);
 
@@ -22,19 +22,19 @@ pub struct Demand {
 }
 
 /// Counts those that serve and those that are starting. Never fewer than serve now.
-pub fn instances_wanted(demand: &Demand, calls_each: usize) -> usize {
+pub fn instances_wanted(demand: &Demand, max_calls: usize) -> usize {
     let Demand { waiting, serving, .. } = *demand;
     if waiting == 0 || serving == 0 {
         return serving.max(waiting.min(1));
     }
-    let calls_each = calls_each.max(1);
-    let one_place_each = serving + waiting.div_ceil(calls_each);
+    let max_calls = max_calls.max(1);
+    let one_slot_each = serving + waiting.div_ceil(max_calls);
     let call = demand.usual.max(demand.stalled);
     let to_drain_in_time = if demand.stalled >= SLOW {
-        one_place_each
+        one_slot_each
     } else {
-        let work = call.as_secs_f64() * (waiting + demand.in_flight) as f64 / calls_each as f64;
-        (work / PATIENCE.as_secs_f64()).ceil() as usize
+        let work = call.as_secs_f64() * (waiting + demand.in_flight) as f64 / max_calls as f64;
+        (work / DRAIN_TIME.as_secs_f64()).ceil() as usize
     };
     // A short queue that never goes away doubles everyone's latency too.
     let lasting = demand.backlog >= SLOW.saturating_mul(u32::try_from(serving).unwrap_or(u32::MAX));
@@ -42,7 +42,7 @@ pub fn instances_wanted(demand: &Demand, calls_each: usize) -> usize {
     to_drain_in_time
         .max(serving + usize::from(lasting))
         .min(serving.saturating_mul(1 << doublings))
-        .min(one_place_each)
+        .min(one_slot_each)
 }
 
 #[cfg(test)]
@@ -74,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn slow_calls_each_get_a_place() {
+    fn slow_max_calls_get_a_slot() {
         assert_eq!(instances_wanted(&Demand { usual: ms(1000), ..busy(1, 99) }, 1), 100);
         assert_eq!(instances_wanted(&Demand { stalled: ms(700), ..busy(1, 99) }, 1), 100);
         assert_eq!(instances_wanted(&Demand { stalled: ms(700), ..busy(1, 99) }, 10), 11);

@@ -1,24 +1,26 @@
-//! Holding back a Function's status just after its Package was edited.
+//! RevisionId back a Function's status just after its Package was edited.
 //!
 //! Fission's CLI reads a Function, edits its Package, and then writes the Function with the Package's new
 //! version. It does not retry, so a status written in between would fail the command.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use meitner_resources::{Function, Package};
 use tokio::time::Instant;
 
-use super::Driver;
-use crate::catalog::Shelf;
-
 const LONGEST: Duration = Duration::from_secs(3);
 
-pub struct Quiet {
+pub struct StatusHold {
     package_version: u64,
-    until: Instant,
+    pub until: Instant,
 }
 
-impl Quiet {
+impl StatusHold {
+    pub fn after(old: &Package, new: &Package, now: Instant) -> Option<Self> {
+        let package_version = new.metadata.resource_version.as_ref()?.parse().ok()?;
+        is_edit(old, new).then_some(Self { package_version, until: now + LONGEST })
+    }
+
     /// A Function that names no version is not kept by such a client.
     pub fn holds(&self, function: &Function, now: Instant) -> bool {
         let named = function.spec.package.package_ref.resource_version.parse::<u64>();
@@ -36,29 +38,6 @@ fn is_edit(old: &Package, new: &Package) -> bool {
     old != new && !is_build
 }
 
-impl Driver {
-    pub(super) fn keep_quiet(&mut self, before: &Shelf<Package>, changed: &HashSet<String>) {
-        let now = Instant::now();
-        let mut topics = Vec::new();
-        for tracked in self.functions.values_mut().filter(|it| changed.contains(it.object.package_name())) {
-            let name = tracked.object.package_name();
-            if let (Some(Ok(old)), Some(Ok(new))) = (before.get(name), self.catalog.packages.get(name))
-                && is_edit(old, new)
-                && let Some(package_version) =
-                    new.metadata.resource_version.as_ref().and_then(|it| it.parse().ok())
-            {
-                tracked.quiet = Some(Quiet { package_version, until: now + LONGEST });
-                topics.push(tracked.topic());
-            }
-        }
-        if !topics.is_empty() {
-            self.chore(tokio::time::sleep_until(now + LONGEST), |driver, ()| {
-                topics.into_iter().for_each(|topic| driver.inbox.raise(topic));
-            });
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use meitner_resources::Archive;
@@ -68,16 +47,16 @@ mod tests {
     #[test]
     fn the_status_waits_for_the_client_but_not_for_ever() {
         let now = Instant::now();
-        let quiet = Quiet { package_version: 10, until: now + LONGEST };
+        let hold = StatusHold { package_version: 10, until: now + LONGEST };
         let naming = |version: &str| {
             let mut function = Function::default();
             function.spec.package.package_ref.resource_version = version.to_owned();
             function
         };
-        assert!(quiet.holds(&naming("9"), now));
-        assert!(!quiet.holds(&naming("9"), now + LONGEST));
-        assert!(!quiet.holds(&naming("10"), now));
-        assert!(!quiet.holds(&naming(""), now));
+        assert!(hold.holds(&naming("9"), now));
+        assert!(!hold.holds(&naming("9"), now + LONGEST));
+        assert!(!hold.holds(&naming("10"), now));
+        assert!(!hold.holds(&naming(""), now));
     }
 
     #[test]

@@ -7,15 +7,15 @@ use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, Object
 use ring::digest::{Context, SHA256};
 
 use crate::{
-    catalog::{Catalog, Shelf},
-    line::FEED_LAG,
+    catalog::{Catalog, Objects},
+    queue::FEED_LAG,
 };
 
 /// Seconds without a cold start after which a pool goes to zero. On an Environment or its Namespace.
 pub const POOL_IDLE_ANNOTATION: &str = "meitner/pool-idle-timeout";
 const FIRST_LIST: Duration = Duration::from_secs(15);
 
-pub struct Recipe {
+pub struct Revision {
     pub function: Arc<Function>,
     pub key: String,
     /// `None` for a `container` function.
@@ -31,13 +31,13 @@ pub struct Program {
     archive_key: String,
 }
 
-impl Recipe {
+impl Revision {
     pub fn claim(&self, code: Code) -> Claim {
         let (secrets, config_maps) = (self.secrets.clone(), self.config_maps.clone());
         Claim { function: Arc::clone(&self.function), key: self.key.clone(), code, secrets, config_maps }
     }
 
-    pub fn holding(&self) -> RevisionId {
+    pub fn id(&self) -> RevisionId {
         RevisionId {
             function: self.function.metadata.name.clone().unwrap_or_default(),
             function_uid: self.function.metadata.uid.clone().unwrap_or_default(),
@@ -46,7 +46,8 @@ impl Recipe {
     }
 
     pub fn has_code_of(&self, other: &Self) -> bool {
-        let [mine, theirs] = [self, other].map(|recipe| recipe.program.as_ref().map(|it| &it.archive_key));
+        let [mine, theirs] =
+            [self, other].map(|revision| revision.program.as_ref().map(|it| &it.archive_key));
         mine == theirs
     }
 }
@@ -101,8 +102,8 @@ pub fn resolve(
     catalog: &Catalog,
     template: Option<&Result<Template, Problem>>,
     has_cluster: bool,
-    earlier: Option<&Recipe>,
-) -> Result<Recipe, Obstacle> {
+    earlier: Option<&Revision>,
+) -> Result<Revision, Obstacle> {
     valid(&function.validate())?;
     let program = match function.executor_type() {
         ExecutorType::Container if has_cluster => None,
@@ -135,7 +136,7 @@ pub fn resolve(
             }
         }
     }
-    Ok(Recipe { function: Arc::clone(function), key: key.finish(), program, secrets, config_maps })
+    Ok(Revision { function: Arc::clone(function), key: key.finish(), program, secrets, config_maps })
 }
 
 fn program(
@@ -200,16 +201,16 @@ pub fn unbuilt(package: &Package) -> Problem {
 fn missing(kind: &str, name: &str) -> Obstacle {
     let message = format!("{kind} {name:?} does not exist in this namespace; create it, or name another");
     Obstacle {
-        problem: Problem::new(format!("{kind}NotFound").as_str().into(), message),
+        problem: Problem::new(Reason::from(&*format!("{kind}NotFound")), message),
         kind: ObstacleKind::Missing,
     }
 }
 
-pub fn find<'a, K>(kind: &str, name: &str, shelf: &'a Shelf<K>) -> Result<&'a Arc<K>, Obstacle> {
-    match shelf.get(name) {
+pub fn find<'a, K>(kind: &str, name: &str, objects: &'a Objects<K>) -> Result<&'a Arc<K>, Obstacle> {
+    match objects.get(name) {
         Some(Ok(object)) => Ok(object),
         Some(Err(error)) => Err(undecodable(kind, name, error).into()),
-        None if shelf.is_loaded() => Err(missing(kind, name)),
+        None if objects.is_loaded() => Err(missing(kind, name)),
         None => {
             let message =
                 format!("{kind}s cannot be listed here yet; check the API server and Meitner's rights");
@@ -223,11 +224,11 @@ type Entries<'a> = Vec<(&'a String, &'a [u8])>;
 fn files<K>(
     kind: &str,
     references: &[ObjectRef],
-    shelf: &Shelf<K>,
+    objects: &Objects<K>,
     entries: fn(&K) -> Entries<'_>,
 ) -> Result<Files, Obstacle> {
     let of_object = |reference: &ObjectRef| {
-        let entries = entries(find(kind, &reference.name, shelf)?).into_iter();
+        let entries = entries(find(kind, &reference.name, objects)?).into_iter();
         Ok((
             reference.name.clone(),
             entries.map(|(key, value)| (key.clone(), value.to_vec().into())).collect(),

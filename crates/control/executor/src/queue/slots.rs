@@ -1,4 +1,4 @@
-//! One function's instances as callers see them, and the queue in front. No I/O, and time is passed in.
+//! One revision's instances as callers see them, and the calls that wait. No I/O, and time is passed in.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -9,14 +9,15 @@ use std::{
 use meitner_dispatch::{Address, Event, Lender, Outcome, Refusal};
 use tokio::{sync::oneshot, time::Instant};
 
-use crate::{agenda::Name, pacing::Demand, recent::RecentCalls, snapshot::Histogram};
+use super::{recent::RecentCalls, scaling::Demand};
+use crate::{snapshot::Histogram, work_queue::Name};
 
 /// A call that may still be running after its caller left gets at least this long to end.
-const HOLD: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_secs(1);
 /// Only a function that is usually this quick is worth waiting for after a hang-up; streams are not.
-const QUICK: Duration = Duration::from_secs(5);
-/// More hang-ups than this do not set further instances aside, as each may cost a start.
-const MOST_SET_ASIDE: usize = 2;
+const QUICK_CALL: Duration = Duration::from_secs(5);
+/// Further hang-ups only pause an instance, as each suspect may cost a start.
+const MAX_SUSPECTS: usize = 2;
 /// A queue that stays empty this long has no backlog any more.
 const BACKLOG_MEMORY: Duration = Duration::from_secs(1);
 
@@ -29,11 +30,13 @@ pub enum Gate {
     Open,
     /// Calls that find no free instance are refused.
     Refusing(Refusal),
+    /// Calls belong in the queue of a later revision.
+    Replaced,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
-    pub calls_each: usize,
+    pub max_calls: usize,
     pub once_only: bool,
     /// A cluster replaces these instances, so a fault only pauses one.
     pub deployed: bool,
@@ -44,26 +47,26 @@ pub struct Rules {
 impl Rules {
     /// An instance for each WebSocket would keep clients from reaching each other.
     pub fn gathers_sockets(&self) -> bool {
-        self.calls_each == 1 && !self.once_only
+        self.max_calls == 1 && !self.once_only
     }
 }
 
 impl Default for Rules {
     fn default() -> Self {
         let (call_timeout, start_timeout) = (Duration::from_secs(60), Duration::from_secs(120));
-        Self { calls_each: 1, once_only: false, deployed: false, call_timeout, start_timeout }
+        Self { max_calls: 1, once_only: false, deployed: false, call_timeout, start_timeout }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum SlotState {
     Serving,
     /// Counts as busy, although it has no lease.
-    Held {
+    Paused {
         until: Instant,
     },
     /// May still run an abandoned call, so others are used or started. It is replaced at that call's timeout.
-    SetAside {
+    Suspect {
         since: Instant,
         until: Instant,
     },
@@ -74,10 +77,10 @@ pub enum Standing {
     },
 }
 
-pub struct Seat {
+pub struct Slot {
     pub id: u64,
     pub name: Name,
-    pub standing: Standing,
+    pub state: SlotState,
     pub since: Instant,
     pub last_used: Instant,
     pub served: u64,
@@ -87,11 +90,13 @@ pub struct Seat {
     /// When its calls in flight began. They are taken to end in order, which keeps the mean right.
     calls: VecDeque<Instant>,
     sockets: usize,
+    /// Its only call is a WebSocket's handshake.
+    is_handshaking: bool,
     /// When the caller of its only call left.
-    unwanted_since: Option<Instant>,
+    abandoned_since: Option<Instant>,
 }
 
-impl Seat {
+impl Slot {
     pub fn address(&self) -> &Address {
         self.lender.endpoint().address()
     }
@@ -105,41 +110,41 @@ impl Seat {
         self.calls.len()
     }
 
-    /// What counts against `calls_each`.
+    /// What counts against `max_calls`.
     fn load(&self, rules: &Rules) -> usize {
         if rules.gathers_sockets() { self.calls() } else { self.in_flight() }
     }
 
     fn has_room(&self, rules: &Rules) -> bool {
-        self.standing == Standing::Serving && self.load(rules) < rules.calls_each
+        self.state == SlotState::Serving && self.load(rules) < rules.max_calls
     }
 
     pub fn is_retired(&self) -> bool {
-        matches!(self.standing, Standing::Retired { .. })
+        matches!(self.state, SlotState::Retired { .. })
     }
 
     pub fn is_serving(&self) -> bool {
-        matches!(self.standing, Standing::Serving | Standing::Held { .. })
+        matches!(self.state, SlotState::Serving | SlotState::Paused { .. })
     }
 
     pub fn retire(&mut self, now: Instant) {
         if !self.is_retired() {
-            self.standing = Standing::Retired { since: now, faulty: false };
+            self.state = SlotState::Retired { since: now, faulty: false };
         }
     }
 }
 
 pub struct Grant {
-    pub seat: u64,
+    pub slot: u64,
     pub lender: Arc<dyn Lender>,
     pub first: bool,
 }
 
 pub type Answer = Result<Grant, Refusal>;
 
-pub struct Seats {
+pub struct Slots {
     pub rules: Rules,
-    pub seats: Vec<Seat>,
+    pub slots: Vec<Slot>,
     pub last_used: Instant,
     pub durations: Histogram,
     /// Instances that broke or ended since a call last went well.
@@ -152,16 +157,16 @@ pub struct Seats {
     ids: u64,
     usual: Option<Duration>,
     /// When a call last finished, or the queue began.
-    moved: Instant,
+    progressed: Instant,
     backlog: Duration,
     backlog_counted: Instant,
 }
 
-impl Seats {
+impl Slots {
     pub fn new(gate: Gate, now: Instant) -> Self {
         Self {
             rules: Rules::default(),
-            seats: Vec::new(),
+            slots: Vec::new(),
             last_used: now,
             durations: Histogram::default(),
             crashes: 0,
@@ -171,7 +176,7 @@ impl Seats {
             handshakes: BTreeMap::new(),
             ids: 0,
             usual: None,
-            moved: now,
+            progressed: now,
             backlog: Duration::ZERO,
             backlog_counted: now,
         }
@@ -181,15 +186,22 @@ impl Seats {
         &self.gate
     }
 
-    /// A refusal reaches those who wait, too.
+    /// Those who wait get a refusal too, or leave for the next revision's queue.
     pub fn set_gate(&mut self, gate: Gate) {
-        if let Gate::Refusing(refusal) = &gate {
+        if matches!(gate, Gate::Refusing(_) | Gate::Replaced) {
             self.queue.append(&mut self.handshakes);
             for waiter in std::mem::take(&mut self.queue).into_values() {
-                waiter.send(Err(refusal.clone())).ok();
+                if let Gate::Refusing(refusal) = &gate {
+                    waiter.send(Err(refusal.clone())).ok();
+                }
             }
         }
         self.gate = gate;
+    }
+
+    /// Empty slots for the next revision, whose calls are taken to be like this one's.
+    pub fn successor(&self, gate: Gate, now: Instant) -> Self {
+        Self { rules: self.rules, usual: self.usual, last_used: self.last_used, ..Self::new(gate, now) }
     }
 
     pub fn waiting(&self) -> usize {
@@ -197,27 +209,27 @@ impl Seats {
     }
 
     pub fn serving(&self) -> usize {
-        self.seats.iter().filter(|seat| seat.is_serving()).count()
+        self.slots.iter().filter(|slot| slot.is_serving()).count()
     }
 
     pub fn in_flight(&self) -> usize {
-        self.seats.iter().map(Seat::in_flight).sum()
+        self.slots.iter().map(Slot::in_flight).sum()
     }
 
-    pub fn named(&mut self, name: &str) -> Option<&mut Seat> {
-        self.seats.iter_mut().find(|seat| *seat.name == *name)
+    pub fn named(&mut self, name: &str) -> Option<&mut Slot> {
+        self.slots.iter_mut().find(|slot| *slot.name == *name)
     }
 
     pub fn add(&mut self, name: Name, lender: impl FnOnce(u64) -> Arc<dyn Lender>, now: Instant) {
         self.ids += 1;
-        let (id, standing, calls) = (self.ids, Standing::Serving, VecDeque::with_capacity(1));
+        let (id, state, calls) = (self.ids, SlotState::Serving, VecDeque::with_capacity(1));
         if self.serving() == 0 {
-            self.moved = now;
+            self.progressed = now;
         }
-        self.seats.push(Seat {
+        self.slots.push(Slot {
             id,
             name,
-            standing,
+            state,
             since: now,
             last_used: now,
             served: 0,
@@ -225,7 +237,8 @@ impl Seats {
             lender: lender(id),
             calls,
             sockets: 0,
-            unwanted_since: None,
+            is_handshaking: false,
+            abandoned_since: None,
         });
         (self.backlog, self.backlog_counted) = (Duration::ZERO, now);
         self.serve_queue(now);
@@ -237,60 +250,65 @@ impl Seats {
     }
 
     pub fn retire_all(&mut self, now: Instant) {
-        self.seats.iter_mut().for_each(|seat| seat.retire(now));
+        self.slots.iter_mut().for_each(|slot| slot.retire(now));
     }
 
     /// Keeps those with WebSockets, then the oldest.
     pub fn retire_beyond(&mut self, most: usize, now: Instant) {
-        let mut kept: Vec<_> = self.seats.iter_mut().filter(|seat| !seat.is_retired()).collect();
-        kept.sort_by_key(|seat| (seat.sockets == 0, !seat.is_serving()));
-        kept.into_iter().skip(most).for_each(|seat| seat.retire(now));
+        let mut kept: Vec<_> = self.slots.iter_mut().filter(|slot| !slot.is_retired()).collect();
+        kept.sort_by_key(|slot| (slot.sockets == 0, !slot.is_serving()));
+        kept.into_iter().skip(most).for_each(|slot| slot.retire(now));
     }
 
-    /// Never ahead of a waiter: none waits while an instance that suits it is free.
+    /// Never ahead of a call that waits.
     pub fn take(&mut self, is_handshake: bool, now: Instant) -> Option<Grant> {
         if !self.queue.is_empty() {
             return None;
         }
-        let index = if is_handshake { self.free_seat_for_socket() } else { self.free_seat() }?;
-        Some(self.grant(index, now))
+        let index = if is_handshake { self.free_slot_for_socket() } else { self.free_slot() }?;
+        Some(self.grant(index, is_handshake, now))
     }
 
     /// Ties go to the oldest instance, so that the others fall idle and can be reaped.
-    fn free_seat(&self) -> Option<usize> {
-        let free = self.seats.iter().enumerate().filter(|(_, seat)| seat.has_room(&self.rules));
-        free.min_by_key(|(_, seat)| seat.load(&self.rules)).map(|(index, _)| index)
+    fn free_slot(&self) -> Option<usize> {
+        let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.has_room(&self.rules));
+        free.min_by_key(|(_, slot)| slot.load(&self.rules)).map(|(index, _)| index)
     }
 
-    /// The instance that has WebSockets, else the oldest, unless it is busy.
-    fn free_seat_for_socket(&self) -> Option<usize> {
-        if !self.rules.gathers_sockets() {
-            return self.free_seat();
+    /// The instance that has WebSockets, or is about to.
+    fn socket_slot(&self) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.is_serving() && (slot.sockets > 0 || slot.is_handshaking))
+    }
+
+    /// An instance that has a socket open has shown that it takes them beside a call.
+    fn free_slot_for_socket(&self) -> Option<usize> {
+        match self.socket_slot().filter(|_| self.rules.gathers_sockets()) {
+            Some(index) => (self.slots[index].sockets > 0).then_some(index),
+            None => self.free_slot(),
         }
-        let serving = self.seats.iter().enumerate().filter(|(_, seat)| seat.is_serving());
-        let (index, seat) = serving.min_by_key(|(_, seat)| seat.sockets == 0)?;
-        seat.has_room(&self.rules).then_some(index)
     }
 
-    fn grant(&mut self, index: usize, now: Instant) -> Grant {
-        let seat = &mut self.seats[index];
-        seat.calls.push_back(now);
-        seat.served += 1;
-        (seat.last_used, self.last_used, seat.unwanted_since) = (now, now, None);
+    fn grant(&mut self, index: usize, is_handshake: bool, now: Instant) -> Grant {
+        let slot = &mut self.slots[index];
+        slot.is_handshaking = is_handshake;
+        slot.calls.push_back(now);
+        slot.served += 1;
+        (slot.last_used, self.last_used, slot.abandoned_since) = (now, now, None);
         if self.rules.once_only {
-            seat.retire(now);
+            slot.retire(now);
         }
-        Grant { seat: seat.id, lender: Arc::clone(&seat.lender), first: seat.served == 1 }
+        Grant { slot: slot.id, lender: Arc::clone(&slot.lender), first: slot.served == 1 }
     }
 
     pub fn enqueue(&mut self, waiter: oneshot::Sender<Answer>, is_handshake: bool, now: Instant) -> u64 {
         self.count_backlog(now);
         if self.queue.is_empty() {
-            self.moved = now;
+            self.progressed = now;
         }
         self.ids += 1;
         let is_apart = is_handshake && self.rules.gathers_sockets();
         if is_apart { &mut self.handshakes } else { &mut self.queue }.insert(self.ids, waiter);
+        self.serve_queue(now);
         self.ids
     }
 
@@ -302,12 +320,12 @@ impl Seats {
 
     pub fn serve_queue(&mut self, now: Instant) {
         loop {
-            let call = self.queue.keys().next().and_then(|ticket| Some((*ticket, self.free_seat()?)));
+            let call = self.queue.keys().next().and_then(|ticket| Some((*ticket, self.free_slot()?)));
             let handshake = self.handshakes.keys().next();
-            let handshake = handshake.and_then(|ticket| Some((*ticket, self.free_seat_for_socket()?)));
+            let handshake = handshake.and_then(|ticket| Some((*ticket, self.free_slot_for_socket()?)));
             let Some((ticket, index)) = call.into_iter().chain(handshake).min() else { return };
             self.count_backlog(now);
-            let grant = self.grant(index, now);
+            let grant = self.grant(index, self.handshakes.contains_key(&ticket), now);
             if let Some(waiter) = self.queue.remove(&ticket).or_else(|| self.handshakes.remove(&ticket)) {
                 // A waiter leaves the queue before it stops listening.
                 waiter.send(Ok(grant)).ok();
@@ -317,21 +335,22 @@ impl Seats {
 
     /// Takes back a grant that its waiter never picked up.
     pub fn give_back(&mut self, id: u64, now: Instant) {
-        if let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) {
-            seat.calls.pop_back();
+        if let Some(slot) = self.slots.iter_mut().find(|slot| slot.id == id) {
+            slot.calls.pop_back();
+            slot.is_handshaking = false;
         }
         self.serve_queue(now);
     }
 
     /// True if the driver must hear of it.
     pub fn note(&mut self, id: u64, event: Event, now: Instant) -> bool {
-        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return false };
+        let Some(slot) = self.slots.iter_mut().find(|slot| slot.id == id) else { return false };
         match event {
-            Event::CallerLeft => seat.unwanted_since = (seat.in_flight() == 1).then_some(now),
+            Event::CallerLeft => slot.abandoned_since = (slot.in_flight() == 1).then_some(now),
             Event::Upgraded => {
-                seat.calls.pop_front();
-                seat.sockets += 1;
-                (self.moved, self.crashes) = (now, 0);
+                slot.calls.pop_front();
+                slot.sockets += 1;
+                (self.progressed, self.crashes) = (now, 0);
                 self.serve_queue(now);
             }
         }
@@ -340,20 +359,20 @@ impl Seats {
 
     /// True if the driver must hear of it: the instance is out of service, or the function's health has changed.
     pub fn release(&mut self, id: u64, outcome: Outcome, now: Instant) -> bool {
-        let set_aside = |seat: &&Seat| matches!(seat.standing, Standing::SetAside { .. });
-        let may_set_aside =
-            outcome == Outcome::Abandoned && self.seats.iter().filter(set_aside).count() < MOST_SET_ASIDE;
-        let Some(seat) = self.seats.iter_mut().find(|seat| seat.id == id) else { return false };
+        let is_suspect = |slot: &&Slot| matches!(slot.state, SlotState::Suspect { .. });
+        let may_suspect =
+            outcome == Outcome::Abandoned && self.slots.iter().filter(is_suspect).count() < MAX_SUSPECTS;
+        let Some(slot) = self.slots.iter_mut().find(|slot| slot.id == id) else { return false };
         if outcome == Outcome::SocketClosed {
-            seat.sockets = seat.sockets.saturating_sub(1);
+            slot.sockets = slot.sockets.saturating_sub(1);
         }
-        let call = if outcome == Outcome::SocketClosed { None } else { seat.calls.pop_front() };
+        let call = if outcome == Outcome::SocketClosed { None } else { slot.calls.pop_front() };
         let began = call.unwrap_or(now);
-        seat.unwanted_since = None;
+        (slot.abandoned_since, slot.is_handshaking) = (None, false);
         let took = now.saturating_duration_since(began);
-        (seat.last_used, self.last_used, self.moved) = (now, now, now);
+        (slot.last_used, self.last_used, self.progressed) = (now, now, now);
         let is_news = self.recent.record(id, outcome, now);
-        seat.broke |= outcome == Outcome::Broken;
+        slot.broke |= outcome == Outcome::Broken;
         match outcome {
             Outcome::Fine | Outcome::ServerError(_) => {
                 self.usual = Some(self.usual.map_or(took, |usual| (usual * 3 + took) / 4));
@@ -361,29 +380,29 @@ impl Seats {
                 self.crashes = 0;
             }
             Outcome::SocketClosed => {}
-            _ if seat.is_retired() => {}
-            Outcome::Broken if self.rules.deployed => seat.standing = Standing::Held { until: now + HOLD },
+            _ if slot.is_retired() => {}
+            Outcome::Broken if self.rules.deployed => slot.state = SlotState::Paused { until: now + PAUSE },
             _ if self.rules.deployed => {}
             Outcome::Broken | Outcome::TimedOut => {
-                seat.standing = Standing::Retired { since: now, faulty: true };
+                slot.state = SlotState::Retired { since: now, faulty: true };
                 self.crashes = self.crashes.saturating_add(u32::from(outcome == Outcome::Broken));
             }
-            // A runtime that takes several calls at once is not blocked by one.
-            _ if self.rules.calls_each > 1 => {}
+            // A server that takes several calls at once is not blocked by one.
+            _ if self.rules.max_calls > 1 => {}
             Outcome::Abandoned | Outcome::Interrupted => {
-                seat.standing = match self.usual {
-                    Some(usual) if took < usual * 2 && usual <= QUICK => {
-                        Standing::Held { until: began + usual * 2 }
+                slot.state = match self.usual {
+                    Some(usual) if took < usual * 2 && usual <= QUICK_CALL => {
+                        SlotState::Paused { until: began + usual * 2 }
                     }
-                    _ if may_set_aside && seat.sockets == 0 => {
-                        Standing::SetAside { since: now, until: began + self.rules.call_timeout }
+                    _ if may_suspect && slot.sockets == 0 => {
+                        SlotState::Suspect { since: now, until: began + self.rules.call_timeout }
                     }
-                    _ if outcome == Outcome::Interrupted => Standing::Held { until: now + HOLD },
-                    _ => Standing::Held { until: now + took.clamp(HOLD, QUICK * 2) },
+                    _ if outcome == Outcome::Interrupted => SlotState::Paused { until: now + PAUSE },
+                    _ => SlotState::Paused { until: now + took.clamp(PAUSE, QUICK_CALL * 2) },
                 };
             }
         }
-        let out_of_service = seat.standing != Standing::Serving;
+        let out_of_service = slot.state != SlotState::Serving;
         self.serve_queue(now);
         out_of_service || is_news
     }
@@ -391,11 +410,11 @@ impl Seats {
     /// Ends the pauses that are over, and says when the next one is.
     pub fn end_pauses(&mut self, now: Instant) -> Option<Instant> {
         let mut next = None;
-        for seat in &mut self.seats {
-            if let Standing::Held { until } | Standing::SetAside { until, .. } = seat.standing {
+        for slot in &mut self.slots {
+            if let SlotState::Paused { until } | SlotState::Suspect { until, .. } = slot.state {
                 if until <= now {
-                    let overran = Standing::Retired { since: now, faulty: true };
-                    seat.standing = if seat.is_serving() { Standing::Serving } else { overran };
+                    let overran = SlotState::Retired { since: now, faulty: true };
+                    slot.state = if slot.is_serving() { SlotState::Serving } else { overran };
                 } else {
                     next = Some(next.map_or(until, |next: Instant| next.min(until)));
                 }
@@ -406,36 +425,40 @@ impl Seats {
     }
 
     /// Retires an instance that has worked for nobody for a while, to make way for a new one.
-    pub fn give_up_on_one(&mut self, now: Instant) -> bool {
-        let stuck = |seat: &&mut Seat| match seat.standing {
-            Standing::SetAside { since, .. } => since + HOLD <= now,
-            Standing::Serving => seat.unwanted_since.is_some_and(|since| since + HOLD <= now),
+    pub fn replace_a_stuck_one(&mut self, now: Instant) -> bool {
+        let likely = self.usual.filter(|usual| *usual <= QUICK_CALL).unwrap_or_default() * 2;
+        let is_overdue = |slot: &Slot| slot.calls.front().is_some_and(|began| *began + likely <= now);
+        let stuck = |slot: &&mut Slot| match slot.state {
+            SlotState::Suspect { since, .. } => since + PAUSE <= now,
+            SlotState::Serving => {
+                slot.abandoned_since.is_some_and(|since| since + PAUSE <= now) && is_overdue(slot)
+            }
             _ => false,
         };
-        let Some(seat) = self.seats.iter_mut().find(stuck) else { return false };
-        seat.standing = Standing::Retired { since: now, faulty: true };
-        seat.calls.clear();
+        let Some(slot) = self.slots.iter_mut().find(stuck) else { return false };
+        slot.state = SlotState::Retired { since: now, faulty: true };
+        slot.calls.clear();
         true
     }
 
     /// Retires all but `keep` of the instances unused for `idle`, and says when to look again.
     pub fn reap(&mut self, idle: Duration, keep: usize, now: Instant) -> Option<Instant> {
-        let mut spare = self.seats.iter().filter(|seat| !seat.is_retired()).count().saturating_sub(keep);
+        let mut spare = self.slots.iter().filter(|slot| !slot.is_retired()).count().saturating_sub(keep);
         let mut next = None;
-        for seat in self.seats.iter_mut().rev().filter(|seat| !seat.is_retired()) {
-            let due = match seat.standing {
-                Standing::Held { until } | Standing::SetAside { until, .. } => {
-                    until.max(seat.last_used + idle)
+        for slot in self.slots.iter_mut().rev().filter(|slot| !slot.is_retired()) {
+            let due = match slot.state {
+                SlotState::Paused { until } | SlotState::Suspect { until, .. } => {
+                    until.max(slot.last_used + idle)
                 }
-                _ if seat.in_flight() > 0 => now + idle.max(HOLD),
+                _ if slot.in_flight() > 0 => now + idle.max(PAUSE),
                 // A new instance gets a moment to be used, even with no idle time at all.
-                _ if seat.served == 0 => seat.last_used + idle.max(HOLD),
-                _ => seat.last_used + idle,
+                _ if slot.served == 0 => slot.last_used + idle.max(PAUSE),
+                _ => slot.last_used + idle,
             };
             if due > now {
                 next = Some(next.map_or(due, |next: Instant| next.min(due)));
             } else if spare > 0 {
-                seat.retire(now);
+                slot.retire(now);
                 spare -= 1;
             }
         }
@@ -443,26 +466,32 @@ impl Seats {
     }
 
     /// Removes the retired instances that are idle or out of time, and says when the next one's time is up.
-    pub fn remove_drained(&mut self, limit: Duration, now: Instant) -> (Vec<Seat>, Option<Instant>) {
-        let deadline = |seat: &Seat| match seat.standing {
-            Standing::Retired { since, .. } => Some(since + limit),
+    pub fn remove_drained(&mut self, limit: Duration, now: Instant) -> (Vec<Slot>, Option<Instant>) {
+        let deadline = |slot: &Slot| match slot.state {
+            SlotState::Retired { since, .. } => Some(since + limit),
             _ => None,
         };
-        let done = |seat: &mut Seat| deadline(seat).is_some_and(|end| seat.in_flight() == 0 || end <= now);
-        let drained = self.seats.extract_if(.., done).collect();
-        (drained, self.seats.iter().filter_map(deadline).min())
+        let done = |slot: &mut Slot| deadline(slot).is_some_and(|end| slot.in_flight() == 0 || end <= now);
+        let drained = self.slots.extract_if(.., done).collect();
+        (drained, self.slots.iter().filter_map(deadline).min())
     }
 
     pub fn demand(&mut self, now: Instant) -> Demand {
         self.count_backlog(now);
-        let waiting = if self.serving() == 0 { self.waiting() } else { self.queue.len() };
-        let serving = self.seats.iter().filter(|seat| seat.is_serving());
+        // Handshakes need one instance between them.
+        let waiting =
+            self.queue.len() + usize::from(!self.handshakes.is_empty() && self.socket_slot().is_none());
+        let serving = self.slots.iter().filter(|slot| slot.is_serving());
         Demand {
             waiting,
-            in_flight: serving.map(|seat| seat.load(&self.rules)).sum(),
+            in_flight: serving.map(|slot| slot.load(&self.rules)).sum(),
             serving: self.serving(),
             usual: self.usual.unwrap_or_default(),
-            stalled: if waiting > 0 { now.saturating_duration_since(self.moved) } else { Duration::ZERO },
+            stalled: if waiting > 0 {
+                now.saturating_duration_since(self.progressed)
+            } else {
+                Duration::ZERO
+            },
             backlog: self.backlog,
         }
     }
@@ -474,7 +503,7 @@ impl Seats {
         } else if passed >= BACKLOG_MEMORY {
             self.backlog = Duration::ZERO;
         } else {
-            // Chance meetings of a few calls must not add up over hours.
+            // Brief overlaps of calls must not add up over hours.
             self.backlog = self.backlog.saturating_sub(passed / 4);
         }
         self.backlog_counted = now;

@@ -1,4 +1,4 @@
-//! Counting pool instances, per tenant and over the server.
+//! Counts pool instances, per tenant and over the server.
 
 use std::sync::{
     Arc,
@@ -29,17 +29,17 @@ impl Budget {
         free > self.used() && (for_a_call || free > self.server_max / 4)
     }
 
-    pub fn take(&self) -> Slot {
+    pub fn take(&self) -> Reservation {
         self.server.fetch_add(1, Relaxed);
         self.tenant.fetch_add(1, Relaxed);
-        Slot(self.clone())
+        Reservation(self.clone())
     }
 }
 
 /// Goes with an instance from before its start until it is gone.
-pub struct Slot(Budget);
+pub struct Reservation(Budget);
 
-impl Drop for Slot {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.server.fetch_sub(1, Relaxed);
         self.0.tenant.fetch_sub(1, Relaxed);
@@ -50,7 +50,7 @@ impl Drop for Slot {
 mod tests {
     use super::*;
 
-    fn take_all(budget: &Budget, for_a_call: bool) -> Vec<Slot> {
+    fn take_all(budget: &Budget, for_a_call: bool) -> Vec<Reservation> {
         std::iter::from_fn(|| budget.server_has_room(for_a_call).then(|| budget.take())).collect()
     }
 

@@ -16,13 +16,13 @@ pub fn delay(failures: u32) -> Duration {
 
 /// The latest of a run of failures.
 #[derive(Clone, Debug)]
-pub struct Failure {
+pub struct Retry {
     pub problem: Problem,
     pub retry_at: Instant,
     count: u32,
 }
 
-impl Failure {
+impl Retry {
     /// Attempts that ran side by side count as one.
     pub fn after(earlier: Option<&Self>, problem: Problem, now: Instant) -> Self {
         match earlier {
@@ -51,9 +51,9 @@ mod tests {
 
     #[test]
     fn failures_side_by_side_count_once() {
-        let (problem, now) = (Problem::new(meitner_backend::Reason::LoadFailed, "broken"), Instant::now());
-        let first = Failure::after(None, problem.clone(), now);
-        assert_eq!(Failure::after(Some(&first), problem.clone(), now).retry_at, first.retry_at);
-        assert_eq!(Failure::after(Some(&first), problem, first.retry_at).count, 2);
+        let (problem, now) = (Problem::new(meitner_backend::Reason::Crashed, "broken"), Instant::now());
+        let first = Retry::after(None, problem.clone(), now);
+        assert_eq!(Retry::after(Some(&first), problem.clone(), now).retry_at, first.retry_at);
+        assert_eq!(Retry::after(Some(&first), problem, first.retry_at).count, 2);
     }
 }

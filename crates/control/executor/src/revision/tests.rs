@@ -1,4 +1,3 @@
-use meitner_backend::Reason;
 use serde_json::{Value, json};
 
 use super::*;
@@ -27,7 +26,7 @@ fn resolved(change: impl FnOnce(&mut Value)) -> Result<String, Obstacle> {
             .into(),
     );
     let template = Ok(environment(json!({"version": 3, "runtime": {"image": "python-env"}})));
-    resolve(&function(change), &catalog, Some(&template), false, None).map(|recipe| recipe.key)
+    resolve(&function(change), &catalog, Some(&template), false, None).map(|revision| revision.key)
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use meitner_dispatch::Outcome;
 use tokio::time::Instant;
 
-/// Failures in a row that condemn a version that has worked. One does for a version that never has.
+/// Failures in a row that mark a revision as failing. One does if it has never worked.
 const IN_A_ROW: u32 = 3;
 /// How long a success outweighs later failures, so that mixed results do not make the status flap.
 const CREDIT: Duration = Duration::from_secs(5);
@@ -14,11 +14,13 @@ const CREDIT: Duration = Duration::from_secs(5);
 pub struct RecentCalls {
     /// The driver wants to hear of the next success.
     pub is_watched: bool,
-    /// Instances up to this number hold an earlier version.
+    /// A Deployment's pods up to this number hold an earlier revision.
     outdated: u64,
     succeeded: Option<Instant>,
     /// How many have failed since then, and how.
     failed: Option<(u32, Outcome)>,
+    has_new_success: bool,
+    has_new_failure: bool,
     /// Until then, failures do not wake the driver, which looks by itself.
     muted_until: Option<Instant>,
 }
@@ -35,9 +37,10 @@ impl RecentCalls {
         }
         // An endless stream only ever ends by its caller's leaving.
         if matches!(outcome, Outcome::Fine | Outcome::Interrupted) {
-            (self.succeeded, self.failed) = (Some(now), None);
+            (self.succeeded, self.failed, self.has_new_success) = (Some(now), None, true);
             return std::mem::take(&mut self.is_watched);
         }
+        self.has_new_failure = true;
         let is_muted = self.muted_until.is_some_and(|until| now < until);
         let (count, told) = self.failed.unwrap_or((0, outcome));
         // Changing statuses must not make a write of each call.
@@ -63,6 +66,19 @@ impl RecentCalls {
     pub fn next_look(&self, now: Instant) -> Option<Instant> {
         let credit_ends = self.streak().and(self.succeeded).map(|time| time + CREDIT);
         credit_ends.into_iter().chain(self.muted_until).filter(|time| *time > now).min()
+    }
+
+    /// For the leader: that a call has succeeded since the last summary, or how they all fail.
+    pub fn take_summary(&mut self, now: Instant) -> Option<Outcome> {
+        if std::mem::take(&mut self.has_new_success) {
+            return Some(Outcome::Fine);
+        }
+        self.failing(now).filter(|_| std::mem::take(&mut self.has_new_failure))
+    }
+
+    /// Takes in a follower's summary. True if the driver must hear of it.
+    pub fn record_summary(&mut self, outcome: Outcome, now: Instant) -> bool {
+        (0..IN_A_ROW).fold(false, |is_news, _| self.record(u64::MAX, outcome, now) | is_news)
     }
 
     pub fn broke_off(&self) -> bool {
