@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     cargo::{self, Built, Profile},
     cluster, images,
-    shell::{Run, command, root, target},
+    shell::{Run, target},
 };
 
 const ROWS: [&str; 8] = [
@@ -20,7 +20,7 @@ const ROWS: [&str; 8] = [
     "cycles-namespace",
 ];
 /// Those that are quick, and pass on a machine of any speed.
-const SHORT_ROWS: [&str; 1] = ["upgrade"];
+const SHORT_ROWS: &str = "upgrade";
 const CYCLES: u32 = 1000;
 const CLAIM: &str = "shared-archives";
 
@@ -45,25 +45,15 @@ pub struct Options {
 
 pub fn on_a_cluster(options: &Options) -> Result<()> {
     let built = cargo::build(Profile::Debug, &["--package", "meitner", "--test", "chaos"])?;
-    cluster::install_programs()?;
-    let archive = images::build(&options.images)?;
-    if !options.keep {
-        cluster::down()?;
-    }
-    cluster::up()?;
-    let outcome = cluster::import(&archive).and_then(|()| match options.short {
+    cluster::run_tests(&options.images, options.keep, || match options.short {
         true => run_short(&built),
         false => run_rows(&built, &options.rows.join(","), options.cycles),
-    });
-    if outcome.is_err() {
-        cluster::show_state();
-    }
-    if options.keep { outcome } else { outcome.and(cluster::down()) }
+    })
 }
 
 /// Needs a running cluster with the images loaded, and leaves the chart there with two replicas.
 pub fn run_short(built: &Built) -> Result<()> {
-    run_rows(built, &SHORT_ROWS.join(","), CYCLES)
+    run_rows(built, SHORT_ROWS, CYCLES)
 }
 
 fn run_rows(built: &Built, rows: &str, cycles: u32) -> Result<()> {
@@ -71,11 +61,9 @@ fn run_rows(built: &Built, rows: &str, cycles: u32) -> Result<()> {
     let claim = format!("persistence.existingClaim={CLAIM}");
     let values = ["replicas=2", "persistence.enabled=true", "persistence.accessMode=ReadWriteMany", &claim];
     cluster::install_chart(&values.map(str::to_owned))?;
-    cluster::exec()
-        .arg(built.path("chaos")?)
+    let mut suite = cluster::suite(built.path("chaos")?)?;
+    suite
         .arg("--nocapture")
-        .env("MEITNER_TEST_KUBECONFIG", cluster::kubeconfig()?)
-        .env("MEITNER_TEST_CLUSTER_SCRIPT", root().join(cluster::SCRIPT))
         .env("MEITNER_TEST_ROWS", rows)
         .env("MEITNER_TEST_CYCLES", cycles.to_string())
         .run()
@@ -83,7 +71,7 @@ fn run_rows(built: &Built, rows: &str, cycles: u32) -> Result<()> {
 
 /// On one node, a folder is storage that replicas can share.
 fn claim_shared_volume() -> Result<()> {
-    let folder = command(root().join(cluster::SCRIPT)).arg("folder").read()?;
+    let folder = cluster::script("folder").read()?;
     let (modes, size) = (["ReadWriteMany"], json!({"storage": "1Gi"}));
     let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "meitner"}},

@@ -9,11 +9,14 @@ use std::{
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use crate::shell::{Run, command, root};
+use crate::{
+    images,
+    shell::{Run, command, root},
+};
 
-pub const SCRIPT: &str = "tools/xtask/testcluster";
+const SCRIPT: &str = "tools/xtask/testcluster";
 
-fn script(verb: &str) -> Command {
+pub fn script(verb: &str) -> Command {
     let mut script = command(root().join(SCRIPT));
     script.arg(verb);
     script
@@ -41,12 +44,33 @@ pub fn down() -> Result<()> {
     script("down").run()
 }
 
-pub fn import(archive: &Path) -> Result<()> {
+/// Starts it unless it runs, and builds and loads the images.
+pub fn up_with(images: &images::Options) -> Result<()> {
+    install_programs()?;
+    let archive = images::build(images)?;
+    up()?;
     script("import").arg(archive).run()
 }
 
-pub fn kubeconfig() -> Result<String> {
-    exec().args(["printenv", "KUBECONFIG"]).read()
+/// Runs `tests` on a new cluster, and deletes it. With `keep`, one that runs is used and left running.
+pub fn run_tests(images: &images::Options, keep: bool, tests: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !keep {
+        down()?;
+    }
+    let result = up_with(images).and_then(|()| tests());
+    if result.is_err() {
+        let _ = exec().args(["kubectl", "get", "pods", "--all-namespaces"]).run();
+        let _ = exec().args(["kubectl", "-n", "meitner", "logs", "deployment/meitner", "--tail=60"]).run();
+    }
+    if keep { result } else { result.and(down()) }
+}
+
+/// A test suite's program, told how to reach the cluster.
+pub fn suite(program: &Path) -> Result<Command> {
+    let mut suite = exec();
+    suite.arg(program).env("MEITNER_TEST_CLUSTER_SCRIPT", root().join(SCRIPT));
+    suite.env("MEITNER_TEST_KUBECONFIG", exec().args(["printenv", "KUBECONFIG"]).read()?);
+    Ok(suite)
 }
 
 /// Installs or upgrades, and returns once only new pods run and the router's Service answers.
@@ -91,10 +115,4 @@ fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()>
         std::thread::sleep(Duration::from_millis(200));
     }
     Ok(())
-}
-
-/// Prints what helps to explain a failed test.
-pub fn show_state() {
-    let _ = exec().args(["kubectl", "get", "pods", "--all-namespaces"]).run();
-    let _ = exec().args(["kubectl", "-n", "meitner", "logs", "deployment/meitner", "--tail=60"]).run();
 }

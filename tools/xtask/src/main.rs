@@ -1,4 +1,4 @@
-//! Repository chores, the same on a laptop and in CI: `cargo xtask --help`.
+//! Repository tasks, the same on a laptop and in CI: `cargo xtask --help`.
 
 mod cargo;
 mod chaos;
@@ -17,7 +17,7 @@ use crate::{cargo::Profile, shell::Run};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Chore {
+enum Task {
     /// Run the tests, fetching the programs that they need into target/tools
     Test {
         /// Then run the cluster tests too, on a test cluster of their own (needs root)
@@ -30,7 +30,7 @@ enum Chore {
     Images(images::Options),
     /// Work with the one-node test cluster (needs root)
     #[command(subcommand)]
-    Cluster(ClusterChore),
+    Cluster(ClusterTask),
     /// Check the promises of docs/reliability.md with faults on the test cluster (needs root)
     Chaos(chaos::Options),
     /// Measure speed and memory; takes the options of the benchmark program (`-- --help`)
@@ -41,7 +41,7 @@ enum Chore {
 }
 
 #[derive(Subcommand)]
-enum ClusterChore {
+enum ClusterTask {
     /// Start it
     Up,
     /// Start it, build and load the images, and install the chart in namespace `meitner`
@@ -65,30 +65,28 @@ enum ClusterChore {
 
 fn main() -> Result<()> {
     let exec_dir = std::env::current_dir()?;
-    let chore = Chore::parse();
+    let task = Task::parse();
     std::env::set_current_dir(shell::root())?;
-    match chore {
-        Chore::Test { cluster } => {
+    match task {
+        Task::Test { cluster } => {
             test::on_one_machine()?;
             if cluster { test::on_a_cluster() } else { Ok(()) }
         }
-        Chore::Lint => lint::all(),
-        Chore::Images(options) => images::build(&options).map(|archive| println!("{}", archive.display())),
-        Chore::Cluster(ClusterChore::Up) => cluster::up(),
-        Chore::Cluster(ClusterChore::Install { images, values }) => {
-            let archive = images::build(&images)?;
-            cluster::up()?;
-            cluster::import(&archive)?;
+        Task::Lint => lint::all(),
+        Task::Images(options) => images::build(&options).map(|archive| println!("{}", archive.display())),
+        Task::Cluster(ClusterTask::Up) => cluster::up(),
+        Task::Cluster(ClusterTask::Install { images, values }) => {
+            cluster::up_with(&images)?;
             cluster::install_chart(&values)
         }
-        Chore::Cluster(ClusterChore::Exec { command }) => {
+        Task::Cluster(ClusterTask::Exec { command }) => {
             let status = cluster::exec().args(command).current_dir(exec_dir).status()?;
             std::process::exit(status.code().unwrap_or(1))
         }
-        Chore::Cluster(ClusterChore::Test) => test::on_a_cluster(),
-        Chore::Cluster(ClusterChore::Down) => cluster::down(),
-        Chore::Chaos(options) => chaos::on_a_cluster(&options),
-        Chore::Bench { options } => {
+        Task::Cluster(ClusterTask::Test) => test::on_a_cluster(),
+        Task::Cluster(ClusterTask::Down) => cluster::down(),
+        Task::Chaos(options) => chaos::on_a_cluster(&options),
+        Task::Bench { options } => {
             let built = cargo::build(Profile::Release, &["--package", "meitner", "--package", "bench"])?;
             shell::command(built.path("bench")?)
                 .env("MEITNER_BINARY", built.path("meitner")?)

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     cargo::{self, Built},
     chaos, cluster, images,
-    shell::{Run, command, root, target},
+    shell::{Run, command, target},
     tools,
 };
 
@@ -19,32 +19,20 @@ pub fn on_one_machine() -> Result<()> {
 pub fn on_a_cluster() -> Result<()> {
     let built = cargo::build_for_tests()?;
     let images = images::Options::for_tests(built.binaries()?);
-    cluster::install_programs()?;
-    let archive = images::build(&images)?;
-    cluster::down()?;
-    cluster::up()?;
-    let outcome = cluster::import(&archive).and_then(|()| run_cluster_suites(&built));
-    if outcome.is_err() {
-        cluster::show_state();
-    }
-    outcome.and(cluster::down())
+    cluster::run_tests(&images, false, || run_cluster_suites(&built))
 }
 
 fn run_cluster_suites(built: &Built) -> Result<()> {
-    let (kubeconfig, wheels) = (cluster::kubeconfig()?, fetch_wheels()?);
-    let run = |suite: &str, package: &str, filters: &[&str]| {
-        let mut tests = cluster::exec();
-        tests.arg(built.path(suite)?).arg("--test-threads=2").args(filters);
-        tests
-            .env("MEITNER_TEST_CLUSTER_SCRIPT", root().join(cluster::SCRIPT))
-            .env("MEITNER_TEST_WHEELS", &wheels);
-        tests.env("MEITNER_TEST_KUBECONFIG", &kubeconfig).current_dir(package).run()
+    let wheels = fetch_wheels()?;
+    let run = |suite: &str, package: &str, arguments: &[&str]| {
+        let mut tests = cluster::suite(built.path(suite)?)?;
+        tests.args(arguments).env("MEITNER_TEST_WHEELS", &wheels).current_dir(package).run()
     };
     cluster::install_chart(&["watchScope=cluster".to_owned()])?;
-    run("contract", "crates/api/local-apiserver", &["objects::", "watches::"])?;
-    run("scenarios", "crates/meitner", &[])?;
-    // It changes the chart's values itself, to cover both watch scopes.
-    run("cluster", "crates/meitner", &["--nocapture"])?;
+    run("contract", "crates/api/local-apiserver", &["--test-threads=2", "objects::", "watches::"])?;
+    run("scenarios", "crates/meitner", &["--test-threads=2"])?;
+    // These mostly wait for pods. They set the chart's values themselves, to cover both watch scopes.
+    run("cluster", "crates/meitner", &["--test-threads=5"])?;
     chaos::run_short(built)
 }
 

@@ -2,12 +2,17 @@
 
 use std::path::PathBuf;
 
-use meitner_testkit::{Output, Platform, Tenant, check, eventually};
+use meitner_testkit::{Output, Tenant, check, eventually};
 use serde_json::{Value, json};
 
-use crate::support::{POD_NAME, PYTHON};
+use crate::{
+    chart::Release,
+    support::{POD_NAME, PYTHON},
+};
 
-pub async fn rights_in_one_namespace_suffice_there_alone(platform: &Platform) {
+#[tokio::test]
+async fn rights_in_one_namespace_suffice_there_alone() {
+    let platform = &Release::shared().await;
     let (own, other) = (platform.tenant("own").await, platform.tenant("other").await);
     other.environment("python", 0).await;
     other.declare_function("hello", "python", POD_NAME, json!({})).await;

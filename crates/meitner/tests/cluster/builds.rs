@@ -2,14 +2,16 @@
 
 use std::fs;
 
-use meitner_testkit::{Platform, zip};
+use meitner_testkit::zip;
 
-use crate::support::restricted_tenant;
+use crate::{chart::Release, support::restricted_tenant};
 
 const MAIN: &str = include_str!("../../../../examples/python-dependency/main.py");
 const REQUIREMENTS: &str = include_str!("../../../../examples/python-dependency/requirements.txt");
 
-pub async fn a_build_installs_a_dependency(platform: &Platform) {
+#[tokio::test]
+async fn a_build_installs_a_dependency() {
+    let platform = &Release::shared().await;
     let mut files = vec![("main.py".to_owned(), MAIN.as_bytes().to_vec())];
     let mut requirements = REQUIREMENTS.to_owned();
     // For a node that reaches no package index.

@@ -1,9 +1,12 @@
 //! Pods that cannot run, or stop running.
 
-use meitner_testkit::{Platform, Tenant, check, eventually};
+use meitner_testkit::{Tenant, check, eventually};
 use serde_json::json;
 
-use crate::support::{PYTHON, declare_hello, until_ready, until_ready_is};
+use crate::{
+    chart::Release,
+    support::{PYTHON, declare_hello, until_ready, until_ready_is},
+};
 
 /// Both resources give the cause, and callers get an error rather than a timeout.
 async fn until_refused(tenant: &Tenant<'_>, reason: &str, words: &str) {
@@ -16,13 +19,17 @@ async fn until_refused(tenant: &Tenant<'_>, reason: &str, words: &str) {
     assert_eq!((answer.status, answer.json()["reason"].as_str()), (500, Some("specialization_failed")));
 }
 
-pub async fn a_bad_image_is_named(platform: &Platform) {
+#[tokio::test]
+async fn a_bad_image_is_named() {
+    let platform = &Release::shared().await;
     let shop = platform.tenant("image").await;
     declare_hello(&shop, json!({"image": "registry.invalid/none:1"})).await;
     until_refused(&shop, "ImagePullFailed", "Cannot pull image registry.invalid/none:1").await;
 }
 
-pub async fn a_used_up_quota_is_named_until_it_is_lifted(platform: &Platform) {
+#[tokio::test]
+async fn a_used_up_quota_is_named_until_it_is_lifted() {
+    let platform = &Release::shared().await;
     let shop = platform.tenant("quota").await;
     let quota = json!({"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}});
     platform.api.create(&shop.path("resourcequotas"), quota).await;
@@ -36,7 +43,9 @@ pub async fn a_used_up_quota_is_named_until_it_is_lifted(platform: &Platform) {
     shop.until_status_after("/hello", &[500], 200).await;
 }
 
-pub async fn an_unsafe_pod_spec_is_refused(platform: &Platform) {
+#[tokio::test]
+async fn an_unsafe_pod_spec_is_refused() {
+    let platform = &Release::shared().await;
     let shop = platform.tenant("unsafe").await;
     let podspec = json!({"containers": [], "automountServiceAccountToken": true});
     declare_hello(&shop, json!({"image": PYTHON, "podspec": podspec})).await;
@@ -45,8 +54,10 @@ pub async fn an_unsafe_pod_spec_is_refused(platform: &Platform) {
 }
 
 /// A cluster autoscaler adds a node only for a pod that stays.
-pub async fn a_pod_without_a_node_waits_for_one(platform: &Platform) {
-    let shop = platform.tenant("room").await;
+#[tokio::test]
+async fn a_pod_without_a_node_waits_for_one() {
+    let platform = &Release::shared().await;
+    let shop = platform.tenant("no-node").await;
     let label_nodes = async |label| platform.run("kubectl", &["label", "nodes", "--all", label]).await.ok();
     let (add, remove) = (format!("{}=yes", shop.name), format!("{}-", shop.name));
     let podspec = json!({"containers": [], "nodeSelector": {&shop.name: "yes"}});
@@ -62,7 +73,9 @@ pub async fn a_pod_without_a_node_waits_for_one(platform: &Platform) {
     assert_eq!(shop.instances().await, first);
 }
 
-pub async fn a_deleted_pod_gets_no_more_requests(platform: &Platform) {
+#[tokio::test]
+async fn a_deleted_pod_gets_no_more_requests() {
+    let platform = &Release::shared().await;
     let shop = platform.tenant("deleted").await;
     // Left to itself, the deleted pod would answer for longer than this test waits.
     let podspec = json!({

@@ -3,7 +3,10 @@
 use futures::join;
 use meitner_testkit::{Platform, Tenant, check, eventually};
 
-use crate::support::{POD_NAME, PYTHON, footprint, restricted_tenant, until_offboarded};
+use crate::{
+    chart::Release,
+    support::{POD_NAME, PYTHON, footprint, restricted_tenant, until_offboarded},
+};
 
 const EXECUTORS: [(&str, &str); 3] =
     [("/pool", "poolmgr-"), ("/deploy", "newdeploy-"), ("/image", "Directory listing")];
@@ -14,7 +17,12 @@ const RIGHTS: [&str; 4] = [
     "networkpolicies/meitner",
 ];
 
-pub async fn all_executors_go_and_come_back(platform: &Platform) {
+#[tokio::test]
+async fn all_executors_go_and_come_back() {
+    offboard_and_onboard_all_executors(&*Release::shared().await).await;
+}
+
+pub async fn offboard_and_onboard_all_executors(platform: &Platform) {
     let shop = restricted_tenant(platform, "lifecycle").await;
     shop.environment("python", 1).await;
     join!(
@@ -40,7 +48,9 @@ pub async fn all_executors_go_and_come_back(platform: &Platform) {
 }
 
 /// Whether the agent or the kubelet is first is a matter of chance, so it takes as many pods as it needs.
-pub async fn a_pod_serves_before_the_kubelet_reports_it(platform: &Platform) {
+#[tokio::test]
+async fn new_pods_serve_before_the_kubelet_reports_them() {
+    let platform = &Release::exclusive("cluster").await;
     const CODE: &str =
         "import os\ndef main():\n  print('log of', os.uname().nodename)\n  return os.uname().nodename\n";
     let shop = platform.tenant("early").await;

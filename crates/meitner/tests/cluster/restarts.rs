@@ -5,7 +5,7 @@ use meitner_testkit::{Platform, Tenant, check, eventually};
 use serde_json::json;
 
 use crate::{
-    chart,
+    chart::{self, Release},
     support::{PYTHON, declare_hello, footprint, until_offboarded, until_ready},
 };
 
@@ -16,20 +16,21 @@ pub struct Served<'a> {
 }
 
 impl<'a> Served<'a> {
-    async fn new(platform: &'a Platform, prefix: &str) -> Self {
+    pub async fn new(platform: &'a Platform, prefix: &str) -> Self {
         let tenant = platform.tenant(prefix).await;
         declare_hello(&tenant, json!({"image": PYTHON})).await;
         Self { pod: tenant.until_status("/hello", 200).await.body, tenant }
     }
 
-    pub async fn outlives_an_upgrade(&self, values: &str) {
-        chart::upgrade(self.tenant.platform, values).await;
+    pub async fn outlives_an_upgrade(&self, watch_scope: &str) {
+        chart::upgrade(self.tenant.platform, watch_scope).await;
         assert_eq!(self.tenant.first_answer("/hello").await.ok(), self.pod);
     }
 }
 
-/// Meitner comes back with `values`. Returns the tenant that stayed.
-pub async fn a_restart_adopts_and_catches_up<'a>(platform: &'a Platform, values: &str) -> Served<'a> {
+#[tokio::test]
+async fn a_restart_adopts_and_catches_up() {
+    let platform = &Release::exclusive("cluster").await;
     let served = |prefix| Served::new(platform, prefix);
     let (kept, unlabelled, deleted) = join!(served("kept"), served("unlabelled"), served("doomed"));
     chart::stop(platform).await;
@@ -43,15 +44,16 @@ pub async fn a_restart_adopts_and_catches_up<'a>(platform: &'a Platform, values:
     .await;
     assert!(footprint(&unlabelled.tenant).await.contains(&format!("pods/{}", unlabelled.pod)));
 
-    kept.outlives_an_upgrade(values).await;
+    kept.outlives_an_upgrade("namespace").await;
     until_offboarded(&unlabelled.tenant).await;
-    kept
 }
 
-pub async fn a_cold_start_needs_no_api_server(platform: &Platform) {
+#[tokio::test]
+async fn a_cold_start_needs_no_api_server() {
     let Ok(script) = std::env::var("MEITNER_TEST_CLUSTER_SCRIPT") else {
         return eprintln!("Skipped: only the test cluster's API server can be stopped.");
     };
+    let platform = &Release::exclusive("cluster").await;
     let shop = platform.tenant("outage").await;
     declare_hello(&shop, json!({"image": PYTHON})).await;
     for resource in ["environments/python", "functions/hello", "httptriggers/hello"] {
@@ -76,4 +78,9 @@ pub async fn a_cold_start_needs_no_api_server(platform: &Platform) {
         check(labels, |labels| labels["functionName"] == "hello")
     })
     .await;
+
+    // The next test needs Kubernetes' own controllers, which reconnect with a backoff.
+    let later = platform.tenant("recovered").await;
+    declare_hello(&later, json!({"image": PYTHON})).await;
+    until_ready(&later, "environments/python").await;
 }

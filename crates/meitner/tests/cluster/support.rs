@@ -1,4 +1,4 @@
-//! What several phases share.
+//! What several tests share.
 
 use meitner_testkit::{Platform, Tenant, check, eventually};
 use serde_json::{Value, json};
