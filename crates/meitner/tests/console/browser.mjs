@@ -74,6 +74,17 @@ const scenarios = {
     await region(page, "Functions").getByText("Stopped", { exact: true }).waitFor();
   },
 
+  /** A call to the function `pay` of `tenant` has failed with status 503. */
+  async failing(page) {
+    await page.goto(url);
+    await rowOf(page, tenant).getByRole("link").click();
+    await region(page, "Functions").getByRole("link", { name: "pay" }).click();
+    const isBroken = page.getByRole("img", { name: "Broken" });
+    const broken = region(page, "Diagnosis").getByRole("listitem").filter({ has: isBroken });
+    await broken.locator("pre").getByText("status 503").waitFor();
+    assert.match(await broken.innerText(), new RegExp(`Cure:\\s*meitner fn logs? -n ${tenant} --name pay`));
+  },
+
   /** The console has the kubeconfig of `tenant`. */
   async tenant(page) {
     await page.goto(url);

@@ -31,6 +31,17 @@ async fn an_operator_enables_a_tenant_calls_its_function_and_disables_it() {
 }
 
 #[tokio::test]
+async fn a_function_whose_calls_fail_shows_the_cause_and_the_cure() {
+    let platform = setup!().start().await;
+    let shop = platform.tenant("shop").await;
+    shop.environment("python", 0).await;
+    shop.function("pay", "python", "def main(): return 'no funds', 503", "").await;
+    assert_eq!(shop.call("/pay").await.status, 503);
+
+    Console::start(&platform, &platform.kubeconfig).await.browse("failing", &shop.name).await;
+}
+
+#[tokio::test]
 async fn a_tenants_kubeconfig_shows_that_tenant_alone() {
     let platform = setup!().start().await;
     let (shop, bank) = (platform.tenant("shop").await, platform.tenant("bank").await);
