@@ -85,7 +85,7 @@ impl Api {
             }
             bail!("it ended early")
         };
-        self.in_time(watching).with_context(|| format!("watching {collection}/{name}"))
+        self.with_timeout(watching).with_context(|| format!("watching {collection}/{name}"))
     }
 
     fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
@@ -93,11 +93,11 @@ impl Api {
             if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
         let request = Request::builder().method(&method).uri(path).header(CONTENT_TYPE, format).body(body)?;
-        self.in_time(async { Ok(serde_json::from_str(&self.client.request_text(request).await?)?) })
+        self.with_timeout(async { Ok(serde_json::from_str(&self.client.request_text(request).await?)?) })
             .with_context(|| format!("{method} {path}"))
     }
 
-    fn in_time(&self, work: impl Future<Output = Result<Value>>) -> Result<Value> {
+    fn with_timeout(&self, work: impl Future<Output = Result<Value>>) -> Result<Value> {
         self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, work).await? })
     }
 }

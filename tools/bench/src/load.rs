@@ -12,19 +12,19 @@ use std::{
 
 use anyhow::{Result, anyhow};
 
-use crate::wire::{Call, Client};
+use crate::client::{Call, Client};
 
 /// The times of right answers, and the others by cause.
 #[derive(Default)]
-pub struct Tally {
+pub struct CallStats {
     pub times: Vec<Duration>,
     pub failures: BTreeMap<String, u64>,
     pub times_to_fail: Vec<Duration>,
 }
 
-impl Tally {
-    pub fn add(&mut self, outcome: Result<()>, since: Instant) {
-        match outcome {
+impl CallStats {
+    pub fn add(&mut self, result: Result<()>, since: Instant) {
+        match result {
             Ok(()) => self.times.push(since.elapsed()),
             Err(error) => {
                 *self.failures.entry(error.to_string()).or_default() += 1;
@@ -33,7 +33,7 @@ impl Tally {
         }
     }
 
-    pub fn merge(&mut self, other: Tally) {
+    pub fn merge(&mut self, other: CallStats) {
         self.times.extend(other.times);
         self.times_to_fail.extend(other.times_to_fail);
         for (cause, count) in other.failures {
@@ -60,20 +60,25 @@ pub fn percentile(times: &[Duration], percent: usize) -> Result<f64> {
 }
 
 /// Makes all the calls at the same moment, each on a connection of its own.
-pub fn at_once(calls: &[&Call]) -> Result<Tally> {
-    let (tally, _) = crowd(calls, |client, call, start, tally| tally.add(client.check(call), start))?;
-    Ok(tally)
+pub fn at_once(calls: &[&Call]) -> Result<CallStats> {
+    let (stats, _) = run_clients(calls, |client, call, start, stats| stats.add(client.check(call), start))?;
+    Ok(stats)
 }
 
 /// Each client calls again as soon as it has an answer. Also returns how long that went on.
-pub fn flat_out(call: &Call, clients: usize, count: usize, limit: Duration) -> Result<(Tally, Duration)> {
+pub fn closed_loop(
+    call: &Call,
+    clients: usize,
+    count: usize,
+    limit: Duration,
+) -> Result<(CallStats, Duration)> {
     let taken = AtomicUsize::new(0);
-    crowd(&vec![call; clients], |client, call, start, tally| {
+    run_clients(&vec![call; clients], |client, call, start, stats| {
         while start.elapsed() < limit && taken.fetch_add(1, Relaxed) < count {
             let sent = Instant::now();
-            let outcome = client.check(call);
-            let pause = outcome.is_err();
-            tally.add(outcome, sent);
+            let result = client.check(call);
+            let pause = result.is_err();
+            stats.add(result, sent);
             if pause {
                 thread::sleep(Duration::from_millis(10));
             }
@@ -82,10 +87,10 @@ pub fn flat_out(call: &Call, clients: usize, count: usize, limit: Duration) -> R
 }
 
 /// Calls arrive at a fixed rate and are timed from when they were due, so a stall counts for every call it holds up.
-pub fn at_rate(call: &Call, per_second: u32, length: Duration, clients: usize) -> Result<Tally> {
+pub fn at_rate(call: &Call, per_second: u32, length: Duration, clients: usize) -> Result<CallStats> {
     const GRACE: Duration = Duration::from_secs(5);
     let taken = AtomicUsize::new(0);
-    let (tally, _) = crowd(&vec![call; clients], |client, call, start, tally| {
+    let (stats, _) = run_clients(&vec![call; clients], |client, call, start, stats| {
         loop {
             let offset = Duration::from_secs(taken.fetch_add(1, Relaxed) as u64) / per_second;
             if offset >= length {
@@ -93,29 +98,29 @@ pub fn at_rate(call: &Call, per_second: u32, length: Duration, clients: usize) -
             }
             thread::sleep(offset.saturating_sub(start.elapsed()));
             let in_time = start.elapsed() < length + GRACE;
-            let outcome = if in_time { client.check(call) } else { Err(anyhow!("not sent in time")) };
-            tally.add(outcome, start + offset);
+            let result = if in_time { client.check(call) } else { Err(anyhow!("not sent in time")) };
+            stats.add(result, start + offset);
         }
     })?;
-    Ok(tally)
+    Ok(stats)
 }
 
 /// Runs `work` on a thread and a connection per call, from a common start.
-fn crowd(
+fn run_clients(
     calls: &[&Call],
-    work: impl Fn(&mut Client, &Call, Instant, &mut Tally) + Sync,
-) -> Result<(Tally, Duration)> {
+    work: impl Fn(&mut Client, &Call, Instant, &mut CallStats) + Sync,
+) -> Result<(CallStats, Duration)> {
     let clients = calls.iter().map(|call| Client::to(&call.address)).collect::<Result<Vec<_>>>()?;
     let (ready, start) = (Barrier::new(calls.len()), std::sync::OnceLock::new());
-    let tallies = on_threads(clients.into_iter().zip(calls), |(mut client, call)| {
-        let mut tally = Tally::default();
+    let per_client = on_threads(clients.into_iter().zip(calls), |(mut client, call)| {
+        let mut stats = CallStats::default();
         ready.wait();
-        work(&mut client, call, *start.get_or_init(Instant::now), &mut tally);
-        Ok(tally)
+        work(&mut client, call, *start.get_or_init(Instant::now), &mut stats);
+        Ok(stats)
     })?;
     let took = start.get_or_init(Instant::now).elapsed();
-    let mut all = Tally::default();
-    tallies.into_iter().for_each(|tally| all.merge(tally));
+    let mut all = CallStats::default();
+    per_client.into_iter().for_each(|stats| all.merge(stats));
     Ok((all, took))
 }
 

@@ -1,18 +1,18 @@
 //! The benchmark: `cargo xtask bench -- --help`. docs/performance.md describes the method.
 
 mod api;
+mod baseline;
 mod chart;
-mod floor;
+mod client;
 mod load;
 mod procfs;
 mod report;
 mod results;
 mod scenarios;
-mod site;
 mod targets;
 mod tenant;
+mod testbed;
 mod wait;
-mod wire;
 
 use std::{path::PathBuf, process::Command};
 
@@ -22,7 +22,7 @@ use clap::{Parser, Subcommand};
 use crate::{
     results::{Place, Platform, Run, Server, Subject},
     scenarios::Scenario,
-    site::Site,
+    testbed::Testbed,
 };
 
 /// Measures Meitner on this machine, or a platform on the test cluster.
@@ -74,7 +74,7 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Mode {
-    /// Merge the results of several runs into a Markdown table and charts
+    /// Merge the results of several runs into the tables and charts of docs/performance.md, and check the targets
     Report {
         /// Of two runs of one subject, the later file's figures count
         #[arg(required = true)]
@@ -112,11 +112,11 @@ fn measure(options: &Options) -> Result<()> {
             continue;
         }
         // On one machine each scenario gets a new server, so that none pays for what another left.
-        let site = Site::open(options, subject)?;
-        run.record(scenario, |record| scenario.run(&site, options, record));
+        let testbed = Testbed::open(options, subject)?;
+        run.record(scenario, |record| scenario.run(&testbed, options, record));
         run.save(&file)?;
     }
-    println!("\n{}\nResults are in {}", report::table(std::slice::from_ref(&run)), file.display());
+    println!("\n{}\nResults are in {}", report::summary(std::slice::from_ref(&run)), file.display());
     let broken: Vec<_> = run.scenarios.iter().filter(|(_, record)| record.broke.is_some()).collect();
     ensure!(broken.is_empty(), "{} of the scenarios did not finish", broken.len());
     Ok(())
@@ -134,11 +134,11 @@ fn on_a_new_cluster() -> Result<()> {
         ensure!(command.status().context("cannot run cargo")?.success(), "{command:?} failed");
         Ok(())
     };
-    let outcome = run(&mut xtask(&["install", "--environments", "python"])).and_then(|()| {
+    let result = run(&mut xtask(&["install", "--environments", "python"])).and_then(|()| {
         let with_kubeconfig = r#"exec "$0" --kubeconfig "$KUBECONFIG" "$@""#;
         let mut inside = xtask(&["exec", "--", "sh", "-c", with_kubeconfig]);
         inside.arg(std::env::current_exe()?);
         run(inside.args(std::env::args_os().skip(1).filter(|argument| argument != "--cluster")))
     });
-    outcome.and(run(&mut xtask(&["down"])))
+    result.and(run(&mut xtask(&["down"])))
 }

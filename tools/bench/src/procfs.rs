@@ -81,15 +81,15 @@ fn all() -> Result<impl Iterator<Item = u32>> {
 }
 
 /// The processes and their descendants.
-pub fn family(roots: Vec<u32>) -> Result<Vec<u32>> {
+pub fn process_tree(roots: Vec<u32>) -> Result<Vec<u32>> {
     let parent = |pid| stat_field(&read(pid, "stat").ok()?, 4).ok();
     let parents: Vec<(u32, u64)> = all()?.filter_map(|pid| Some((pid, parent(pid)?))).collect();
-    let (mut family, mut next) = (roots, 0);
-    while let Some(&member) = family.get(next) {
-        family.extend(parents.iter().filter(|(_, parent)| *parent == u64::from(member)).map(|(pid, _)| *pid));
+    let (mut tree, mut next) = (roots, 0);
+    while let Some(&member) = tree.get(next) {
+        tree.extend(parents.iter().filter(|(_, parent)| *parent == u64::from(member)).map(|(pid, _)| *pid));
         next += 1;
     }
-    Ok(family)
+    Ok(tree)
 }
 
 /// Whether a thread of the process runs, wants to, or waits for the disk.

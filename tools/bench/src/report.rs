@@ -1,7 +1,7 @@
-//! Results as a Markdown table, and the `report` mode.
+//! Results as Markdown tables, and the `report` mode.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
@@ -10,32 +10,31 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     chart,
-    results::{Platform, Run},
+    results::{Place, Platform, Run},
     targets::{ROWS, Row, number},
 };
 
 pub fn write(files: &[PathBuf], folder: &Path) -> Result<()> {
     let runs = merge(files)?;
-    let table = table(&runs);
     let save = |name: &str, text: &str| {
         let file = folder.join(name);
         fs::create_dir_all(folder)
             .and_then(|()| fs::write(&file, text))
             .with_context(|| format!("cannot write {}", file.display()))
     };
-    save("results.md", &table)?;
+    save("results.md", &figures(&runs))?;
     for (name, figures) in chart::CHARTS {
         if let Some(svg) = chart::draw(figures, &runs) {
             save(&format!("{name}.svg"), &svg)?;
         }
     }
-    println!("{table}\nThe table and the charts are in {}", folder.display());
+    println!("{}\nThe figures and the charts are in {}", summary(&runs), folder.display());
     Ok(())
 }
 
 /// One run per subject, in the order of the table's columns.
 fn merge(files: &[PathBuf]) -> Result<Vec<Run>> {
-    let (mut runs, mut hardware) = (BTreeMap::new(), None);
+    let (mut runs, mut hardware) = (BTreeMap::<_, Run>::new(), None);
     for file in files {
         let run = Run::read(file)?;
         let first = hardware.get_or_insert_with(|| run.hardware.clone());
@@ -45,31 +44,36 @@ fn merge(files: &[PathBuf]) -> Result<Vec<Run>> {
             file.display(),
             run.hardware
         );
-        match runs.entry(run.subject) {
-            Entry::Vacant(entry) => drop(entry.insert(run)),
-            Entry::Occupied(mut entry) => {
-                entry.get_mut().quick |= run.quick;
-                entry.get_mut().scenarios.extend(run.scenarios);
-            }
+        if let Some(earlier) = runs.get_mut(&run.subject) {
+            earlier.quick |= run.quick;
+            earlier.scenarios.extend(run.scenarios);
+        } else {
+            runs.insert(run.subject, run);
         }
     }
     Ok(runs.into_values().collect())
 }
 
-pub fn table(runs: &[Run]) -> String {
+/// The tables of docs/performance.md: one for the cluster and one for one machine, with baselines in brackets.
+fn figures(runs: &[Run]) -> String {
+    let cell = |row: &Row, run: &Run| {
+        let baseline = row.baseline.and_then(|baseline| run.figure(baseline));
+        let baseline = baseline.map(|baseline| format!(" ({})", number(baseline))).unwrap_or_default();
+        Some(number(run.figure(row.figure)?) + &baseline)
+    };
+    let of = |place| table(runs.iter().filter(|run| run.subject.place == place).collect(), cell);
+    of(Place::Cluster) + &of(Place::Machine)
+}
+
+/// The figures, how they compare with the targets, and what failed.
+pub fn summary(runs: &[Run]) -> String {
     let fission = runs.iter().find(|run| run.subject.platform == Platform::Fission);
-    let mut lines = vec![
-        ["Scenario"]
-            .into_iter()
-            .chain(runs.iter().map(|run| run.subject.title()))
-            .map(String::from)
-            .collect(),
-    ];
-    for row in ROWS.iter().filter(|row| runs.iter().any(|run| run.figure(row.figure).is_some())) {
-        let cells = runs.iter().map(|run| cell(row, run, fission).unwrap_or_default());
-        lines.push([format!("{} ({})", row.title, row.unit)].into_iter().chain(cells).collect());
-    }
-    let mut text = aligned(&lines) + "\n";
+    let targets = |row: &Row, run: &Run| {
+        let value = run.figure(row.figure)?;
+        let targets = row.targets.iter().filter(|target| target.applies_to(run.subject));
+        targets.filter_map(|target| target.evaluate(value, run, fission, row)).reduce(|a, b| a + "; " + &b)
+    };
+    let mut text = figures(runs) + &table(runs.iter().collect(), targets);
     for run in runs {
         let (title, records) = (run.subject.title(), || run.scenarios.values());
         let right: usize = records().map(|record| record.right_answers).sum();
@@ -89,26 +93,23 @@ pub fn table(runs: &[Run]) -> String {
     text
 }
 
-fn cell(row: &Row, run: &Run, fission: Option<&Run>) -> Option<String> {
-    let value = run.figure(row.figure)?;
-    let mut parts = vec![number(value)];
-    parts.extend(
-        row.floor.and_then(|floor| run.figure(floor)).map(|floor| format!("floor {}", number(floor))),
-    );
-    let targets = row.targets.iter().filter(|target| target.applies_to(run.subject));
-    parts.extend(targets.filter_map(|target| target.verdict(value, run, fission, row)));
-    Some(parts.join("; "))
-}
-
-/// Markdown that also reads well in a terminal.
-fn aligned(lines: &[Vec<String>]) -> String {
-    let columns = 0..lines.first().map_or(0, Vec::len);
-    let widths: Vec<usize> = columns
-        .map(|column| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0))
-        .collect();
-    let rule: Vec<String> = widths.iter().map(|width| "-".repeat(*width)).collect();
+/// Markdown that also reads well in a terminal. Rows without a cell are left out.
+fn table(runs: Vec<&Run>, cell: impl Fn(&Row, &Run) -> Option<String>) -> String {
+    let titles = runs.iter().map(|run| run.subject.title());
+    let mut lines: Vec<Vec<String>> =
+        vec![["Scenario"].into_iter().chain(titles).map(String::from).collect()];
+    for row in ROWS.iter().filter(|row| runs.iter().any(|run| cell(row, run).is_some())) {
+        let cells = runs.iter().map(|run| cell(row, run).unwrap_or_default());
+        lines.push([format!("{} ({})", row.title, row.unit)].into_iter().chain(cells).collect());
+    }
+    if lines.len() == 1 {
+        return String::new();
+    }
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..=runs.len()).map(width).collect();
+    lines.insert(1, widths.iter().map(|width| "-".repeat(*width)).collect());
     let print = |line: &Vec<String>| {
         line.iter().zip(&widths).map(|(cell, width)| format!("| {cell:width$} ")).collect::<String>() + "|\n"
     };
-    lines.iter().take(1).chain([&rule]).chain(lines.iter().skip(1)).map(print).collect()
+    lines.iter().map(print).collect::<String>() + "\n"
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::{load::Tally, procfs, scenarios::Scenario};
+use crate::{load::CallStats, procfs, scenarios::Scenario};
 
 const FORMAT: u32 = 1;
 
@@ -15,15 +15,6 @@ const FORMAT: u32 = 1;
 pub enum Platform {
     Fission,
     Meitner,
-}
-
-impl Platform {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fission => "Fission",
-            Self::Meitner => "Meitner",
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -93,17 +84,17 @@ impl Record {
         }
     }
 
-    pub fn count(&mut self, tally: &Tally) {
-        self.right_answers += tally.times.len();
-        for (cause, count) in &tally.failures {
+    pub fn count(&mut self, stats: &CallStats) {
+        self.right_answers += stats.times.len();
+        for (cause, count) in &stats.failures {
             *self.failures.entry(cause.clone()).or_default() += count;
         }
     }
 
     /// Counts the answers, and sets `figure` to a percentile of their times.
-    pub fn time(&mut self, figure: &str, tally: &Tally, percent: usize) -> Result<()> {
-        self.count(tally);
-        self.set(figure, tally.percentile(percent)?);
+    pub fn time(&mut self, figure: &str, stats: &CallStats, percent: usize) -> Result<()> {
+        self.count(stats);
+        self.set(figure, stats.percentile(percent)?);
         Ok(())
     }
 }
@@ -117,8 +108,8 @@ impl Run {
     pub fn record(&mut self, scenario: Scenario, run: impl FnOnce(&mut Record) -> Result<()>) {
         let (mut record, start) = (Record::default(), Instant::now());
         record.broke = run(&mut record).err().map(|error| format!("{error:#}"));
-        let outcome = record.broke.as_deref().unwrap_or("done");
-        eprintln!("{scenario}: {outcome} ({:.1} s)", start.elapsed().as_secs_f64());
+        let result = record.broke.as_deref().unwrap_or("done");
+        eprintln!("{scenario}: {result} ({:.1} s)", start.elapsed().as_secs_f64());
         self.scenarios.insert(scenario.to_string(), record);
     }
 

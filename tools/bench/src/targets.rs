@@ -8,7 +8,7 @@ pub struct Row {
     pub title: &'static str,
     pub unit: &'static str,
     /// The figure for the same work with no platform.
-    pub floor: Option<&'static str>,
+    pub baseline: Option<&'static str>,
     pub targets: &'static [Target],
 }
 
@@ -33,7 +33,7 @@ enum Against {
     /// Another figure of the same run, and its name in a sentence.
     Own(&'static str, &'static str),
     /// Twice the neighbour's quiet p99, plus the generator's own.
-    Allowance,
+    P99Budget,
 }
 
 const fn row(
@@ -42,12 +42,12 @@ const fn row(
     unit: &'static str,
     targets: &'static [Target],
 ) -> Row {
-    Row { figure, title, unit, floor: None, targets }
+    Row { figure, title, unit, baseline: None, targets }
 }
 
 impl Row {
-    const fn over(mut self, floor: &'static str) -> Self {
-        self.floor = Some(floor);
+    const fn with_baseline(mut self, baseline: &'static str) -> Self {
+        self.baseline = Some(baseline);
         self
     }
 }
@@ -60,10 +60,10 @@ pub const ROWS: &[Row] = &[
         Target(ClusterWith(Server::Stock), AtMost(1.0 / 7.0), Fission),
         Target(ClusterWith(Server::Ours), AtMost(1.0 / 20.0), Fission),
         Target(Machine, AtMost(10.0), Own("warm-latency", "a warm call")),
-    ]).over("bare-load"),
+    ]).with_baseline("bare-load"),
     row("cold-secrets", "Cold start with 5 Secrets and 5 ConfigMaps, p50", "ms", &[
         Target(Always, AtMost(1.3), COLD),
-    ]).over("bare-load"),
+    ]).with_baseline("bare-load"),
     row("burst-one", "10 first calls at once to one function, p95", "ms", &[
         Target(Cluster, AtMost(1.0 / 50.0), Fission),
         Target(Always, AtMost(5.0), COLD),
@@ -71,32 +71,32 @@ pub const ROWS: &[Row] = &[
     row("burst-many", "10 first calls at once to 10 functions, p50", "ms", &[
         Target(Cluster, AtMost(0.5), Fission),
         Target(Machine, AtMost(10.0), COLD),
-    ]).over("bare-start"),
+    ]).with_baseline("bare-start"),
     row("newdeploy", "newdeploy from zero, p50", "ms", &[
         Target(Always, AtMost(1.3), Own("bare-start", "a bare start")),
-    ]).over("bare-start"),
-    row("warm-latency", "Warm call at 200 per second, p50", "ms", &[]).over("nginx-latency"),
+    ]).with_baseline("bare-start"),
+    row("warm-latency", "Warm call at 200 per second, p50", "ms", &[]).with_baseline("nginx-latency"),
     row("warm-cpu", "CPU per warm request, 16 clients", "µs", &[
         Target(Always, AtMost(1.1), Own("nginx-cpu", "nginx's")),
-    ]).over("nginx-cpu"),
+    ]).with_baseline("nginx-cpu"),
     row("warm-rate", "Warm requests, 1 client", "per s", &[
         Target(Always, AtLeast(0.9), Own("nginx-rate", "nginx's")),
-    ]).over("nginx-rate"),
+    ]).with_baseline("nginx-rate"),
     row("overload-rate", "500 clients, concurrency 20: rate", "per s", &[Target(Cluster, AtLeast(3.0), Fission)]),
     row("overload-p99", "500 clients, concurrency 20: p99", "ms", &[Target(Cluster, AtMost(1.0 / 20.0), Fission)]),
     row("overload-errors", "500 clients, concurrency 20: errors", "%", &[Target(Always, AtMost(0.0), Nothing)]),
     row("idle-memory", "Idle control plane, PSS", "MiB", &[Target(Cluster, AtMost(1.0 / 6.0), Fission)]),
     row("label-route", "Label to route, p50", "ms", &[
         Target(Cluster, AtMost(1.0 / 6.0), Fission),
-    ]).over("label-event"),
+    ]).with_baseline("label-event"),
     row("label-answer", "Label to first answer, p50", "ms", &[
         Target(Cluster, AtMost(0.5), Fission),
         Target(Machine, AtMost(1.0 / 20.0), Fission),
-    ]).over("bare-start"),
-    row("unlabel-404", "Label removal to 404, p50", "ms", &[]).over("label-event"),
-    row("neighbour-quiet", "Neighbour when quiet, p99", "ms", &[]).over("generator-p99"),
-    row("neighbour-noisy", "Neighbour amid noise, p99", "ms", &[Target(Always, AtMost(1.0), Allowance)]),
-    row("neighbour-failures", "Neighbour amid noise: failed", "calls", &[Target(Always, AtMost(0.0), Nothing)]),
+    ]).with_baseline("bare-start"),
+    row("unlabel-404", "Label removal to 404, p50", "ms", &[]).with_baseline("label-event"),
+    row("neighbour-quiet", "Neighbour when quiet, p99", "ms", &[]).with_baseline("generator-p99"),
+    row("neighbour-noisy", "Neighbour under noise, p99", "ms", &[Target(Always, AtMost(1.0), P99Budget)]),
+    row("neighbour-failures", "Neighbour under noise: failed", "calls", &[Target(Always, AtMost(0.0), Nothing)]),
     row("tenants", "Idle tenants", "count", &[
         Target(Cluster, AtLeast(1_000.0), Nothing),
         Target(Machine, AtLeast(10_000.0), Nothing),
@@ -120,13 +120,13 @@ impl Target {
     }
 
     /// Such as "1/9.1 of Fission's (target 1/7, met)". Nothing if the figure to compare with was not measured.
-    pub fn verdict(&self, value: f64, run: &Run, fission: Option<&Run>, row: &Row) -> Option<String> {
+    pub fn evaluate(&self, value: f64, run: &Run, fission: Option<&Run>, row: &Row) -> Option<String> {
         let (base, name) = match self.2 {
             Nothing => (1.0, None),
             Fission => (fission?.figure(row.figure)?, Some("Fission's")),
             Own(figure, name) => (run.figure(figure)?, Some(name)),
-            Allowance => {
-                (2.0 * run.figure("neighbour-quiet")? + run.figure("generator-p99")?, Some("the allowance"))
+            P99Budget => {
+                (2.0 * run.figure("neighbour-quiet")? + run.figure("generator-p99")?, Some("the p99 budget"))
             }
         };
         let ratio = Some(value / base).filter(|ratio| ratio.is_finite())?;

@@ -8,24 +8,24 @@ use serde_json::{Value, json};
 
 use crate::{
     api::NAMESPACES,
+    client::{Call, Client},
     procfs,
-    site::Site,
+    testbed::Testbed,
     wait,
-    wire::{Call, Client},
 };
 
 const LABEL: &str = "fission.io/enabled";
 const DEFAULT: &str = "default";
 /// Labels the core objects that the benchmark makes.
-const OURS: &str = "bench";
+const BENCH_LABEL: &str = "bench";
 const KINDS: [&str; 4] = ["HTTPTrigger", "Function", "Package", "Environment"];
 /// A quota holds either platform to this, as a small node does not survive many more.
 const MAX_PODS: usize = 24;
 /// Longer than an instance idles before it loads Flask, and than a pool waits before it refills.
-const POOL_CALM: Duration = Duration::from_millis(350);
+const POOL_IDLE_TIME: Duration = Duration::from_millis(350);
 
 pub struct Tenant<'a> {
-    pub site: &'a Site,
+    pub testbed: &'a Testbed,
     pub name: String,
     /// Starts every path and answer, so that no cache knows a function's code from an earlier round.
     tag: String,
@@ -48,26 +48,31 @@ fn new_name() -> String {
 
 impl<'a> Tenant<'a> {
     /// Runs `work` in a new namespace, not yet a tenant, and leaves no pod behind.
-    pub fn with<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        Self::create(site, new_name(), pool)?.lend(work)
+    pub fn with<R>(testbed: &'a Testbed, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        Self::create(testbed, new_name(), pool)?.run_and_remove(work)
     }
 
     /// The same in `default`: Fission is at its best only in the namespaces that it starts with.
-    pub fn with_default<R>(site: &'a Site, pool: usize, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let tenant = Self { site, name: DEFAULT.to_owned(), tag: new_name(), pool };
+    pub fn with_default<R>(
+        testbed: &'a Testbed,
+        pool: usize,
+        work: impl FnOnce(&Self) -> Result<R>,
+    ) -> Result<R> {
+        let tenant = Self { testbed, name: DEFAULT.to_owned(), tag: new_name(), pool };
         for collection in KINDS.map(|kind| tenant.collection(kind)).into_iter().chain([tenant.core("pods")]) {
-            ensure!(site.api.list(&collection)?.is_empty(), "{collection} is not empty; use a fresh cluster");
+            ensure!(
+                testbed.api.list(&collection)?.is_empty(),
+                "{collection} is not empty; use a fresh cluster"
+            );
         }
         tenant.add_environment()?;
-        tenant.lend(work)
+        tenant.run_and_remove(work)
     }
 
-    pub fn create(site: &'a Site, name: String, pool: usize) -> Result<Self> {
-        site.api.create(
-            NAMESPACES,
-            &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
-        )?;
-        let tenant = Self { site, tag: name.clone(), name, pool };
+    pub fn create(testbed: &'a Testbed, name: String, pool: usize) -> Result<Self> {
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        testbed.api.create(NAMESPACES, &namespace)?;
+        let tenant = Self { testbed, tag: name.clone(), name, pool };
         tenant.add_environment()?;
         Ok(tenant)
     }
@@ -75,26 +80,26 @@ impl<'a> Tenant<'a> {
     fn add_environment(&self) -> Result<()> {
         let spec = json!({
             "version": 3,
-            "runtime": {"image": self.site.image},
+            "runtime": {"image": self.testbed.image},
             "poolsize": self.pool,
             "terminationGracePeriod": 1,
         });
         self.add_resource("Environment", "python", spec).map(drop)
     }
 
-    fn lend<R>(self, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let outcome = self.limit_pods().and_then(|()| work(&self));
+    fn run_and_remove<R>(self, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let result = self.limit_pods().and_then(|()| work(&self));
         let removed = self.remove();
-        outcome.and_then(|value| removed.map(|()| value))
+        result.and_then(|value| removed.map(|()| value))
     }
 
     fn limit_pods(&self) -> Result<()> {
-        if self.site.is_cluster() {
+        if self.testbed.is_cluster() {
             self.add_core("ResourceQuota", "pods", "spec", json!({"hard": {"pods": MAX_PODS.to_string()}}))?;
             let (quota, accounts) = (self.core("resourcequotas/pods"), self.core("serviceaccounts"));
             wait::until("the namespace takes pods", || {
-                Ok(self.site.api.get(&quota)?["status"]["used"].is_object()
-                    && !self.site.api.list(&accounts)?.is_empty())
+                Ok(self.testbed.api.get(&quota)?["status"]["used"].is_object()
+                    && !self.testbed.api.list(&accounts)?.is_empty())
             })?;
         }
         Ok(())
@@ -103,20 +108,20 @@ impl<'a> Tenant<'a> {
     fn remove(&self) -> Result<()> {
         // While it is still a tenant, as Fission removes its finalizers only then.
         for kind in KINDS {
-            self.site.api.delete(&self.collection(kind))?;
+            self.testbed.api.delete(&self.collection(kind))?;
         }
         let functions = self.collection("Function");
-        wait::until("the functions are gone", || Ok(self.site.api.list(&functions)?.is_empty()))?;
-        if self.site.is_cluster() {
-            self.site.api.delete(&self.core("pods"))?;
+        wait::until("the functions are gone", || Ok(self.testbed.api.list(&functions)?.is_empty()))?;
+        if self.testbed.is_cluster() {
+            self.testbed.api.delete(&self.core("pods"))?;
             for plural in ["secrets", "configmaps", "resourcequotas", "services"] {
-                self.site.api.delete(&self.core(&format!("{plural}?labelSelector={OURS}")))?;
+                self.testbed.api.delete(&self.core(&format!("{plural}?labelSelector={BENCH_LABEL}")))?;
             }
         }
         if self.name != DEFAULT {
-            self.site.api.delete(&self.path())?;
+            self.testbed.api.delete(&self.path())?;
         }
-        wait::until("the pods are gone", || Ok(self.site.pods(&self.name)?.is_empty()))
+        wait::until("the pods are gone", || Ok(self.testbed.pods(&self.name)?.is_empty()))
     }
 
     pub fn path(&self) -> String {
@@ -132,15 +137,15 @@ impl<'a> Tenant<'a> {
     }
 
     pub fn add_core(&self, kind: &str, name: &str, field: &str, content: Value) -> Result<Value> {
-        let metadata = json!({"name": name, "labels": {OURS: "true"}});
+        let metadata = json!({"name": name, "labels": {BENCH_LABEL: "true"}});
         let object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, field: content});
-        self.site.api.create(&self.core(&format!("{}s", kind.to_lowercase())), &object)
+        self.testbed.api.create(&self.core(&format!("{}s", kind.to_lowercase())), &object)
     }
 
     fn add_resource(&self, kind: &str, name: &str, spec: Value) -> Result<Value> {
         let metadata = json!({"name": name, "namespace": self.name});
         let object = json!({"apiVersion": "fission.io/v1", "kind": kind, "metadata": metadata, "spec": spec});
-        self.site.api.create(&self.collection(kind), &object)
+        self.testbed.api.create(&self.collection(kind), &object)
     }
 
     pub fn reference(&self, name: &str) -> Value {
@@ -175,7 +180,7 @@ impl<'a> Tenant<'a> {
         let route =
             json!({"relativeurl": path, "methods": ["GET"], "functionref": {"type": "name", "name": name}});
         self.add_resource("HTTPTrigger", name, route)?;
-        let router = &self.site.router;
+        let router = &self.testbed.router;
         Ok(Function {
             call: Call::get(router, &path, answer),
             probe: Call::new(router, "DELETE", &path, "", ""),
@@ -184,7 +189,7 @@ impl<'a> Tenant<'a> {
 
     pub fn set_label(&self, on: bool) -> Result<()> {
         let labels = json!({LABEL: on.then_some("true")});
-        self.site.api.patch(&self.path(), &json!({"metadata": {"labels": labels}})).map(drop)
+        self.testbed.api.patch(&self.path(), &json!({"metadata": {"labels": labels}})).map(drop)
     }
 
     /// Makes it a tenant, and waits for the routes and a full pool.
@@ -198,15 +203,15 @@ impl<'a> Tenant<'a> {
     }
 
     /// How many pods it has, or on one machine how many processes the server has.
-    pub fn footprint(&self) -> Result<usize> {
-        if self.site.is_cluster() {
-            Ok(self.site.pods(&self.name)?.len())
+    pub fn workload_size(&self) -> Result<usize> {
+        if self.testbed.is_cluster() {
+            Ok(self.testbed.pods(&self.name)?.len())
         } else {
-            Ok(self.site.family()?.len())
+            Ok(self.testbed.process_tree()?.len())
         }
     }
 
-    /// Waits until the pool is full again beside `loaded` instances, and the platform rests.
+    /// Waits until the pool is full again beside `loaded` instances, and the platform is idle.
     pub fn settle(&self, loaded: usize) -> Result<()> {
         self.settle_with(loaded, None)
     }
@@ -214,16 +219,16 @@ impl<'a> Tenant<'a> {
     /// The same for a process that is not the platform's.
     pub fn settle_with(&self, loaded: usize, other: Option<u32>) -> Result<()> {
         let mut pods = Vec::new();
-        if self.site.is_cluster() {
+        if self.testbed.is_cluster() {
             wait::until("the pool is full", || {
-                pods = self.site.pods(&self.name)?;
+                pods = self.testbed.pods(&self.name)?;
                 Ok(pods.len() >= self.pool + loaded && pods.iter().all(is_ready))
             })?;
         }
         // A pod is ready once its containers run, which may be long before Python has started in it.
         let mut processes = pods.iter().map(procfs::of_pod).collect::<Result<Vec<_>>>()?.concat();
         processes.extend(other);
-        self.site.rest_with(processes, POOL_CALM)
+        self.testbed.until_idle_with(processes, POOL_IDLE_TIME)
     }
 }
 

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Polls closely, for a wait that is timed. The pause grows with the wait, so that it adds about 2% at most.
-pub fn closely(what: &str, holds: impl FnMut() -> Result<bool>) -> Result<()> {
+/// Polls often, for a wait that is timed. The pause grows with the wait, so that it adds about 2% at most.
+pub fn until_timed(what: &str, holds: impl FnMut() -> Result<bool>) -> Result<()> {
     poll(what, Duration::from_micros(100), holds)
 }
 

@@ -10,7 +10,7 @@ use std::fmt;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::{Options, results::Record, site::Site};
+use crate::{Options, results::Record, testbed::Testbed};
 
 const POOL: usize = 3;
 
@@ -29,7 +29,7 @@ pub enum Scenario {
     BurstMany,
     /// A first call to a `newdeploy` function with no instance
     Newdeploy,
-    /// The floors of the above: a bare pod or process starting, and its server loading
+    /// The baselines of the above: a bare pod or process starting, and its server loading
     Bare,
     /// Latency, rate and CPU of warm calls, beside nginx
     Warm,
@@ -53,7 +53,7 @@ impl Scenario {
         !matches!(self, Self::NoisyNeighbour | Self::IdleTenants)
     }
 
-    pub fn run(self, site: &Site, options: &Options, record: &mut Record) -> Result<()> {
+    pub fn run(self, testbed: &Testbed, options: &Options, record: &mut Record) -> Result<()> {
         let scenario = match self {
             Self::IdleMemory => tenants::idle_memory,
             Self::ColdStart => cold::plain,
@@ -68,7 +68,7 @@ impl Scenario {
             Self::NoisyNeighbour => neighbour::noisy,
             Self::IdleTenants => tenants::idle,
         };
-        scenario(&Bench { site, options }, record)
+        scenario(&Bench { testbed, options }, record)
     }
 }
 
@@ -79,14 +79,14 @@ impl fmt::Display for Scenario {
 }
 
 struct Bench<'a> {
-    site: &'a Site,
+    testbed: &'a Testbed,
     options: &'a Options,
 }
 
 impl Bench<'_> {
     /// How much to do: with `--quick`, on a cluster, or on one machine.
     fn size<T>(&self, quick: T, cluster: T, machine: T) -> T {
-        match (self.options.quick, self.site.is_cluster()) {
+        match (self.options.quick, self.testbed.is_cluster()) {
             (true, _) => quick,
             (_, true) => cluster,
             _ => machine,

@@ -7,11 +7,11 @@ use serde_json::json;
 
 use super::Bench;
 use crate::{
-    floor::Nginx,
-    load::{self, Tally, joined},
+    baseline::Nginx,
+    client::Call,
+    load::{self, CallStats, joined},
     results::Record,
     tenant::Tenant,
-    wire::Call,
 };
 
 /// The noisy tenant's calls per second.
@@ -40,26 +40,30 @@ pub fn noisy(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     let length = Duration::from_secs(bench.size(1, 8, 4));
     let steady = |call: &Call| load::at_rate(call, 400, length, 8);
     record.time("generator-p99", &steady(&Nginx::idle()?.call)?, 99)?;
-    Tenant::with(bench.site, 1, |neighbour| {
+    Tenant::with(bench.testbed, 1, |neighbour| {
         let hello = neighbour.add_hello("hello", json!({"concurrency": 1, "requestsPerPod": 100}))?;
         neighbour.enable([&hello])?;
         hello.warm_up()?;
         neighbour.settle(1)?;
         record.time("neighbour-quiet", &steady(&hello.call)?, 99)?;
-        let tally = amid_noise(bench, length, || steady(&hello.call))?;
-        record.set("neighbour-failures", tally.failed() as f64);
-        record.time("neighbour-noisy", &tally, 99)
+        let stats = under_noise(bench, length, || steady(&hello.call))?;
+        record.set("neighbour-failures", stats.failed() as f64);
+        record.time("neighbour-noisy", &stats, 99)
     })
 }
 
-fn amid_noise(bench: &Bench<'_>, length: Duration, measure: impl FnOnce() -> Result<Tally>) -> Result<Tally> {
-    // The noise starts earlier and ends later, so that its first second's allowance is spent.
+fn under_noise(
+    bench: &Bench<'_>,
+    length: Duration,
+    measure: impl FnOnce() -> Result<CallStats>,
+) -> Result<CallStats> {
+    // The noise starts earlier and ends later, so that its first second's burst is spent.
     const LEAD: Duration = Duration::from_millis(500);
     let length = length + 2 * LEAD;
-    Tenant::with(bench.site, 1, |noisy| {
+    Tenant::with(bench.testbed, 1, |noisy| {
         let limits =
             json!({"meitner/max-requests-per-second": LIMIT.to_string(), "meitner/max-instances": "8"});
-        bench.site.api.patch(&noisy.path(), &json!({"metadata": {"annotations": limits}}))?;
+        bench.testbed.api.patch(&noisy.path(), &json!({"metadata": {"annotations": limits}}))?;
         let flooded = noisy.add_hello("flooded", json!({"concurrency": 2}))?;
         let crashing = noisy.add_function("crashing", CRASH, "", json!({}))?;
         let logging = noisy.add_function("logging", &log_flood(length), "flooding", json!({}))?;
@@ -69,16 +73,16 @@ fn amid_noise(bench: &Bench<'_>, length: Duration, measure: impl FnOnce() -> Res
         logging.warm_up()?;
         thread::scope(|scope| {
             let flood = scope.spawn(|| load::at_rate(&flooded.call, 10 * LIMIT, length, 16));
-            let crashes = scope.spawn(|| load::flat_out(&crashing.call, 2, 10_000, length));
+            let crashes = scope.spawn(|| load::closed_loop(&crashing.call, 2, 10_000, length));
             thread::sleep(LEAD);
-            let tally = measure()?;
+            let stats = measure()?;
             let (flood, (crashes, _)) = (joined(flood)?, joined(crashes)?);
             eprintln!("  the flood got {} answers and {:?}", flood.times.len(), flood.failures);
             eprintln!("  the crashing function got {:?}", crashes.failures);
             ensure!(flood.failures.contains_key("status 429"), "the flood never met its limit");
             let crashed = crashes.failures.keys().any(|cause| cause.starts_with("status 5"));
             ensure!(crashed, "the crashing function never crashed");
-            Ok(tally)
+            Ok(stats)
         })
     })
 }

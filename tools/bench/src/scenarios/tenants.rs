@@ -13,40 +13,40 @@ use serde_json::{Value, json};
 use super::{Bench, POOL};
 use crate::{
     api::NAMESPACES,
-    load::{self, Tally, joined, percentile},
+    client::Client,
+    load::{self, CallStats, joined, percentile},
     procfs,
     results::{Platform, Record},
-    site::Site,
     tenant::{Function, Tenant},
+    testbed::Testbed,
     wait,
-    wire::Client,
 };
 
 pub fn idle_memory(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
-    bench.site.rest()?;
-    record.set("idle-memory", procfs::pss(&bench.site.processes()?)? / 1024.0);
+    bench.testbed.until_idle()?;
+    record.set("idle-memory", procfs::pss(&bench.testbed.processes()?)? / 1024.0);
     Ok(())
 }
 
 pub fn onboarding(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     let (mut events, mut routes, mut removals) = (Vec::new(), Vec::new(), Vec::new());
-    let mut answers = Tally::default();
+    let mut answers = CallStats::default();
     for _ in 0..bench.size(1, 7, 15) {
-        Tenant::with(bench.site, POOL, |tenant| {
+        Tenant::with(bench.testbed, POOL, |tenant| {
             let function = tenant.add_hello("hello", json!({}))?;
-            bench.site.rest()?;
+            bench.testbed.until_idle()?;
             events.push(label_to_event(tenant)?);
-            bench.site.rest()?;
+            bench.testbed.until_idle()?;
             let (start, routed) = switch(tenant, &function, true)?;
             routes.push(routed);
             let mut client = Client::default();
-            wait::closely("the function answers", || {
+            wait::until_timed("the function answers", || {
                 let answered = answers.times.len();
                 answers.add(client.check(&function.call), start);
                 Ok(answers.times.len() > answered)
             })?;
             // Fission keeps a tenant whose label is removed.
-            if bench.site.subject.platform == Platform::Meitner {
+            if bench.testbed.subject.platform == Platform::Meitner {
                 tenant.settle(1)?;
                 removals.push(switch(tenant, &function, false)?.1);
             }
@@ -63,7 +63,7 @@ pub fn onboarding(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
 
 /// Sets or removes the label. Returns when that request was sent, and how soon the router followed.
 fn switch(tenant: &Tenant<'_>, function: &Function, on: bool) -> Result<(Instant, Duration)> {
-    let mut client = Client::to(&tenant.site.router)?;
+    let mut client = Client::to(&tenant.testbed.router)?;
     ensure!(
         function.is_routed(&mut client)? != on,
         "the route of {} did not wait for the label",
@@ -73,7 +73,7 @@ fn switch(tenant: &Tenant<'_>, function: &Function, on: bool) -> Result<(Instant
         let start = Instant::now();
         let labelling = scope.spawn(|| tenant.set_label(on));
         let followed =
-            wait::closely("the router follows the label", || Ok(function.is_routed(&mut client)? == on));
+            wait::until_timed("the router follows the label", || Ok(function.is_routed(&mut client)? == on));
         let took = start.elapsed();
         joined(labelling).and(followed).map(|()| (start, took))
     })
@@ -81,7 +81,7 @@ fn switch(tenant: &Tenant<'_>, function: &Function, on: bool) -> Result<(Instant
 
 /// With a label that means nothing to the platform.
 fn label_to_event(tenant: &Tenant<'_>) -> Result<Duration> {
-    let api = &tenant.site.api;
+    let api = &tenant.testbed.api;
     let (opened, open) = mpsc::sync_channel(1);
     thread::scope(|scope| {
         let watching = scope.spawn(move || {
@@ -101,11 +101,11 @@ fn label_to_event(tenant: &Tenant<'_>) -> Result<Duration> {
 /// The first and the last tenants are onboarded one by one and timed; those between, several at a time.
 pub fn idle(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     const TIMED: usize = 15;
-    let site = bench.site;
+    let testbed = bench.testbed;
     let count = bench.options.tenants.map_or(bench.size(60, 1_000, 10_000), usize::from);
     let prefix = format!("bench-{:04x}", fastrand::u16(..));
     let add = |number: usize| {
-        let tenant = Tenant::create(site, format!("{prefix}-{number}"), 0)?;
+        let tenant = Tenant::create(testbed, format!("{prefix}-{number}"), 0)?;
         let function = tenant.add_hello("hello", json!({}))?;
         anyhow::Ok((tenant, function))
     };
@@ -113,16 +113,16 @@ pub fn idle(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
         let mut times = Vec::new();
         for number in numbers {
             let (tenant, function) = add(number)?;
-            site.rest()?;
+            testbed.until_idle()?;
             times.push(switch(&tenant, &function, true)?.1);
             // Checked early, as a thousand pods would take the machine down.
-            ensure!(site.pods(&tenant.name)?.is_empty(), "a pool of 0 has pods");
+            ensure!(testbed.pods(&tenant.name)?.is_empty(), "a pool of 0 has pods");
         }
         percentile(&times, 50)
     };
     let mut measure = || {
-        site.rest()?;
-        let before = procfs::pss(&site.processes()?)?;
+        testbed.until_idle()?;
+        let before = procfs::pss(&testbed.processes()?)?;
         record.set("tenant-first", time(0..TIMED)?);
         let functions = in_parallel(TIMED..count - TIMED, |number| {
             let (tenant, function) = add(number)?;
@@ -133,22 +133,23 @@ pub fn idle(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
             wait::until("every route is there", || function.is_routed(&mut client))?;
         }
         record.set("tenant-last", time(count - TIMED..count)?);
-        site.rest()?;
+        testbed.until_idle()?;
         record.set("tenants", count as f64);
-        record.set("tenant-memory", (procfs::pss(&site.processes()?)? - before) / count as f64);
+        record.set("tenant-memory", (procfs::pss(&testbed.processes()?)? - before) / count as f64);
         let sample = functions.iter().step_by(functions.len().div_ceil(3)).map(|function| &function.call);
         record.count(&load::at_once(&sample.collect::<Vec<_>>())?);
         Ok(())
     };
-    let outcome = measure();
-    outcome.and(if site.is_cluster() { remove_namespaces(site, &prefix) } else { Ok(()) })
+    let result = measure();
+    result.and(if testbed.is_cluster() { remove_namespaces(testbed, &prefix) } else { Ok(()) })
 }
 
-fn remove_namespaces(site: &Site, prefix: &str) -> Result<()> {
-    let namespaces = site.api.list(NAMESPACES)?;
+fn remove_namespaces(testbed: &Testbed, prefix: &str) -> Result<()> {
+    let namespaces = testbed.api.list(NAMESPACES)?;
     let names = namespaces.iter().filter_map(|namespace| namespace["metadata"]["name"].as_str());
     let names: Vec<&str> = names.filter(|name| name.starts_with(&format!("{prefix}-"))).collect();
-    in_parallel(0..names.len(), |index| site.api.delete(&format!("{NAMESPACES}/{}", names[index]))).map(drop)
+    in_parallel(0..names.len(), |index| testbed.api.delete(&format!("{NAMESPACES}/{}", names[index])))
+        .map(drop)
 }
 
 fn in_parallel<R: Send>(numbers: Range<usize>, work: impl Fn(usize) -> Result<R> + Sync) -> Result<Vec<R>> {

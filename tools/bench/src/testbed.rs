@@ -16,13 +16,13 @@ use tempfile::TempDir;
 use crate::{
     Options,
     api::{Api, NAMESPACES},
+    client::Address,
     procfs::{self, Process},
-    results::{Place, Subject},
+    results::{Place, Platform, Subject},
     wait,
-    wire::Address,
 };
 
-pub struct Site {
+pub struct Testbed {
     pub api: Api,
     pub router: Address,
     pub subject: Subject,
@@ -35,13 +35,14 @@ enum ControlPlane {
     Namespace(String),
 }
 
-impl Site {
+impl Testbed {
     pub fn open(options: &Options, subject: Subject) -> Result<Self> {
         let (api, router, control_plane) = match &options.kubeconfig {
             None => start_server(options.binary.as_deref().context("name the server with --binary")?)?,
             Some(kubeconfig) => {
                 let api = Api::connect(kubeconfig)?;
-                let namespace = options.namespace.clone().unwrap_or(subject.platform.name().to_lowercase());
+                let default = if subject.platform == Platform::Fission { "fission" } else { "meitner" };
+                let namespace = options.namespace.clone().unwrap_or(default.to_owned());
                 let router = match &options.router_url {
                     Some(url) => parse_url(url)?,
                     None => {
@@ -77,24 +78,24 @@ impl Site {
     }
 
     /// The control plane and its descendants, which on one machine are the instances.
-    pub fn family(&self) -> Result<Vec<u32>> {
-        procfs::family(self.processes()?)
+    pub fn process_tree(&self) -> Result<Vec<u32>> {
+        procfs::process_tree(self.processes()?)
     }
 
     /// Waits until the control plane, and on one machine every instance, has nothing to do.
-    pub fn rest(&self) -> Result<()> {
-        self.rest_with(Vec::new(), Duration::from_millis(if self.is_cluster() { 200 } else { 40 }))
+    pub fn until_idle(&self) -> Result<()> {
+        self.until_idle_with(Vec::new(), Duration::from_millis(if self.is_cluster() { 200 } else { 40 }))
     }
 
     /// The same for `others` too, and for this long.
-    pub fn rest_with(&self, others: Vec<u32>, calm: Duration) -> Result<()> {
+    pub fn until_idle_with(&self, others: Vec<u32>, idle_time: Duration) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(20);
         let roots = [self.processes()?, others].concat();
         let mut last_busy = Instant::now();
-        while last_busy.elapsed() < calm {
-            ensure!(Instant::now() < deadline, "the platform does not come to rest");
+        while last_busy.elapsed() < idle_time {
+            ensure!(Instant::now() < deadline, "the platform does not become idle");
             sleep(Duration::from_millis(if self.is_cluster() { 50 } else { 10 }));
-            let pids = if self.is_cluster() { roots.clone() } else { procfs::family(roots.clone())? };
+            let pids = if self.is_cluster() { roots.clone() } else { procfs::process_tree(roots.clone())? };
             if pids.into_iter().any(procfs::is_busy) {
                 last_busy = Instant::now();
             }
@@ -128,14 +129,14 @@ fn start_server(binary: &Path) -> Result<(Api, SocketAddr, ControlPlane)> {
     command.env_clear().env("HOME", folder.path());
     command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "PYENV_ROOT"));
     let mut process = Process::start(command.stdout(output.try_clone()?).stderr(output))?;
-    let mut said = String::new();
+    let mut printed = String::new();
     wait::until("the server is ready", || {
         let ended = process.has_ended();
-        said = fs::read_to_string(&log)?;
-        ensure!(!ended, "the server ended:\n{said}");
-        Ok(said.contains(" is ready."))
+        printed = fs::read_to_string(&log)?;
+        ensure!(!ended, "the server ended:\n{printed}");
+        Ok(printed.contains(" is ready."))
     })?;
-    let url = said.lines().find_map(|line| line.trim().strip_prefix("functions "));
+    let url = printed.lines().find_map(|line| line.trim().strip_prefix("functions "));
     let router = parse_url(url.context("the server did not say where it listens")?.trim())?;
     Ok((Api::connect(&data.join("kubeconfig"))?, router, ControlPlane::Server { process, _folder: folder }))
 }

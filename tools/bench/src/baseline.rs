@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    client::{Address, Call, Client},
     procfs::{self, Process},
-    site::parse_url,
     tenant::{Tenant, code_answering, is_ready},
+    testbed::parse_url,
     wait,
-    wire::{Address, Call, Client},
 };
 
 const ANSWER: &str = "/bench-00000000/bare";
@@ -30,7 +30,7 @@ struct PodNetwork {
 }
 
 /// What bare servers are made from. On a cluster it is a copy of a pool pod, so that they have the platform's shape.
-pub struct Mould<'a> {
+pub struct ServerTemplate<'a> {
     tenant: &'a Tenant<'a>,
     pod_spec: Option<Value>,
     python: String,
@@ -45,11 +45,11 @@ pub struct BareServer {
     process: Option<Process>,
 }
 
-impl<'a> Mould<'a> {
+impl<'a> ServerTemplate<'a> {
     /// The tenant must have a full pool.
     pub fn new(tenant: &'a Tenant<'a>) -> Result<Self> {
-        let (site, folder) = (tenant.site, tempfile::tempdir()?);
-        if !site.is_cluster() {
+        let (testbed, folder) = (tenant.testbed, tempfile::tempdir()?);
+        if !testbed.is_cluster() {
             fs::write(folder.path().join("code.py"), code_answering(ANSWER))?;
             // `python3` may be a version manager's script, which is slow to start.
             let asked = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output();
@@ -57,12 +57,12 @@ impl<'a> Mould<'a> {
             return Ok(Self { tenant, pod_spec: None, python, folder });
         }
         tenant.add_core("ConfigMap", "bare", "data", json!({"code.py": code_answering(ANSWER)}))?;
-        let mut spec = site.pods(&tenant.name)?.pop().context("the pool has no pod")?["spec"].take();
+        let mut spec = testbed.pods(&tenant.name)?.pop().context("the pool has no pod")?["spec"].take();
         spec["nodeName"] = Value::Null;
         let volumes = spec["volumes"].as_array_mut().context("a pool pod has no volumes")?;
         volumes.push(json!({"name": "bare", "configMap": {"name": "bare"}}));
         let mut containers = spec["containers"].as_array_mut().into_iter().flatten();
-        let runtime = containers.find(|container| container["image"] == site.image.as_str());
+        let runtime = containers.find(|container| container["image"] == testbed.image.as_str());
         let mounts = runtime.and_then(|runtime| runtime["volumeMounts"].as_array_mut());
         mounts.context("a pool pod lacks the image")?.push(json!({"name": "bare", "mountPath": "/bare"}));
         Ok(Self { tenant, pod_spec: Some(spec), python: String::new(), folder })
@@ -74,7 +74,8 @@ impl<'a> Mould<'a> {
             Some(spec) => {
                 self.tenant.add_core("Pod", &name, "spec", spec.clone())?;
                 let has_address = |pod: &Value| pod["status"]["podIP"].is_string();
-                let pod = self.tenant.site.api.watch(&self.tenant.core("pods"), &name, || (), has_address)?;
+                let pod =
+                    self.tenant.testbed.api.watch(&self.tenant.core("pods"), &name, || (), has_address)?;
                 let address =
                     parse_url(&format!("{}:8888", pod["status"]["podIP"].as_str().unwrap_or_default()))?;
                 let code = "/bare/code.py".to_owned();
@@ -91,7 +92,7 @@ impl<'a> Mould<'a> {
                 BareServer { address: Address::Unix(socket), code, pod: None, process: Some(process) }
             }
         };
-        wait::closely("a bare server listens", || Ok(Client::to(&server.address).is_ok()))?;
+        wait::until_timed("a bare server listens", || Ok(Client::to(&server.address).is_ok()))?;
         Ok(server)
     }
 
@@ -103,11 +104,11 @@ impl<'a> Mould<'a> {
         let BareServer { address: Address::Tcp(address), pod: Some(name), .. } = self.start()? else {
             return Ok(None);
         };
-        let pod = self.tenant.site.api.watch(&self.tenant.core("pods"), &name, || (), is_ready)?;
+        let pod = self.tenant.testbed.api.watch(&self.tenant.core("pods"), &name, || (), is_ready)?;
         let pid = procfs::of_pod(&pod)?.pop().context("the bare pod has no process")?;
         let selector = json!({"proxy": name});
         let labels = json!({"metadata": {"labels": selector}});
-        self.tenant.site.api.patch(&self.tenant.core(&format!("pods/{name}")), &labels)?;
+        self.tenant.testbed.api.patch(&self.tenant.core(&format!("pods/{name}")), &labels)?;
         let spec = json!({"selector": selector, "ports": [{"port": 80, "targetPort": PROXY_PORT}]});
         let service = self.tenant.add_core("Service", &name, "spec", spec)?;
         let service = parse_url(service["spec"]["clusterIP"].as_str().unwrap_or_default())?;
@@ -138,8 +139,8 @@ pub struct Nginx {
 impl Nginx {
     /// In front of a bare server, adding the headers that the routers add. On a cluster it is
     /// on a pod's network and behind a Service, as they are.
-    pub fn proxy(mould: &Mould<'_>) -> Result<(Self, BareServer)> {
-        let backend = mould.start()?;
+    pub fn proxy(template: &ServerTemplate<'_>) -> Result<(Self, BareServer)> {
+        let backend = template.start()?;
         backend.load_and_call(&mut Client::default())?;
         let upstream = match &backend.address {
             Address::Tcp(address) => address.to_string(),
@@ -161,7 +162,7 @@ impl Nginx {
             proxy_set_header Forwarded "host=$http_host;";
             proxy_set_header X-Forwarded-Host $http_host;
             add_header X-Fission-Request-Id $request_id;"#;
-        Ok((Self::start(&upstream, location, mould.place_on_pod_network()?)?, backend))
+        Ok((Self::start(&upstream, location, template.place_on_pod_network()?)?, backend))
     }
 
     /// Answers by itself, which shows what the load generator costs.
@@ -204,6 +205,6 @@ impl Nginx {
     }
 
     pub fn processes(&self) -> Result<Vec<u32>> {
-        procfs::family(vec![self.process.id()])
+        procfs::process_tree(vec![self.process.id()])
     }
 }
