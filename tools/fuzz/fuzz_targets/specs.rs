@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
-use meitner_triggers::cron::Schedule;
 use meitner_specs::Specs;
+use meitner_triggers::cron::Schedule;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut specs = Specs::default();

@@ -1,10 +1,15 @@
-//! The resource API and the control API, as JSON.
+//! The resource API and the control API.
 
 use std::path::Path;
 
+use http::{Request, Response};
 use http_body_util::BodyExt;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{
+    client::Body,
+    config::{KubeConfigOptions, Kubeconfig},
+};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use crate::{Answer, default_timeout};
 
@@ -35,8 +40,8 @@ pub fn path(namespace: &str, resource: &str) -> String {
 #[derive(Clone)]
 pub struct Api {
     pub client: kube::Client,
-    /// Does not retry, so that a test sees a 429.
-    pub(crate) once: kube::Client,
+    /// So that a test sees a 429.
+    no_retries: kube::Client,
 }
 
 impl Api {
@@ -47,22 +52,29 @@ impl Api {
         config.proxy_url = None;
         let client = config.clone().try_into().unwrap();
         config.default_retry = false;
-        Self { client, once: config.try_into().unwrap() }
+        Self { client, no_retries: config.try_into().unwrap() }
     }
 
     /// Any answer, good or bad. `Value::Null` sends no body; PATCH is a merge patch.
     pub async fn send(&self, method: &str, path: &str, body: &Value) -> Answer {
         let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
-        let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
-        let exchange = async {
-            let (head, body) = self.client.send(request.body(body.into()).unwrap()).await?.into_parts();
-            Ok::<_, kube::Error>(Answer::new(head.status, head.headers, &body.collect().await?.to_bytes()))
-        };
-        match tokio::time::timeout(default_timeout(), exchange).await {
-            Ok(answer) => answer.unwrap_or_else(Answer::none),
-            Err(late) => Answer::none(late),
-        }
+        let request = Request::builder().method(method).uri(path).header("content-type", kind);
+        let exchange = exchange(&self.client, request.body(body.into()).unwrap());
+        timeout(default_timeout(), exchange).await.unwrap_or_else(Answer::none)
+    }
+
+    /// Any answer from `/tenants` or another route of the control API, on one machine.
+    pub async fn control(&self, method: &str, route: &str, body: &[u8]) -> Answer {
+        let request = Request::builder().method(method).uri(format!("{CONTROL}{route}"));
+        let exchange = exchange(&self.no_retries, request.body(body.to_vec().into()).unwrap());
+        timeout(default_timeout(), exchange).await.expect("the answer did not end")
+    }
+
+    /// The head of an answer whose body may never end.
+    pub async fn open(&self, request: Request<Vec<u8>>) -> Result<Response<Body>, String> {
+        let sent = timeout(default_timeout(), self.no_retries.send(request.map(Body::from))).await;
+        sent.map_err(|late| late.to_string())?.map_err(|error| format!("{error:?}"))
     }
 
     async fn succeed(&self, method: &str, path: &str, body: &Value) -> Value {
@@ -97,4 +109,12 @@ impl Api {
     pub async fn delete(&self, path: &str) {
         self.succeed("DELETE", path, &Value::Null).await;
     }
+}
+
+async fn exchange(client: &kube::Client, request: Request<Body>) -> Answer {
+    let response = async {
+        let (head, body) = client.send(request).await?.into_parts();
+        Ok::<_, kube::Error>(Answer::new(head.status, head.headers, &body.collect().await?.to_bytes()))
+    };
+    response.await.unwrap_or_else(Answer::none)
 }

@@ -3,7 +3,7 @@
 use std::{process::Stdio, time::Duration};
 
 /// Long enough for a command that waits for a build.
-const DEADLINE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
 pub struct Output {
@@ -20,8 +20,8 @@ impl Output {
         let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         let mut command = tokio::process::Command::from(command);
         let output =
-            tokio::time::timeout(DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
-        let output = output.unwrap_or_else(|_| panic!("`{line}` did not end within {DEADLINE:?}"));
+            tokio::time::timeout(TIMEOUT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+        let output = output.unwrap_or_else(|_| panic!("`{line}` did not end within {TIMEOUT:?}"));
         let output = output.unwrap_or_else(|error| panic!("cannot run `{line}`: {error}"));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Self {
@@ -39,14 +39,8 @@ impl Output {
     /// The stdout of a command that must have succeeded.
     #[track_caller]
     pub fn ok(self) -> String {
-        assert!(
-            self.is_ok(),
-            "`{}` ended with {:?}:\n{}{}",
-            self.command,
-            self.code,
-            self.stdout,
-            self.stderr
-        );
+        let Self { command, code, stdout, stderr } = &self;
+        assert!(self.is_ok(), "`{command}` ended with {code:?}:\n{stdout}{stderr}");
         self.stdout
     }
 

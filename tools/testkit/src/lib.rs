@@ -12,7 +12,6 @@
 mod api;
 mod calls;
 mod command;
-mod control;
 mod languages;
 mod latch;
 mod libraries;
@@ -29,7 +28,7 @@ pub use calls::{Answer, Router};
 pub use command::Output;
 pub use languages::LANGUAGES;
 pub use latch::Latch;
-pub use load::{Load, Tally};
+pub use load::{CallStats, Load};
 pub use metrics::Metrics;
 pub use platform::Platform;
 pub use server::Server;

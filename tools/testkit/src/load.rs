@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_millis(10);
 const FAILURES_KEPT: usize = 10;
 
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct CallStats {
     pub answered: usize,
     pub failed: usize,
     /// How often each body came with a success.
@@ -28,7 +28,7 @@ pub struct Tally {
 
 /// One caller, who makes one call after another until dropped.
 pub struct Load {
-    tally: Arc<Mutex<Tally>>,
+    stats: Arc<Mutex<CallStats>>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -36,9 +36,9 @@ pub struct Load {
 impl Load {
     /// Returns after the first call.
     pub async fn start(router_url: &str, host: &str, path: &str) -> Self {
-        let (tally, stop) = (Arc::new(Mutex::new(Tally::default())), Arc::new(AtomicBool::new(false)));
+        let (stats, stop) = (Arc::new(Mutex::new(CallStats::default())), Arc::new(AtomicBool::new(false)));
         let (router, host, path) = (Router::new(router_url), host.to_owned(), path.to_owned());
-        let (counted, stopped) = (tally.clone(), stop.clone());
+        let (counted, stopped) = (stats.clone(), stop.clone());
         let thread = in_background(async move {
             while !stopped.load(Ordering::Relaxed) {
                 let answer = router.get(&host, &path).await;
@@ -46,44 +46,44 @@ impl Load {
                 tokio::time::sleep(PAUSE).await;
             }
         });
-        let load = Self { tally, stop, thread: Some(thread) };
+        let load = Self { stats, stop, thread: Some(thread) };
         load.more_calls(1).await;
         load
     }
 
-    pub fn tally(&self) -> Tally {
-        self.tally.lock().unwrap().clone()
+    pub fn stats(&self) -> CallStats {
+        self.stats.lock().unwrap().clone()
     }
 
     pub async fn more_calls(&self, count: usize) {
-        let calls = |tally: &Tally| tally.answered + tally.failed;
-        let goal = calls(&self.tally()) + count;
-        eventually("more calls", async || check(self.tally(), |tally| calls(tally) >= goal)).await;
+        let calls = |stats: &CallStats| stats.answered + stats.failed;
+        let goal = calls(&self.stats()) + count;
+        eventually("more calls", async || check(self.stats(), |stats| calls(stats) >= goal)).await;
     }
 
     pub async fn sees(&self, body: &str) {
         let what = format!("the answer {body:?}");
-        eventually(&what, async || check(self.tally(), |tally| tally.bodies.contains_key(body))).await;
+        eventually(&what, async || check(self.stats(), |stats| stats.bodies.contains_key(body))).await;
     }
 
     /// Lets the call in flight end.
-    pub async fn stop(mut self) -> Tally {
+    pub async fn stop(mut self) -> CallStats {
         self.stop.store(true, Ordering::Relaxed);
         let thread = self.thread.take().unwrap();
         tokio::task::spawn_blocking(|| thread.join().unwrap()).await.unwrap();
-        self.tally()
+        self.stats()
     }
 
     /// Stops after a few more calls, and asserts that none ever failed.
-    pub async fn stop_without_failure(self) -> Tally {
+    pub async fn stop_without_failure(self) -> CallStats {
         self.more_calls(5).await;
-        let tally = self.stop().await;
-        assert_eq!(tally.failed, 0, "{tally:#?}");
-        tally
+        let stats = self.stop().await;
+        assert_eq!(stats.failed, 0, "{stats:#?}");
+        stats
     }
 }
 
-impl Tally {
+impl CallStats {
     fn count(&mut self, answer: crate::Answer) {
         if answer.is_ok() {
             self.answered += 1;

@@ -80,8 +80,8 @@ impl Platform {
         self.server = Some(server);
     }
 
-    /// Closes the connections to the server, on one machine.
-    pub async fn hang_up(&mut self) {
+    /// Replaces the clients, which closes their connections, on one machine.
+    pub async fn reconnect(&mut self) {
         (self.api, self.router) = clients(self.server()).await;
     }
 

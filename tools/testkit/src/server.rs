@@ -19,12 +19,12 @@ pub struct Server {
     pub api: SocketAddr,
     pub admin: SocketAddr,
     pub(crate) kubeconfig: PathBuf,
-    child: Owned,
+    child: KillOnDrop,
 }
 
-struct Owned(Mutex<Child>);
+struct KillOnDrop(Mutex<Child>);
 
-impl Owned {
+impl KillOnDrop {
     fn status(&self) -> Option<ExitStatus> {
         self.0.lock().unwrap().try_wait().unwrap()
     }
@@ -35,7 +35,7 @@ impl Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.kill();
     }
@@ -48,7 +48,7 @@ impl Server {
         let mut command = setup.serve_command();
         let child =
             command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let (pid, child) = (child.id(), Owned(Mutex::new(child)));
+        let (pid, child) = (child.id(), KillOnDrop(Mutex::new(child)));
         let banner = eventually("the server to be ready", async || {
             let status = child.status();
             let text = String::from_utf8_lossy(&fs::read(setup.log_file()).unwrap()[earlier..]).into_owned();

@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long anything may take.
+/// How long a test waits for anything.
 pub fn default_timeout() -> Duration {
     Duration::from_secs(if crate::cluster_kubeconfig().is_some() { 180 } else { 60 })
 }
 
 /// Polls until `poll` gives `Ok`. Its last `Err` says in the panic how things stood.
 ///
-/// A poll may pass over only what is expected on the way. One that makes a call must panic at any other failure.
+/// A poll may ignore only what is expected on the way. One that makes a call must panic at any other failure.
 pub async fn eventually<T>(what: &str, poll: impl AsyncFnMut() -> Result<T, String>) -> T {
     eventually_within(default_timeout(), what, poll).await
 }

@@ -9,7 +9,6 @@ use anyhow::{Context, Result};
 
 use crate::shell::{Run, command, target};
 
-#[derive(Clone)]
 pub struct Layer {
     /// Its file in [`folder`].
     pub file: String,
@@ -20,11 +19,11 @@ pub fn folder() -> PathBuf {
     target("images")
 }
 
-/// Makes a layer of what `fill` puts in an empty root. With a `recipe`, it is kept until that text changes.
-pub fn make(name: &str, recipe: Option<&str>, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Layer> {
+/// Makes a layer of what `fill` puts in an empty root. With a `cache_key`, it is kept until that text changes.
+pub fn make(name: &str, cache_key: Option<&str>, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Layer> {
     let file = format!("{name}.tar");
-    let (tar, stamp) = (folder().join(&file), folder().join(format!("{name}.recipe")));
-    if recipe.is_none() || fs::read_to_string(&stamp).ok().as_deref() != recipe {
+    let (tar, stamp) = (folder().join(&file), folder().join(format!("{name}.key")));
+    if cache_key.is_none() || fs::read_to_string(&stamp).ok().as_deref() != cache_key {
         let root = folder().join(format!("{name}.root"));
         let _ = fs::remove_dir_all(&root);
         fs::create_dir_all(&root)?;
@@ -33,7 +32,7 @@ pub fn make(name: &str, recipe: Option<&str>, fill: impl FnOnce(&Path) -> Result
         pack.args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--mode=a+rX"]);
         pack.arg("--mtime=@1700000000").arg("-C").arg(&root).arg("-cf").arg(&tar).arg(".").read()?;
         fs::remove_dir_all(&root)?;
-        fs::write(&stamp, recipe.unwrap_or_default())?;
+        fs::write(&stamp, cache_key.unwrap_or_default())?;
     }
     let sum = command("sha256sum").arg(&tar).read()?;
     Ok(Layer { file, digest: format!("sha256:{}", sum.split(' ').next().unwrap_or_default()) })

@@ -10,6 +10,8 @@ use crate::{
 pub fn all() -> Result<()> {
     tools::for_lints()?;
     command("cargo").args(["fmt", "--all", "--check"]).run()?;
+    // The fuzz targets are a workspace of their own.
+    command("cargo").args(["fmt", "--manifest-path=tools/fuzz/Cargo.toml", "--check"]).run()?;
     let python_tool = |name: &str| command(target("tools/python/bin").join(name));
     python_tool("ruff").arg("check").run()?;
     python_tool("mypy").run()?;
@@ -39,25 +41,7 @@ pub fn all() -> Result<()> {
 
 /// Not asked of git, so that it works in an unpacked release too.
 fn files(pattern: &str) -> Result<Vec<String>> {
-    let mut find = command("find");
-    find.args([
-        ".",
-        "(",
-        "-name",
-        "target",
-        "-o",
-        "-name",
-        "node_modules",
-        "-o",
-        "-name",
-        ".git",
-        ")",
-        "-prune",
-    ]);
-    Ok(find
-        .args(["-o", "-type", "f", "-path", pattern, "-print"])
-        .read()?
-        .lines()
-        .map(str::to_owned)
-        .collect())
+    let prune = ". ( -name target -o -name node_modules -o -name .git ) -prune -o -type f -path";
+    let found = command("find").args(prune.split(' ')).args([pattern, "-print"]).read()?;
+    Ok(found.lines().map(str::to_owned).collect())
 }

@@ -217,7 +217,7 @@ pub async fn killed_pods(platform: &Platform) -> String {
     join_all(loads.iter().map(|load| load.more_calls(5))).await;
     let tallies = join_all(loads.into_iter().map(Load::stop)).await;
     // A caller has one call in flight at a time.
-    assert!(tallies.iter().all(|tally| tally.failed <= PODS_KILLED), "{tallies:#?}");
+    assert!(tallies.iter().all(|stats| stats.failed <= PODS_KILLED), "{tallies:#?}");
     let (failed, answered) = tallies.iter().fold((0, 0), |sum, it| (sum.0 + it.failed, sum.1 + it.answered));
     format!("{failed} of {} calls failed; {PODS_KILLED} pods killed under 2 callers", failed + answered)
 }

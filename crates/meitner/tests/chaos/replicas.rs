@@ -1,4 +1,4 @@
-//! Meitner's two pods, and the means to hurt them.
+//! Meitner's two pods, and fault injection.
 
 use meitner_testkit::{Answer, Metrics, Platform, Router, check, eventually, path};
 use serde_json::Value;

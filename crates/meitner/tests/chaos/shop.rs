@@ -78,7 +78,7 @@ impl Callers {
     /// Asserts that no call failed. Returns their number, and the pods that answered.
     pub async fn stop_without_failure(self) -> (usize, BTreeSet<String>) {
         let tallies = join_all(self.0.into_iter().map(Load::stop_without_failure)).await;
-        let calls = tallies.iter().map(|tally| tally.answered).sum();
-        (calls, tallies.into_iter().flat_map(|tally| tally.bodies.into_keys()).collect())
+        let calls = tallies.iter().map(|stats| stats.answered).sum();
+        (calls, tallies.into_iter().flat_map(|stats| stats.bodies.into_keys()).collect())
     }
 }

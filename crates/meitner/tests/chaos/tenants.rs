@@ -11,8 +11,8 @@ use crate::{
 
 const TENANTS: usize = 20;
 /// Below this many cycles the caches are still filling, so memory says nothing.
-const CYCLES_TO_JUDGE_MEMORY: usize = 1000;
-/// A POST takes longer than a follower's hold on an instance lasts unless it is renewed.
+const CYCLES_TO_CHECK_MEMORY: usize = 1000;
+/// A POST takes longer than a follower's lease on an instance lasts unless it is renewed.
 const SLOW: &str = "import time
 from flask import request
 def main():
@@ -86,7 +86,7 @@ pub async fn cycles(platform: &Platform, scope: &str) -> String {
     let callers = Callers::start(&neighbour, &[&both[0].router, &both[1].router]).await;
     let all_held = async || join_all(both.iter().map(held)).await;
     let start = all_held().await;
-    // Connections to the API server and between the replicas waver, by far less than one for each tenant.
+    // Connections to the API server and between the replicas fluctuate, by far less than one for each tenant.
     let is_back = |(now, start): (&[f64; 3], &[f64; 3])| {
         now[0] <= start[0] && now[1] <= start[1] && now[2] <= start[2] + 8.0
     };
@@ -101,7 +101,7 @@ pub async fn cycles(platform: &Platform, scope: &str) -> String {
     let end =
         eventually(&what, async || check(all_held().await, |now| now.iter().zip(&start).all(is_back))).await;
     let cycles = 2 * half * TENANTS;
-    if cycles >= CYCLES_TO_JUDGE_MEMORY {
+    if cycles >= CYCLES_TO_CHECK_MEMORY {
         assert!(memory.iter().zip(&warm).all(|(now, warm)| *now <= warm * 1.1), "{warm:?} to {memory:?} MiB");
     }
     let (calls, _) = callers.stop_without_failure().await;

@@ -99,8 +99,8 @@ async fn roll_out(shop: &Tenant<'_>, source: &str) -> String {
         check(status.unwrap_or_default(), |status| !matches!(status.as_str(), "" | "pending"))
     })
     .await;
-    let tally = load.stop().await;
-    assert_eq!(tally.failed > 0, outcome == "failed", "{outcome}: {tally:#?}");
+    let stats = load.stop().await;
+    assert_eq!(stats.failed > 0, outcome == "failed", "{outcome}: {stats:#?}");
     outcome
 }
 

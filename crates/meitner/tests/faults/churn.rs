@@ -71,14 +71,14 @@ async fn callers_that_hang_up_leave_no_lease_and_no_instance() {
 }
 
 #[derive(Debug)]
-struct Held {
+struct ResourceCounts {
     tasks: f64,
     watches: f64,
     all_tasks: f64,
     descriptors: f64,
 }
 
-impl Held {
+impl ResourceCounts {
     async fn by(platform: &Platform) -> Self {
         let metrics = platform.metrics().await;
         let descriptors = platform.server().descriptors();
@@ -92,7 +92,7 @@ impl Held {
         }
     }
 
-    /// The neighbour's calls make the last two figures waver, by far less than one for each tenant.
+    /// The neighbour's calls make the last two figures fluctuate, by far less than one for each tenant.
     fn is_back_at(&self, start: &Self) -> bool {
         self.tasks <= start.tasks
             && self.watches == start.watches
@@ -142,12 +142,14 @@ async fn cycles_leave_nothing(scope: &str) {
         tenants.push(tenant);
     }
     let load = neighbour.load("/hello").await;
-    let start = Held::by(&platform).await;
+    let start = ResourceCounts::by(&platform).await;
     let run = async |cycles| {
         cycle(&platform, &tenants, cycles).await;
         let what = format!("the server to be back at {start:?}");
-        let end =
-            eventually(&what, async || check(Held::by(&platform).await, |now| now.is_back_at(&start))).await;
+        let end = eventually(&what, async || {
+            check(ResourceCounts::by(&platform).await, |now| now.is_back_at(&start))
+        })
+        .await;
         let memory = platform.server().memory("VmRSS") as f64 / MIB;
         println!("{scope}: from {start:?} to {end:?} and {memory:.1} MiB after {cycles} cycles");
         memory

@@ -1,4 +1,4 @@
-//! Nothing is lost on a bad day. Each test runs a server of its own on this machine.
+//! Crashes, full disks and churn lose nothing. Each test runs a server of its own on this machine.
 //! `docs/reliability.md` has the commands for larger sizes.
 #![allow(clippy::unwrap_used)]
 

@@ -44,7 +44,7 @@ async fn the_rate_is_limited_and_an_unreadable_value_changes_nothing() {
     set(&shop, "--max-requests-per-second 1").await;
     let flood = shop.load("/hello").await;
     eventually("calls to be let in and refused", async || {
-        check(flood.tally(), |it| it.answered > 0 && it.failed > 0)
+        check(flood.stats(), |it| it.answered > 0 && it.failed > 0)
     })
     .await;
     until_shown(&shop, "max-requests-per-second", json!([1, 1])).await;

@@ -4,10 +4,10 @@
 mod control;
 mod credentials;
 mod descriptors;
-mod edge;
 mod hosts;
 mod limits;
 mod neighbours;
+mod oversized;
 
 use std::path::PathBuf;
 

@@ -14,7 +14,7 @@ async fn greeter<'a>(platform: &'a Platform, prefix: &str) -> Tenant<'a> {
 
 /// All that could leak.
 #[derive(Debug)]
-struct Census {
+struct ResourceCounts {
     tenant_tasks: f64,
     all_tasks: f64,
     watches: f64,
@@ -23,7 +23,7 @@ struct Census {
     processes: usize,
 }
 
-impl Census {
+impl ResourceCounts {
     async fn of(platform: &Platform) -> Self {
         let (open, processes) = (platform.server().descriptors(), platform.server().descendants().len());
         // The database opens up to four readers, each with two files, when reads happen to overlap.
@@ -48,11 +48,11 @@ impl Census {
 }
 
 /// How many connections a pool keeps depends on timing, so the counts are taken with none.
-async fn come_to_rest(platform: &mut Platform, tenants: &[String]) {
+async fn until_idle(platform: &mut Platform, tenants: &[String]) {
     for name in tenants {
         platform.cli(&format!("tenant disable {name}")).await.ok();
     }
-    platform.hang_up().await;
+    platform.reconnect().await;
     eventually("all processes to end", async || check(platform.server().descendants(), Vec::is_empty)).await;
 }
 
@@ -64,8 +64,8 @@ async fn cycles_leave_nothing_behind(watch_scope: &str, cycles: u32) {
         assert_eq!(tenant.call("/hello").await.ok(), "hello");
         names.push(tenant.name.clone());
     }
-    come_to_rest(&mut platform, &names).await;
-    let start = Census::of(&platform).await;
+    until_idle(&mut platform, &names).await;
+    let start = ResourceCounts::of(&platform).await;
 
     {
         let (guest, neighbour) = (platform.existing(&names[0]), platform.existing(&names[1]));
@@ -81,9 +81,9 @@ async fn cycles_leave_nothing_behind(watch_scope: &str, cycles: u32) {
         load.stop_without_failure().await;
     }
 
-    come_to_rest(&mut platform, &names).await;
+    until_idle(&mut platform, &names).await;
     let what = format!("the counts to be back at {start:?}");
-    eventually(&what, async || check(Census::of(&platform).await, |now| now.is_within(&start))).await;
+    eventually(&what, async || check(ResourceCounts::of(&platform).await, |now| now.is_within(&start))).await;
 }
 
 #[tokio::test]

@@ -42,7 +42,7 @@ async fn only_the_owner_sees_why_code_fails_to_load_and_new_code_cures_it() {
     until_ready_is(&tenant, "Available").await;
 }
 
-const FICKLE: &str = "
+const CRASHES_OR_HANGS: &str = "
 import os, time, uuid
 from flask import request
 instance = uuid.uuid4().hex
@@ -57,9 +57,9 @@ async fn an_instance_that_crashes_or_hangs_is_replaced() {
     let platform = setup!().start_or_join().await;
     let tenant = platform.tenant("fickle").await;
     tenant.environment("python", 0).await;
-    tenant.function("fickle", "python", FICKLE, "--fntimeout 1 --concurrency 1").await;
+    tenant.function("fickle", "python", CRASHES_OR_HANGS, "--fntimeout 1 --concurrency 1").await;
 
-    // On a slow machine any call may pass the timeout of 1 s. No other failure is passed over.
+    // On a slow machine any call may pass the timeout of 1 s. No other failure is ignored.
     let until = async |path, status| tenant.until_status_after(path, &[504], status).await;
     let mut before = until("/fickle", 200).await.body;
     for (path, status, component) in [("/fickle?crash", 500, "function"), ("/fickle?hang", 504, "timeout")] {
