@@ -73,9 +73,8 @@ impl<'a> ServerTemplate<'a> {
         let server = match &self.pod_spec {
             Some(spec) => {
                 self.tenant.add_core("Pod", &name, "spec", spec.clone())?;
-                let has_address = |pod: &Value| pod["status"]["podIP"].is_string();
-                let pod =
-                    self.tenant.testbed.api.watch(&self.tenant.core("pods"), &name, || (), has_address)?;
+                let (api, pods) = (&self.tenant.testbed.api, self.tenant.core("pods"));
+                let pod = api.watch(&pods, &name, || (), |pod| pod["status"]["podIP"].is_string())?;
                 let address =
                     parse_url(&format!("{}:8888", pod["status"]["podIP"].as_str().unwrap_or_default()))?;
                 let code = "/bare/code.py".to_owned();

@@ -37,13 +37,8 @@ fn merge(files: &[PathBuf]) -> Result<Vec<Run>> {
     let (mut runs, mut hardware) = (BTreeMap::<_, Run>::new(), None);
     for file in files {
         let run = Run::read(file)?;
-        let first = hardware.get_or_insert_with(|| run.hardware.clone());
-        ensure!(
-            *first == run.hardware,
-            "{} is from {}, not {first}; ratios need one machine",
-            file.display(),
-            run.hardware
-        );
+        let (first, this) = (hardware.get_or_insert_with(|| run.hardware.clone()), &run.hardware);
+        ensure!(first == this, "{} is from {this}, not {first}; ratios need one machine", file.display());
         if let Some(earlier) = runs.get_mut(&run.subject) {
             earlier.quick |= run.quick;
             earlier.scenarios.extend(run.scenarios);
@@ -82,12 +77,12 @@ pub fn summary(runs: &[Run]) -> String {
         text +=
             &format!("- {title}: {right} right answers and {failed} failures, on {}.{quick}\n", run.hardware);
         for (scenario, record) in &run.scenarios {
-            text.extend(
-                record.failures.iter().map(|(cause, count)| format!("  - `{scenario}`: {count} × {cause}\n")),
-            );
-            text.extend(
-                record.broke.iter().map(|cause| format!("  - `{scenario}` did not finish: {cause}\n")),
-            );
+            for (cause, count) in &record.failures {
+                text += &format!("  - `{scenario}`: {count} × {cause}\n");
+            }
+            if let Some(cause) = &record.broke {
+                text += &format!("  - `{scenario}` did not finish: {cause}\n");
+            }
         }
     }
     text

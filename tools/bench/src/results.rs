@@ -127,11 +127,8 @@ impl Run {
     pub fn read(file: &Path) -> Result<Self> {
         let read = || {
             let run: Self = serde_json::from_str(fs::read_to_string(file)?.trim_start_matches('\u{feff}'))?;
-            ensure!(
-                run.format == FORMAT,
-                "its format is {}, not {FORMAT}; run the benchmark again",
-                run.format
-            );
+            let format = run.format;
+            ensure!(format == FORMAT, "its format is {format}, not {FORMAT}; run the benchmark again");
             Ok(run)
         };
         read().with_context(|| format!("cannot read {}", file.display()))

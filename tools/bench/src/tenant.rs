@@ -204,11 +204,8 @@ impl<'a> Tenant<'a> {
 
     /// How many pods it has, or on one machine how many processes the server has.
     pub fn workload_size(&self) -> Result<usize> {
-        if self.testbed.is_cluster() {
-            Ok(self.testbed.pods(&self.name)?.len())
-        } else {
-            Ok(self.testbed.process_tree()?.len())
-        }
+        let testbed = self.testbed;
+        Ok(if testbed.is_cluster() { testbed.pods(&self.name)?.len() } else { testbed.process_tree()?.len() })
     }
 
     /// Waits until the pool is full again beside `loaded` instances, and the platform is idle.

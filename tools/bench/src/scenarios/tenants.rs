@@ -64,11 +64,8 @@ pub fn onboarding(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
 /// Sets or removes the label. Returns when that request was sent, and how soon the router followed.
 fn switch(tenant: &Tenant<'_>, function: &Function, on: bool) -> Result<(Instant, Duration)> {
     let mut client = Client::to(&tenant.testbed.router)?;
-    ensure!(
-        function.is_routed(&mut client)? != on,
-        "the route of {} did not wait for the label",
-        tenant.name
-    );
+    let was_routed = function.is_routed(&mut client)?;
+    ensure!(was_routed != on, "the route of {} did not wait for the label", tenant.name);
     thread::scope(|scope| {
         let start = Instant::now();
         let labelling = scope.spawn(|| tenant.set_label(on));
