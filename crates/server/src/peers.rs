@@ -10,9 +10,9 @@ use axum::{
 };
 use futures::future::BoxFuture;
 use meitner_control_api::TOKEN_HEADER;
+use meitner_dispatch::Totals;
 use meitner_executor::{PeerRequest, PeerResponse, Peers};
 use meitner_pods::Authority;
-use meitner_router::Totals;
 use meitner_tenancy::{BoxError, Leadership};
 use parking_lot::Mutex;
 use ring::hmac;

@@ -204,7 +204,10 @@ fn assemble(
         .subscriber(router.clone())
         .subscriber(executor.clone())
         .subscriber(Builder::new(seams.builds.clone(), archives.clone(), building))
-        .subscriber(Triggers { peers: seams.leader.clone().map(|leader| leader as _) });
+        .subscriber(Triggers {
+            invoker: Arc::new(router.clone()),
+            peers: seams.leader.clone().map(|leader| leader as _),
+        });
     let tenancy = seams.host.add_subscribers(tenancy).start();
     let readiness = tenancy.clone();
     public.is_ready = Arc::new(move || readiness.is_ready());
@@ -250,7 +253,7 @@ fn handler(routes: axum::Router) -> meitner_router::Handler {
         let answer = routes.clone().oneshot(request.map(Body::new));
         Box::pin(async {
             let Ok(response) = answer.await;
-            response.map(meitner_router::Body::stream)
+            response.map(meitner_dispatch::Body::stream)
         })
     })
 }

@@ -2,11 +2,11 @@
 //!
 //! Each tenant has one task that follows its objects, and one more for each trigger that can run.
 
-mod caller;
 mod canary;
 mod conditions;
 pub mod cron;
 mod deliveries;
+mod invoke;
 mod timer;
 mod watch;
 mod workers;
@@ -15,17 +15,19 @@ use std::sync::Arc;
 
 pub use canary::{FollowerCalls, Peers};
 use meitner_api_client::ApiClient;
+use meitner_dispatch::Invoker;
 use meitner_resources::{
     CanaryConfig, Function, HttpTrigger, KubernetesWatchTrigger, MessageQueueTrigger, TimeTrigger,
 };
 use meitner_tenancy::{BoxError, Feed, Scope, Snapshot, Stage, Subscriber};
 use tokio_util::task::TaskTracker;
 
-use crate::{caller::Caller, conditions::Fault, workers::Workers};
+use crate::{conditions::Fault, invoke::Caller, workers::Workers};
 
-/// The tenancy subscriber that runs the triggers. Its calls go through the router, which must subscribe too.
+/// The tenancy subscriber that runs the triggers.
 #[derive(Clone)]
 pub struct Triggers {
+    pub invoker: Arc<dyn Invoker>,
     /// `None` where there are no other replicas.
     pub peers: Option<Arc<dyn Peers>>,
 }
@@ -43,7 +45,7 @@ impl Subscriber for Triggers {
     }
 
     async fn onboard(&self, scope: Scope) -> Result<TaskTracker, BoxError> {
-        // All are asked for first, so that they are listed side by side.
+        // All are asked for first, so that they are listed concurrently.
         let feeds = (scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed());
         // Boxed, as each future around it would hold a copy of its size for as long as the tenant lasts.
         let objects = Box::new(Objects {
@@ -53,10 +55,10 @@ impl Subscriber for Triggers {
             watches: Followed::start(feeds.3).await?,
             canaries: Followed::start(feeds.4).await?,
             queues: Followed::start(feeds.5).await?,
-            peers: self.peers.clone(),
         });
         let in_flight = TaskTracker::new();
-        let caller = Caller::new(scope.clone(), in_flight.clone());
+        let Self { invoker, peers } = self.clone();
+        let caller = Caller { scope: scope.clone(), invoker, peers, in_flight: in_flight.clone() };
         scope.spawn(async move {
             tokio::select! {
                 biased;
@@ -98,7 +100,6 @@ struct Objects {
     watches: Followed<KubernetesWatchTrigger>,
     canaries: Followed<CanaryConfig>,
     queues: Followed<MessageQueueTrigger>,
-    peers: Option<Arc<dyn Peers>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -124,15 +125,7 @@ impl Objects {
                 watch::reconcile(caller, &mut watches, &self.watches.now, functions);
             }
             if is_stale(Stale::Canaries) {
-                let (configs, routes) = (&self.canaries.now, &self.routes.now);
-                canary::reconcile(
-                    &caller.scope,
-                    self.peers.as_ref(),
-                    &mut canaries,
-                    configs,
-                    routes,
-                    functions,
-                );
+                canary::reconcile(caller, &mut canaries, &self.canaries.now, &self.routes.now, functions);
             }
             if is_stale(Stale::Queues) {
                 report_queues(&caller.scope, &self.queues.now);

@@ -66,7 +66,7 @@ pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
 /// How many of a function's calls ended with each status.
 fn statuses(function: &str, traffic: &Metrics) -> BTreeMap<u16, u64> {
     let mut statuses = BTreeMap::new();
-    for calls in traffic.series.iter().filter(|it| it.function == function).flat_map(|it| &it.calls) {
+    for calls in traffic.calls_of(function) {
         *statuses.entry(calls.code).or_default() += calls.count;
     }
     statuses

@@ -14,9 +14,10 @@ use meitner_backend::LogQuery;
 use meitner_control_api::{
     ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header,
 };
+use meitner_dispatch::{Invocation, InvokeError, Invoker, Reason};
 use meitner_executor::Workloads;
 use meitner_resources::{Function, Package};
-use meitner_router::{Reason, TenantRouter};
+use meitner_router::TenantRouter;
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -91,7 +92,7 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
         request = request.header(header::CONTENT_LENGTH, length);
     }
     let request = request
-        .body(outer.into_body())
+        .body(meitner_dispatch::Body::stream(outer.into_body()))
         .map_err(|error| Failure::bad_request(format!("the call is not valid: {error}")))?;
     if !router.has_function(&allowed.name) {
         let name = &allowed.name;
@@ -100,8 +101,10 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
         wait_until(LONGEST_LAG, || std::future::ready(router.has_function(name))).await;
     }
     let began = Instant::now();
-    let (head, body) = router.invoke(&allowed.name, &call.path, request).await.into_parts();
-    let cause = match head.extensions.get() {
+    let Invocation { response, error } =
+        allowed.platform.router.invoke(&tenant, &allowed.name, &call.path, request).await;
+    let (head, body) = response.into_parts();
+    let cause = match &error {
         Some(failure) => Some(explain(failure, &allowed, &workloads, began).await),
         None => None,
     };
@@ -111,12 +114,7 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
 }
 
 /// The router knows what happened to the connection. The executor knows why.
-async fn explain(
-    failure: &meitner_router::Failure,
-    allowed: &Allowed,
-    workloads: &Workloads,
-    began: Instant,
-) -> String {
+async fn explain(failure: &InvokeError, allowed: &Allowed, workloads: &Workloads, began: Instant) -> String {
     let (namespace, name) = (&allowed.namespace, &allowed.name);
     let why = match failure.reason {
         Reason::FunctionError | Reason::ConnectionRefused | Reason::DialError => {

@@ -111,13 +111,7 @@ pub async fn activity(allowed: Allowed) -> Answer<Activity> {
 }
 
 fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionActivity {
-    let calls = || {
-        traffic
-            .series
-            .iter()
-            .filter(|series| series.function == function.name)
-            .flat_map(|series| &series.calls)
-    };
+    let calls = || traffic.calls_of(&function.name);
     FunctionActivity {
         calls: calls().map(|calls| calls.count).sum(),
         errors: calls().filter(|calls| calls.code >= 400).map(|calls| calls.count).sum(),
@@ -126,7 +120,7 @@ fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionA
         queued: function.waiting as u64,
         instances: instances(function.instances),
         problem: function.problem.map(|problem| problem.message),
-        name: function.name,
+        name: function.name.clone(),
     }
 }
 

@@ -45,8 +45,8 @@ impl Connection {
         Ok(Self { socket, received: BytesMut::new(), timer: Box::pin(sleep(Duration::ZERO)) })
     }
 
-    /// False if the instance closed it or spoke out of turn. Costs no system call while neither happened.
-    pub(crate) fn is_quiet(&self) -> bool {
+    /// False if the instance closed it or sent bytes unasked. Costs no system call while neither happened.
+    pub(crate) fn is_reusable(&self) -> bool {
         let read = match &self.socket {
             Socket::Tcp(stream) => stream.try_read(&mut [0]),
             Socket::Unix(stream) => stream.try_read(&mut [0]),

@@ -46,7 +46,7 @@ impl Endpoint {
 
     /// The most recently used connection that is not known to be closed.
     pub fn take_idle(&self) -> Option<Connection> {
-        std::iter::from_fn(|| self.idle.lock().pop()).find(Connection::is_quiet)
+        std::iter::from_fn(|| self.idle.lock().pop()).find(Connection::is_reusable)
     }
 
     /// Keeps a connection whose last exchange is complete.

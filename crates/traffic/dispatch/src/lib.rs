@@ -1,13 +1,20 @@
-//! What the router needs from whoever provides instances: a lease on one, for one request.
+//! The interfaces on the path of a call: the [`Invoker`] that takes it, and the [`Provider`] that leases
+//! it an instance.
 
+mod body;
 mod connection;
 mod endpoint;
+mod error;
+mod invoker;
 
 use std::{sync::Arc, time::Duration};
 
+pub use body::{Body, RequestBody, boxed_body};
 pub use connection::{Connection, Socket};
 pub use endpoint::{Address, Endpoint};
+pub use error::{InvokeError, Reason};
 use futures::future::BoxFuture;
+pub use invoker::{Invocation, Invoker, Totals};
 use meitner_tenancy::Tenant;
 
 /// The provider of instances for all tenants.
@@ -75,7 +82,7 @@ impl Outcome {
     }
 }
 
-/// The right to send one request to an instance. Dropping it frees the place.
+/// The right to send one request to an instance. Dropping it frees the slot.
 pub struct Lease {
     lender: Arc<dyn Lender>,
     outcome: Outcome,

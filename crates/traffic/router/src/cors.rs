@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header};
 use meitner_resources::CorsConfig;
 
-use crate::{Body, body, upstream::tokens};
+use crate::{Body, response, upstream::tokens};
 
 const ANY: HeaderValue = HeaderValue::from_static("*");
 
@@ -48,7 +48,7 @@ impl Cors {
 
     pub fn preflight(&self, request: &HeaderMap) -> Response<Body> {
         let Some(origin) = self.allowed_origin(request) else {
-            return body::text(StatusCode::FORBIDDEN, "this origin is not in the route's allowOrigins\n");
+            return response::text(StatusCode::FORBIDDEN, "this origin is not in the route's allowOrigins\n");
         };
         let mut response = Response::new(Body::default());
         *response.status_mut() = StatusCode::NO_CONTENT;

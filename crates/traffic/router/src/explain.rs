@@ -2,7 +2,6 @@
 
 use http::Method;
 use meitner_tenancy::Tenant;
-use serde::{Deserialize, Serialize};
 
 use crate::{
     RouteStatus, Router, TenantRouter,
@@ -12,26 +11,14 @@ use crate::{
     route::Route,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Explanation {
     /// For people.
     pub summary: String,
-    /// The winner, if there is one and the viewer may see it.
-    pub route: Option<MatchedRoute>,
+    /// The winner's name, if there is one and the viewer may see it.
+    pub route: Option<String>,
     /// The viewer's other routes whose path fits. Their host, methods or condition say why they lose.
     pub near_misses: Vec<RouteStatus>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct MatchedRoute {
-    pub tenant: String,
-    pub name: String,
-    pub path: String,
-    /// Each with its weight.
-    pub functions: Vec<(String, u32)>,
-    pub forwarded_path: String,
 }
 
 impl Router {
@@ -51,24 +38,13 @@ impl Router {
         let mut winner = None;
         let summary = match self.0.tables.find(&host, method, &matched) {
             Found::Rule(route) if may_see(&route) => {
-                let route = winner.insert(MatchedRoute {
-                    tenant: route.member.name.to_string(),
-                    name: route.name.to_string(),
-                    path: route.path.to_string(),
-                    functions: route
-                        .action
-                        .targets
-                        .iter()
-                        .map(|it| (it.callee.name.to_string(), it.weight))
-                        .collect(),
-                    forwarded_path: encoding.forwarded(&route, path, &matched).into(),
-                });
-                let outcome = if is_reserved(&route.forwarded_path) {
+                let (name, tenant) = (winner.insert(route.name.to_string()), &route.member.name);
+                let forwarded_path = encoding.forwarded(&route, path, &matched);
+                let outcome = if is_reserved(&forwarded_path) {
                     "but the answer is 404: the environment keeps"
                 } else {
                     "and the function sees"
                 };
-                let MatchedRoute { name, tenant, forwarded_path, .. } = route;
                 format!("Route {name} of tenant {tenant} wins, {outcome} the path {forwarded_path}.")
             }
             Found::Rule(_) => {
@@ -93,7 +69,7 @@ impl Router {
         };
         let mut near_misses =
             viewer.map(|viewer| TenantRouter::of(viewer).routes_for(&matched)).unwrap_or_default();
-        near_misses.retain(|route| winner.as_ref().is_none_or(|winner| winner.name != route.name));
+        near_misses.retain(|route| winner.as_ref() != Some(&route.name));
         Explanation { summary, route: winner, near_misses }
     }
 }

@@ -9,14 +9,13 @@
 //!
 //! Everything about one tenant is reached through [`TenantRouter::of`].
 
-mod body;
 mod cors;
 mod explain;
-mod failure;
 mod matching;
 mod metrics;
 mod proxy;
 mod public;
+mod response;
 mod route;
 mod tenant;
 mod trace;
@@ -24,19 +23,16 @@ mod upstream;
 
 use std::sync::Arc;
 
-pub use body::{Body, RequestBody};
-pub use explain::{Explanation, MatchedRoute};
-pub use failure::{Failure, Reason};
+pub use explain::Explanation;
 use matching::Tables;
 pub use matching::{PathKind, Template, TemplateError};
-use meitner_dispatch::Provider;
+use meitner_dispatch::{Body, InvokeError, Provider, Reason, RequestBody};
 use meitner_limits::Limits;
-pub use metrics::{CallCount, FailureCount, LATENCY_BOUNDS, Metrics, SeriesMetrics, Totals};
+use meitner_tenancy::BoxError;
+pub use metrics::{CallCount, FailureCount, LATENCY_BOUNDS, Metrics, SeriesMetrics};
 pub use public::{Authentication, Handler, Public, PublicService, Unrouted};
 pub use tenant::{RouteStatus, Serving, TenantRouter};
 pub use trace::{RequestSpan, SpanSink, TraceContext};
-
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -62,7 +58,7 @@ impl Default for Settings {
     }
 }
 
-/// The tenancy subscriber that keeps the route tables. Clones share them.
+/// The tenancy subscriber that keeps the route tables, and the server's `Invoker`. Clones share them.
 #[derive(Clone)]
 pub struct Router(Arc<Core>);
 

@@ -10,9 +10,9 @@ use std::{
 };
 
 use http::{Method, StatusCode};
+use meitner_dispatch::Totals;
 use meitner_resources::HTTP_METHODS;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use crate::Reason;
 
@@ -24,7 +24,7 @@ pub const LATENCY_BOUNDS: [f64; 15] =
 const EXACT_PAIRS: usize = 24;
 
 /// All of one tenant's counters since it was onboarded.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metrics {
     /// Those that have had a call.
     pub series: Vec<SeriesMetrics>,
@@ -32,20 +32,18 @@ pub struct Metrics {
 }
 
 /// The calls of one function through one trigger.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct SeriesMetrics {
     /// Empty for in-process calls, as is `path`.
     pub trigger: String,
     pub function: String,
     pub path: String,
-    pub cold_starts: u64,
     /// Calls that wait for the response's head.
     pub in_flight: u64,
     pub calls: Vec<CallCount>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct CallCount {
     /// A standard method, or `OTHER`.
     pub method: String,
@@ -57,25 +55,17 @@ pub struct CallCount {
     pub buckets: [u64; LATENCY_BOUNDS.len()],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FailureCount {
     pub component: String,
     pub reason: String,
     pub count: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Totals {
-    pub calls: u64,
-    /// Those with a status of 400 or more.
-    pub errors: u64,
-}
-
-impl SeriesMetrics {
-    pub fn totals(&self) -> Totals {
-        let from =
-            |least| self.calls.iter().filter(|calls| calls.code >= least).map(|calls| calls.count).sum();
-        Totals { calls: from(0), errors: from(400) }
+impl Metrics {
+    /// The calls of one function, through any trigger or none.
+    pub fn calls_of(&self, function: &str) -> impl Iterator<Item = &CallCount> {
+        self.series.iter().filter(move |series| series.function == function).flat_map(|series| &series.calls)
     }
 }
 
@@ -88,12 +78,11 @@ impl Series {
         self.0.lock().in_flight += 1;
     }
 
-    pub fn record(&self, method: &Method, status: StatusCode, took: Duration, cold: bool) {
+    pub fn record(&self, method: &Method, status: StatusCode, took: Duration) {
         let method = Some(method.as_str()).filter(|method| HTTP_METHODS.contains(method)).unwrap_or("OTHER");
         let seconds = took.as_secs_f64();
         let mut series = self.0.lock();
         series.in_flight = series.in_flight.saturating_sub(1);
-        series.cold_starts += u64::from(cold);
         let all = &mut series.calls;
         let find = |all: &[CallCount], code| all.iter().position(|it| it.code == code && it.method == method);
         let index = find(all, status.as_u16()).unwrap_or_else(|| {
@@ -142,7 +131,10 @@ impl Counters {
 
     pub fn totals(&self, trigger: &str, function: &str) -> Totals {
         let all = self.series.lock();
-        all.get(&(trigger.into(), function.into())).map(|series| series.0.lock().totals()).unwrap_or_default()
+        let Some(series) = all.get(&(trigger.into(), function.into())) else { return Totals::default() };
+        let calls = &series.0.lock().calls;
+        let from = |least| calls.iter().filter(|calls| calls.code >= least).map(|calls| calls.count).sum();
+        Totals { calls: from(0), errors: from(400) }
     }
 
     pub fn snapshot(&self) -> Metrics {
@@ -170,7 +162,7 @@ mod tests {
         let series = counters.series("route", "function", "/a");
         for code in 200..1000 {
             let method = Method::from_bytes(format!("M{code}").as_bytes()).unwrap();
-            series.record(&method, StatusCode::from_u16(code).unwrap(), Duration::from_millis(3), false);
+            series.record(&method, StatusCode::from_u16(code).unwrap(), Duration::from_millis(3));
         }
         assert_eq!(counters.totals("route", "function"), Totals { calls: 800, errors: 600 });
         let calls = &counters.snapshot().series[0].calls;

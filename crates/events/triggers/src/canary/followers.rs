@@ -4,12 +4,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use kube::ResourceExt;
+use meitner_dispatch::Totals;
 use meitner_resources::CanaryConfig;
-use meitner_router::{TenantRouter, Totals};
 use meitner_tenancy::{BoxError, Tenant};
 use parking_lot::Mutex;
 
 use super::judge::{since, sum};
+use crate::invoke::Caller;
 
 const SEND_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -54,10 +55,10 @@ impl FollowerCalls {
 }
 
 /// Never ends. Calls that cannot be sent are dropped: later they would count for the wrong step.
-pub(super) async fn keep_sending(tenant: &Tenant, config: &CanaryConfig, peers: Option<&dyn Peers>) {
-    let Some(peers) = peers else { return std::future::pending().await };
-    let (router, rollout) = (TenantRouter::of(tenant), config.uid().unwrap_or_default());
-    let totals = || router.totals(&config.spec.trigger, &config.spec.new_function);
+pub(super) async fn keep_sending(caller: &Caller, config: &CanaryConfig) {
+    let Some(peers) = &caller.peers else { return std::future::pending().await };
+    let (tenant, rollout) = (&caller.scope, config.uid().unwrap_or_default());
+    let totals = || caller.invoker.totals(tenant, &config.spec.trigger, &config.spec.new_function);
     let mut before = totals();
     loop {
         tokio::time::sleep(SEND_INTERVAL).await;

@@ -1,7 +1,7 @@
 //! What a rollout does next.
 
+use meitner_dispatch::Totals;
 use meitner_resources::{CanaryConfigSpec, HttpTrigger};
-use meitner_router::Totals;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Weights {

@@ -1,4 +1,4 @@
-//! Canary rollouts: which of them can run, and how the others stand.
+//! Canary rollouts: which of them can run, and the conditions of the others.
 
 mod followers;
 mod judge;
@@ -13,23 +13,24 @@ pub use followers::{FollowerCalls, Peers};
 use judge::Weights;
 use kube::ResourceExt;
 use meitner_resources::{CanaryConfig, Function, HttpTrigger, find_condition};
-use meitner_tenancy::{Condition, Scope, Snapshot};
+use meitner_tenancy::{Condition, Snapshot};
 
 use crate::{
     conditions::{self, Fault, READY},
+    invoke::Caller,
     workers::Workers,
 };
 
 const PROGRESSING: &str = "Progressing";
 
 pub(crate) fn reconcile(
-    scope: &Scope,
-    peers: Option<&Arc<dyn Peers>>,
+    caller: &Caller,
     workers: &mut Workers<Arc<CanaryConfig>>,
     configs: &Snapshot<CanaryConfig>,
     routes: &Snapshot<HttpTrigger>,
     functions: &Snapshot<Function>,
 ) {
+    let scope = &caller.scope;
     conditions::report_undecodable(scope, configs, PROGRESSING);
     let mut oldest_first: Vec<_> = configs.iter().collect();
     oldest_first.sort_by_key(|config| config.metadata.creation_timestamp.as_ref().map(|time| time.0));
@@ -52,7 +53,7 @@ pub(crate) fn reconcile(
     let running: HashSet<_> =
         wanted.iter().filter_map(|(_, config)| config.metadata.uid.as_deref()).collect();
     FollowerCalls::of(scope).retain(|rollout| running.contains(rollout));
-    workers.keep(scope, wanted, |configs| rollout::run(scope.clone(), peers.cloned(), configs));
+    workers.keep(scope, wanted, |configs| rollout::run(caller.clone(), configs));
 }
 
 fn check(
@@ -76,7 +77,7 @@ fn check(
     conditions::require_function(functions, &spec.new_function)
 }
 
-/// The conditions of a rollout that has ended. Its own last words are kept.
+/// The conditions of a rollout that has ended. Its final message is kept.
 fn as_stored(config: &CanaryConfig) -> [Condition; 2] {
     let status = &config.status.status;
     let ready = find_condition(&config.status.conditions, READY);

@@ -4,40 +4,38 @@ use std::{sync::Arc, time::Duration};
 
 use kube::ResourceExt;
 use meitner_api_client::{ApiError, object_path};
+use meitner_dispatch::{Invoker, Totals};
 use meitner_resources::{API_VERSION, CanaryConfig, HttpTrigger, LONGEST_DURATION, condition};
-use meitner_router::{TenantRouter, Totals};
 use meitner_tenancy::{Backoff, BoxError, Condition, Scope};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{
     PROGRESSING, ended,
-    followers::{self, FollowerCalls, Peers},
+    followers::{self, FollowerCalls},
     judge::{Verdict, Weights, judge, since, sum},
 };
 use crate::{
     api,
     conditions::{Fault, READY},
+    invoke::Caller,
     workers::dismissed,
 };
 
 /// Each step reads from the API server, which a `duration` of 1ns would flood.
 const SHORTEST_STEP: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(
-    scope: Scope,
-    peers: Option<Arc<dyn Peers>>,
-    configs: watch::Receiver<Arc<CanaryConfig>>,
-) {
-    let (leadership, config) = (scope.leadership(), configs.borrow().clone());
+pub(super) async fn run(caller: Caller, configs: watch::Receiver<Arc<CanaryConfig>>) {
+    let (leadership, config) = (caller.scope.leadership(), configs.borrow().clone());
     let terms = async {
         loop {
             tokio::select! {
                 biased;
                 () = leadership.acquired() => {}
-                () = followers::keep_sending(&scope, &config, peers.as_deref()) => {}
+                () = followers::keep_sending(&caller, &config) => {}
             }
-            let rollout = Rollout { scope: &scope, config: &config, window: None, ending: None };
+            let (scope, invoker) = (&caller.scope, &*caller.invoker);
+            let rollout = Rollout { scope, invoker, config: &config, window: None, ending: None };
             tokio::select! {
                 biased;
                 () = leadership.lost() => {}
@@ -54,10 +52,11 @@ pub(super) async fn run(
 
 struct Rollout<'a> {
     scope: &'a Scope,
+    invoker: &'a dyn Invoker,
     config: &'a CanaryConfig,
-    /// The weights that are being judged, and the counts when they began.
+    /// The weights that are being evaluated, and the counts when they began.
     window: Option<(Weights, Totals)>,
-    /// Kept until it is written, so that a write that fails cannot change the verdict.
+    /// Kept until it is written, so that a write that fails cannot change the decision.
     ending: Option<Ending>,
 }
 
@@ -159,7 +158,7 @@ impl Rollout<'_> {
     }
 
     fn totals(&self) -> Totals {
-        TenantRouter::of(self.scope).totals(&self.config.spec.trigger, &self.config.spec.new_function)
+        self.invoker.totals(self.scope, &self.config.spec.trigger, &self.config.spec.new_function)
     }
 
     fn own_path(&self) -> String {

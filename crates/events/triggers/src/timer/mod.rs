@@ -13,9 +13,9 @@ use ticks::{Rhythm, Ticks};
 use tokio::sync::watch;
 
 use crate::{
-    caller::{Call, Caller},
     conditions::{self, DELIVERED, Fault},
     deliveries::Deliveries,
+    invoke::{Call, Caller},
     workers::{Workers, dismissed, is_dismissed},
 };
 

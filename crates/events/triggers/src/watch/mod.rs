@@ -11,9 +11,9 @@ use meitner_tenancy::{ApiError, Backoff, Condition, EventType, Snapshot, Watched
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    caller::{Call, Caller},
     conditions::{self, DELIVERED, Fault},
     deliveries::Deliveries,
+    invoke::{Call, Caller},
     workers::{Workers, dismissed, is_dismissed},
 };
 

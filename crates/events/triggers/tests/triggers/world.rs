@@ -1,4 +1,4 @@
-//! The embedded API, tenancy, the router and the triggers, with one listener in the place of all functions.
+//! The local API server, tenancy, the router and the triggers, with one listener in the place of all functions.
 
 use std::{
     convert::Infallible,
@@ -14,10 +14,12 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{HeaderMap, StatusCode, request::Parts};
 use http_body_util::Empty;
-use meitner_dispatch::{Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal};
+use meitner_dispatch::{
+    Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal, Totals,
+};
 use meitner_listener::TowerToHyperService;
 use meitner_local_apiserver::Embedded;
-use meitner_router::{Public, Router, Serving, Totals};
+use meitner_router::{Public, Router, Serving};
 use meitner_tenancy::{BoxError, Leadership, Scope, Stage, Subscriber, Tenancy, Tenant};
 use meitner_triggers::{FollowerCalls, Peers, Triggers};
 use parking_lot::Mutex;
@@ -190,7 +192,7 @@ impl World {
         Server {
             tenancy: builder
                 .subscriber(Late(router.clone(), go))
-                .subscriber(Triggers { peers: None })
+                .subscriber(Triggers { invoker: Arc::new(router.clone()), peers: None })
                 .start(),
             router,
         }
@@ -232,7 +234,8 @@ impl World {
     ) -> Server {
         let router = Router::new(Default::default(), Arc::new(self.instance.clone()));
         let builder = Tenancy::builder(client, Default::default()).leadership(leadership);
-        Server { tenancy: builder.subscriber(router.clone()).subscriber(Triggers { peers }).start(), router }
+        let triggers = Triggers { invoker: Arc::new(router.clone()), peers };
+        Server { tenancy: builder.subscriber(router.clone()).subscriber(triggers).start(), router }
     }
 
     /// Opens the server's public listener, and returns what sends a GET to it.

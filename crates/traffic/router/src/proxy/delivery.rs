@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Tally, hang_up::Unanswered};
 use crate::{
-    Failure, Reason,
+    InvokeError, Reason,
     route::Patience,
     tenant::Gate,
     upstream::{Exchange, Fault, Head, Upload},
@@ -28,8 +28,8 @@ pub(super) struct Answer {
 
 enum Miss {
     /// The instance saw none of it, so another may have it.
-    Unsent(Box<Upload>, Failure),
-    Final(Failure),
+    Unsent(Box<Upload>, InvokeError),
+    Final(InvokeError),
 }
 
 pub(super) struct Delivery<'a, 'b> {
@@ -48,7 +48,7 @@ impl Delivery<'_, '_> {
         &mut self,
         instances: &dyn Instances,
         mut upload: Upload,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, InvokeError> {
         if upload.awaits_caller() {
             self.gather(&mut upload).await?;
         }
@@ -74,7 +74,7 @@ impl Delivery<'_, '_> {
     }
 
     /// Waits for a small body, so that headers alone occupy no instance.
-    async fn gather(&mut self, upload: &mut Upload) -> Result<(), Failure> {
+    async fn gather(&mut self, upload: &mut Upload) -> Result<(), InvokeError> {
         let (allowed, overrun) = self.time_to_answer();
         match tokio::time::timeout(allowed, poll_fn(|cx| upload.poll_sendable(cx))).await {
             Ok(gathered) => gathered.map_err(|fault| Reason::BadRequest.because(fault)),
@@ -114,6 +114,7 @@ impl Delivery<'_, '_> {
             };
             connection.timer.as_mut().reset(sent_at + allowed);
             upload.restart();
+            self.tally.sent = true;
             let mut call = Unanswered { gate: self.gate, parts: None };
             let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
             let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {
@@ -145,14 +146,18 @@ impl Delivery<'_, '_> {
             let failure = Reason::FunctionError.because(fault);
             let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.heard);
             upload = exchange.upload;
+            self.tally.sent = !unsent || broke_off.is_some();
             // The instance may just have closed an idle connection as we took it.
             if was_kept && (unsent || silent && self.repeatable && upload.can_restart()) {
                 broke_off = (!unsent).then_some(failure);
                 continue;
             }
             lease.set_outcome(Outcome::Broken);
-            let elsewhere = unsent && broke_off.is_none();
-            return Err(if elsewhere { Miss::Unsent(upload.into(), failure) } else { Miss::Final(failure) });
+            return Err(if self.tally.sent {
+                Miss::Final(failure)
+            } else {
+                Miss::Unsent(upload.into(), failure)
+            });
         }
     }
 }
@@ -164,7 +169,7 @@ fn is_our_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(ENFILE | EMFILE)) || error.kind() == io::ErrorKind::AddrNotAvailable
 }
 
-fn dial_failure(error: &io::Error) -> Failure {
+fn dial_failure(error: &io::Error) -> InvokeError {
     match error.kind() {
         io::ErrorKind::ConnectionRefused => {
             Reason::ConnectionRefused.because("the instance refused the connection")

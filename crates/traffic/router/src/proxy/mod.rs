@@ -9,8 +9,9 @@ mod transfer;
 mod tunnel;
 
 use delivery::Delivery;
-use http::{HeaderValue, Method, Response, StatusCode, request::Parts};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, request::Parts};
 use hyper::upgrade::OnUpgrade;
+use meitner_dispatch::Invocation;
 pub(crate) use path::{Encoding, is_reserved};
 use request::{Additions, REQUEST_ID};
 pub(crate) use request::{TRACEPARENT, write_field};
@@ -18,7 +19,7 @@ use tally::Tally;
 pub(crate) use transfer::Transfer;
 
 use crate::{
-    Body, Failure, Reason, RequestBody, Template, TraceContext, metrics::Series, route::Callee,
+    Body, InvokeError, Reason, RequestBody, Template, TraceContext, metrics::Series, response, route::Callee,
     upstream::Decoder,
 };
 
@@ -36,7 +37,7 @@ pub(crate) enum Caller<'a> {
     InProcess,
 }
 
-pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<RequestBody>) -> Response<Body> {
+pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<RequestBody>) -> Invocation {
     let (request_id, parent) = (request::request_id(&parts.headers), TraceContext::of(&parts.headers));
     let mut tally = Tally::start(&call, parts.method.clone(), parent);
     let result = tokio::select! {
@@ -44,19 +45,31 @@ pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<Requ
         result = exchange(&call, parts, body, &request_id, &mut tally) => result,
         () = call.callee.gate.cut_off() => Err(crate::tenant::removed()),
     };
-    let trace = tally.span().or(parent);
+    let (trace, sent) = (tally.span().or(parent), tally.sent);
     tally.finish(result.as_ref().map(Response::status).map_err(|failure| failure.reason));
-    let mut response = result.unwrap_or_else(|failure| failure.into_response(&request_id, trace));
-    response.headers_mut().insert(REQUEST_ID, request_id);
-    response
+    respond(result.map_err(|failure| InvokeError { sent, ..failure }), request_id, trace)
 }
 
-/// The response to a call that never got as far as a function.
-pub(crate) fn refuse(failure: Failure, parts: &Parts) -> Response<Body> {
-    let request_id = request::request_id(&parts.headers);
-    let mut response = failure.into_response(&request_id, TraceContext::of(&parts.headers));
+/// The result of a call that never got as far as a function.
+pub(crate) fn refuse(failure: InvokeError, headers: &HeaderMap) -> Invocation {
+    respond(
+        Err(InvokeError { sent: false, ..failure }),
+        request::request_id(headers),
+        TraceContext::of(headers),
+    )
+}
+
+fn respond(
+    result: Result<Response<Body>, InvokeError>,
+    request_id: HeaderValue,
+    trace: Option<TraceContext>,
+) -> Invocation {
+    let (mut response, error) = match result {
+        Ok(response) => (response, None),
+        Err(error) => (response::error(&error, &request_id, trace), Some(error)),
+    };
     response.headers_mut().insert(REQUEST_ID, request_id);
-    response
+    Invocation { response, error }
 }
 
 async fn exchange(
@@ -65,7 +78,7 @@ async fn exchange(
     body: Option<RequestBody>,
     request_id: &HeaderValue,
     tally: &mut Tally<'_>,
-) -> Result<Response<Body>, Failure> {
+) -> Result<Response<Body>, InvokeError> {
     if is_reserved(call.path) {
         return Err(Reason::ReservedPath.because("the environment keeps this path for itself; use another"));
     }
@@ -79,7 +92,7 @@ async fn exchange(
         let additions = Additions { function_fields: &terms.fields, request_id, span, websocket };
         (request::upload(call, parts, body, &additions), terms.patience)
     };
-    // The request's header map is spent, and its memory serves the response.
+    // The request's header map is no longer needed, so the response reuses its memory.
     let mut headers = std::mem::take(&mut parts.headers);
     headers.clear();
     let (repeatable, websocket) = (parts.method.is_safe(), upgrade.is_some());

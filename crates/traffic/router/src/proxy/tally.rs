@@ -16,6 +16,8 @@ pub(super) struct Tally<'a> {
     started: Instant,
     leased: Option<Instant>,
     cold: bool,
+    /// Whether an instance may have read any of the request.
+    pub sent: bool,
     result: Result<StatusCode, Reason>,
     parent: Option<TraceContext>,
     span: Option<TraceContext>,
@@ -32,6 +34,7 @@ impl<'a> Tally<'a> {
             started: Instant::now(),
             leased: None,
             cold: false,
+            sent: false,
             result: Err(Reason::ClientDisconnect),
             parent,
             span: sampled.then(|| TraceContext::child_of(parent.as_ref())),
@@ -42,7 +45,7 @@ impl<'a> Tally<'a> {
         self.span
     }
 
-    /// Notes that an instance was had, and returns when.
+    /// Records that an instance was leased, and returns when.
     pub fn leased(&mut self, cold: bool) -> Instant {
         self.cold |= cold;
         *self.leased.insert(Instant::now())
@@ -57,7 +60,7 @@ impl Drop for Tally<'_> {
     fn drop(&mut self) {
         let (gate, took) = (&self.callee.gate, self.started.elapsed());
         let status = self.result.unwrap_or_else(Reason::status);
-        self.series.record(&self.method, status, took, self.cold);
+        self.series.record(&self.method, status, took);
         if let Err(reason) = self.result {
             gate.counters.count_failure(reason);
         }

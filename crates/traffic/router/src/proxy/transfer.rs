@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::{delivery::Answer, hang_up};
 use crate::{
-    Body, Failure, Reason,
+    Body, InvokeError, Reason,
     route::Patience,
     tenant::{Gate, Ticket},
     upstream::{Decoder, Fault},
@@ -90,12 +90,12 @@ impl Flow {
         self.answer.exchange.connection.timer.as_mut().reset(due);
     }
 
-    fn overdue(&self, now: Instant) -> Option<Failure> {
+    fn overdue(&self, now: Instant) -> Option<InvokeError> {
         let (_, reason) = self.deadline.filter(|(deadline, _)| *deadline <= now)?;
         Some(reason.because("the response did not end in the time that the function allows"))
     }
 
-    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Failure>> {
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, InvokeError>> {
         let Answer { head, exchange, lease, .. } = &mut self.answer;
         Poll::Ready(match exchange.poll_data(cx, &mut head.body) {
             Poll::Ready(Ok(Some(data))) if head.body != Decoder::DONE => {
@@ -137,9 +137,12 @@ struct Streamed {
 
 impl http_body::Body for Streamed {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = InvokeError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, InvokeError>>> {
         let this = self.get_mut();
         if this.ended {
             return Poll::Ready(None);

@@ -13,7 +13,7 @@ use tokio::{
 
 use super::delivery::Answer;
 use crate::{
-    Failure, Reason,
+    InvokeError, Reason,
     route::Patience,
     tenant::{Gate, Ticket},
 };
@@ -28,7 +28,7 @@ pub(super) fn open(
     answer: Answer,
     ticket: Ticket,
     headers: &mut HeaderMap,
-) -> Result<(), Failure> {
+) -> Result<(), InvokeError> {
     let Answer { exchange, mut lease, patience, sent_at, .. } = answer;
     let Some(caller) = caller.filter(|_| exchange.upload.is_complete()) else {
         return Err(Reason::FunctionError.because("the function switched protocols without being asked to"));

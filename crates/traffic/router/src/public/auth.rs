@@ -1,7 +1,5 @@
 //! Fission's login: one user, and HS256 tokens.
 
-use std::time::Duration;
-
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
 use http_body_util::BodyExt;
@@ -9,7 +7,12 @@ use ring::hmac;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Body, RequestBody, body};
+use crate::{Body, RequestBody, response};
+
+// As Fission has them by default.
+pub(super) const LOGIN_PATH: &[u8] = b"/auth/login";
+const ISSUER: &str = "fission";
+const TOKEN_SECONDS: i64 = 120;
 
 const MAX_LOGIN_BYTES: usize = 16 * 1024;
 
@@ -19,9 +22,6 @@ pub struct Authentication {
     key: hmac::Key,
     /// A tag can be compared in constant time, and keeps the password out of memory.
     credentials: hmac::Tag,
-    pub login_path: String,
-    pub issuer: String,
-    pub token_lifetime: Duration,
 }
 
 #[derive(Deserialize)]
@@ -60,41 +60,31 @@ fn now() -> i64 {
 }
 
 impl Authentication {
-    /// With Fission's defaults: `/auth/login`, issuer `fission`, and tokens that last 120 s.
     pub fn new(username: &str, password: &str, signing_key: &[u8]) -> Result<Self, &'static str> {
         if username.is_empty() || password.is_empty() || signing_key.is_empty() {
             return Err("authentication needs a user name, a password and a signing key, none of them empty");
         }
         let key = hmac::Key::new(hmac::HMAC_SHA256, signing_key);
-        Ok(Self {
-            credentials: hmac::sign(&key, &credentials(username, password)),
-            key,
-            login_path: "/auth/login".into(),
-            issuer: "fission".into(),
-            token_lifetime: Duration::from_secs(120),
-        })
+        Ok(Self { credentials: hmac::sign(&key, &credentials(username, password)), key })
     }
 
     pub(super) async fn log_in(&self, method: &Method, content: Option<RequestBody>) -> Response<Body> {
         if method != Method::POST {
-            return body::text(StatusCode::METHOD_NOT_ALLOWED, "log in with POST\n");
+            return response::text(StatusCode::METHOD_NOT_ALLOWED, "log in with POST\n");
         }
         let Some(login) = Login::read(content.unwrap_or_default()).await else {
-            return body::text(StatusCode::BAD_REQUEST, "send JSON with a username and a password\n");
+            return response::text(StatusCode::BAD_REQUEST, "send JSON with a username and a password\n");
         };
         let given = credentials(&login.username, &login.password);
         if hmac::verify(&self.key, &given, self.credentials.as_ref()).is_err() {
-            return body::text(StatusCode::UNAUTHORIZED, "wrong username or password\n");
+            return response::text(StatusCode::UNAUTHORIZED, "wrong username or password\n");
         }
-        body::json(StatusCode::CREATED, &json!({"accesstoken": self.issue(now()), "tokentype": "Bearer"}))
+        response::json(StatusCode::CREATED, &json!({"accesstoken": self.issue(now()), "tokentype": "Bearer"}))
     }
 
     fn issue(&self, now: i64) -> String {
-        let expires = now.saturating_add_unsigned(self.token_lifetime.as_secs());
-        self.sign(
-            &json!({"alg": "HS256", "typ": "JWT"}),
-            &json!({"exp": expires, "nbf": now, "iss": self.issuer}),
-        )
+        let expires = now.saturating_add(TOKEN_SECONDS);
+        self.sign(&json!({"alg": "HS256", "typ": "JWT"}), &json!({"exp": expires, "nbf": now, "iss": ISSUER}))
     }
 
     fn sign(&self, header: &Value, claims: &Value) -> String {
@@ -109,7 +99,7 @@ impl Authentication {
             Some((_, token)) => self.check(token.trim(), now()).err()?,
             None => "send a token as Authorization: Bearer; `meitner token create` gets one\n",
         };
-        let mut response = body::text(StatusCode::UNAUTHORIZED, why);
+        let mut response = response::text(StatusCode::UNAUTHORIZED, why);
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         Some(response)
     }

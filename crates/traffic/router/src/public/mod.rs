@@ -15,12 +15,14 @@ pub use auth::Authentication;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
+use meitner_dispatch::boxed_body;
 use serde_json::json;
 
 use crate::{
-    Body, BoxError, RequestBody, Router, body, cors,
+    Body, BoxError, RequestBody, Router, cors,
     matching::{Found, Ownership, host_name},
     proxy::{self, Call, Caller, Encoding},
+    response,
     route::Route,
 };
 
@@ -65,14 +67,12 @@ pub struct Public {
     pub is_ready: Arc<dyn Fn() -> bool + Send + Sync>,
     /// Takes `/v1/archive` on hosts that no tenant owns.
     pub archives: Option<Handler>,
-    /// Takes `/fission-function/…` when the request has a signature.
-    pub signed_calls: Option<Handler>,
 }
 
 impl Public {
     pub fn new(router: Router) -> Self {
-        let (unrouted, authentication, archives, signed_calls) = Default::default();
-        Self { router, unrouted, authentication, is_ready: Arc::new(|| true), archives, signed_calls }
+        let (unrouted, authentication, archives) = Default::default();
+        Self { router, unrouted, authentication, is_ready: Arc::new(|| true), archives }
     }
 
     pub fn service(&self, peer: SocketAddr) -> PublicService {
@@ -92,13 +92,9 @@ impl Public {
         response
     }
 
-    fn handler(&self, parts: &Parts, host: &str, path: &[u8]) -> Option<&Handler> {
-        let is_open = || matches!(self.router.0.tables.hosts.ownership(host), Ownership::Open);
-        let is_signed = || parts.headers.contains_key("x-fission-auth-signature");
-        match Builtin::at(path) {
-            Some(Builtin::FunctionByName) => self.signed_calls.as_ref().filter(|_| is_signed()),
-            _ => self.archives.as_ref().filter(|_| path == b"/v1/archive" && is_open()),
-        }
+    fn archive_handler(&self, host: &str, path: &[u8]) -> Option<&Handler> {
+        let is_unowned = || matches!(self.router.0.tables.hosts.ownership(host), Ownership::Open);
+        self.archives.as_ref().filter(|_| path == b"/v1/archive" && is_unowned())
     }
 
     /// The answer to a request that must not get as far as the routes.
@@ -113,13 +109,13 @@ impl Public {
             Builtin::FunctionByName => not_found(),
             _ if !matches!(parts.method, Method::GET | Method::HEAD) => method_not_allowed(),
             Builtin::Readiness if !(self.is_ready)() => {
-                body::text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+                response::text(StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
             }
-            Builtin::Health | Builtin::Readiness => body::text(StatusCode::OK, "ok\n"),
+            Builtin::Health | Builtin::Readiness => response::text(StatusCode::OK, "ok\n"),
             Builtin::Version => {
                 let build = json!({"Version": concat!("v", env!("CARGO_PKG_VERSION")), "GitCommit": "", "BuildDate": ""});
                 let time = json!({"Timezone": "UTC", "CurrentTime": jiff::Timestamp::now().to_string()});
-                body::json(StatusCode::OK, &json!({"Build": build, "ServerTime": time}))
+                response::json(StatusCode::OK, &json!({"Build": build, "ServerTime": time}))
             }
         })
     }
@@ -138,11 +134,11 @@ impl Public {
 }
 
 fn not_found() -> Response<Body> {
-    body::text(StatusCode::NOT_FOUND, "404 page not found\n")
+    response::text(StatusCode::NOT_FOUND, "404 page not found\n")
 }
 
 fn method_not_allowed() -> Response<Body> {
-    body::text(StatusCode::METHOD_NOT_ALLOWED, "405 method not allowed\n")
+    response::text(StatusCode::METHOD_NOT_ALLOWED, "405 method not allowed\n")
 }
 
 /// Serves one connection.
@@ -163,7 +159,7 @@ where
 
     fn call(&self, request: Request<B>) -> Self::Future {
         let (parts, content) = request.into_parts();
-        self.answer(parts, body::erase(content))
+        self.answer(parts, boxed_body(content))
     }
 }
 
@@ -191,11 +187,10 @@ impl Visitor {
         let encoding = Encoding::of(&core.settings);
         let (host, path) = (host_name(sent_host), encoding.for_matching(uri.path()));
 
-        if let Some(handler) = public.handler(parts, &host, &path) {
+        if let Some(handler) = public.archive_handler(&host, &path) {
             return handler(Request::from_parts(parts.clone(), content.unwrap_or_default())).await;
         }
-        if let Some(auth) = public.authentication.as_ref().filter(|auth| auth.login_path.as_bytes() == &*path)
-        {
+        if let Some(auth) = public.authentication.as_ref().filter(|_| *path == *auth::LOGIN_PATH) {
             return Box::pin(auth.log_in(&parts.method, content)).await;
         }
         if let Some(response) =
@@ -215,7 +210,7 @@ impl Visitor {
             Caller::Public { peer: &self.peer, host: sent_host, template: &route.template, matched: &path };
         let forwarded = encoding.forwarded(&route, uri.path(), &path);
         let call = Call { callee: &target.callee, series: &target.series, path: &forwarded, caller };
-        let mut response = proxy::forward(call, parts, content).await;
+        let mut response = proxy::forward(call, parts, content).await.response;
         if let Some((cors, origin)) = cors {
             cors.decorate(origin, response.headers_mut());
         }

@@ -14,7 +14,7 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use crate::{Failure, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
+use crate::{InvokeError, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
 
 /// Each holds a connection to an instance, and no caller's connection bounds them.
 const MAX_FOLLOWED_HANG_UPS: usize = 512;
@@ -36,7 +36,7 @@ pub(crate) struct Ticket {
     _token: TaskTrackerToken,
 }
 
-pub(crate) fn removed() -> Failure {
+pub(crate) fn removed() -> InvokeError {
     Reason::TenantUnavailable.because("the tenant is being removed, or the server is stopping")
 }
 
@@ -54,11 +54,11 @@ impl Gate {
         }
     }
 
-    pub fn enter(&self) -> Result<Ticket, Failure> {
+    pub fn enter(&self) -> Result<Ticket, InvokeError> {
         // The token comes first: a drain then either waits for this request or has turned it away.
         let token = self.in_flight.token();
         if self.in_flight.is_closed() {
-            return Err(removed().turned_away());
+            return Err(removed().with_retry_after());
         }
         Ok(Ticket { _admission: self.limits.admit()?, _token: token })
     }

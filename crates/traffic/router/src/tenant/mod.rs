@@ -8,9 +8,10 @@ mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use futures::future::BoxFuture;
 pub(crate) use gate::{Gate, Ticket, removed};
-use http::{Request, Response, Uri, request::Parts, uri::PathAndQuery};
+use http::{Request, uri::PathAndQuery};
+use meitner_dispatch::{Invocation, Invoker, Totals, boxed_body};
 use meitner_tenancy::Tenant;
 use parking_lot::Mutex;
 pub use subscriber::Serving;
@@ -19,7 +20,7 @@ use table::Table;
 use tokio::sync::Notify;
 
 use crate::{
-    Body, BoxError, Failure, Metrics, Reason, RequestBody, Totals, body,
+    Body, InvokeError, Metrics, Reason, Router,
     metrics::Counters,
     proxy::{self, Call, Caller},
     route::Callee,
@@ -27,46 +28,29 @@ use crate::{
 
 const ONBOARDING_WAIT: Duration = Duration::from_secs(30);
 
-/// Lasts for one life of a tenant, through the router's retries.
+/// Lasts for as long as the [`Tenant`], through the router's retries of onboarding.
 pub struct TenantRouter {
     tenant: Tenant,
     /// `None` before the router has onboarded the tenant, and after.
     table: Mutex<Option<Table>>,
-    changed: Notify,
+    /// Notified when the table is set.
+    onboarded: Notify,
     counters: Arc<Counters>,
 }
 
 impl TenantRouter {
     /// Works before the router has onboarded the tenant.
     pub fn of(tenant: &Tenant) -> Arc<Self> {
-        let (table, changed, counters) = Default::default();
-        tenant.shared(|| Self { tenant: tenant.clone(), table, changed, counters })
+        let (table, onboarded, counters) = Default::default();
+        tenant.shared(|| Self { tenant: tenant.clone(), table, onboarded, counters })
     }
 
-    /// Calls a function with the limits and the proxy of a public request.
-    ///
-    /// The function sees `path`, which may carry a query; without one, the request's own query is kept.
-    /// `X-Fission-*` headers pass, except those that the router sets. A response that the platform gave
-    /// in the function's place has a [`Failure`] among its extensions.
-    pub async fn invoke<B>(&self, function: &str, path: &str, request: Request<B>) -> Response<Body>
-    where
-        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-    {
-        let (parts, content) = request.into_parts();
-        Box::pin(self.invoke_erased(function, path, parts, body::erase(content))).await
-    }
-
-    async fn invoke_erased(
-        &self,
-        function: &str,
-        path: &str,
-        mut parts: Parts,
-        body: Option<RequestBody>,
-    ) -> Response<Body> {
-        let prepared = async { Ok((target(path, &parts.uri)?, self.callee(function).await?)) };
+    async fn invoke(&self, function: &str, path: &str, request: Request<Body>) -> Invocation {
+        let (mut parts, body) = request.into_parts();
+        let prepared = async { Ok((target(path)?, self.callee(function).await?)) };
         let (target, callee) = match prepared.await {
             Ok(prepared) => prepared,
-            Err(failure) => return proxy::refuse(failure, &parts),
+            Err(failure) => return proxy::refuse(failure, &parts.headers),
         };
         // What Fission's functions see in X-Fission-Full-Url when a trigger calls them.
         let namespace = Some(self.tenant.name()).filter(|name| *name != "default");
@@ -77,56 +61,36 @@ impl TenantRouter {
         parts.uri = full_url.parse().unwrap_or_else(|_| target.clone().into());
         let series = self.counters.series("", function, "");
         let call = Call { callee: &callee, series: &series, path: target.path(), caller: Caller::InProcess };
-        proxy::forward(call, &mut parts, body).await
+        proxy::forward(call, &mut parts, boxed_body(body)).await
     }
 
-    async fn callee(&self, function: &str) -> Result<Arc<Callee>, Failure> {
-        let loaded = self.wait(|table| Some(table.callees.get(function).cloned()));
-        match tokio::time::timeout(ONBOARDING_WAIT, loaded).await {
-            Ok(Some(Some(callee))) => Ok(callee),
-            Ok(Some(None)) => Err(Reason::FunctionNotFound.because(format_args!(
-                "there is no function {function:?} in namespace {:?}",
-                self.tenant.name()
-            ))),
-            Ok(None) => Err(removed()),
-            Err(_) => Err(Reason::TenantUnavailable
-                .because("the router has not onboarded the tenant; see its status")
-                .turned_away()),
-        }
-    }
-
-    /// `None` if the tenant is removed first.
-    async fn wait<T>(&self, found: impl Fn(&Table) -> Option<T>) -> Option<T> {
-        loop {
-            let changed = self.changed.notified();
-            if let Some(found) = self.table.lock().as_ref().and_then(&found) {
-                return Some(found);
+    async fn callee(&self, function: &str) -> Result<Arc<Callee>, InvokeError> {
+        let lookup = async {
+            loop {
+                let onboarded = self.onboarded.notified();
+                if let Some(table) = &*self.table.lock() {
+                    return table.callees.get(function).cloned().ok_or_else(|| {
+                        let namespace = self.tenant.name();
+                        Reason::FunctionNotFound.because(format_args!(
+                            "there is no function {function:?} in namespace {namespace:?}"
+                        ))
+                    });
+                }
+                tokio::select! {
+                    () = onboarded => {}
+                    () = self.tenant.removed() => return Err(removed()),
+                }
             }
-            tokio::select! {
-                () = changed => {}
-                () = self.tenant.removed() => return None,
-            }
-        }
+        };
+        tokio::time::timeout(ONBOARDING_WAIT, lookup).await.unwrap_or_else(|_| {
+            let cause = "the router has not onboarded the tenant; see its status";
+            Err(Reason::TenantUnavailable.because(cause).with_retry_after())
+        })
     }
 
-    /// Whether this router knows the function, so that [`Self::invoke`] finds it.
+    /// Whether this router knows the function, so that [`Invoker::invoke`] finds it.
     pub fn has_function(&self, function: &str) -> bool {
         self.table.lock().as_ref().is_some_and(|table| table.callees.contains_key(function))
-    }
-
-    /// Whether this generation of the trigger, or a later one, answers requests.
-    pub fn is_live(&self, trigger: &str, generation: i64) -> bool {
-        self.route(trigger).is_some_and(|route| route.live && route.generation >= generation)
-    }
-
-    /// Waits, without a limit of its own, until this generation or a later one is served or refused.
-    /// `None` if the tenant is removed first.
-    pub async fn judged(&self, trigger: &str, generation: i64) -> Option<RouteStatus> {
-        self.wait(|table| table.status(trigger).filter(|route| route.generation >= generation)).await
-    }
-
-    pub fn route(&self, trigger: &str) -> Option<RouteStatus> {
-        self.table.lock().as_ref()?.status(trigger)
     }
 
     /// By name.
@@ -146,22 +110,29 @@ impl TenantRouter {
         self.table.lock().as_ref().map(fitting).unwrap_or_default()
     }
 
-    /// The calls that this router has sent to `function` through `trigger`. They survive edits of both.
-    pub fn totals(&self, trigger: &str, function: &str) -> Totals {
-        self.counters.totals(trigger, function)
-    }
-
     pub fn metrics(&self) -> Metrics {
         self.counters.snapshot()
     }
 }
 
-fn target(path: &str, uri: &Uri) -> Result<PathAndQuery, Failure> {
-    let mut target = format!("/{}", path.strip_prefix('/').unwrap_or(path));
-    if let Some(query) = uri.query().filter(|_| !path.contains('?')) {
-        target = format!("{target}?{query}");
+impl Invoker for Router {
+    fn invoke<'a>(
+        &'a self,
+        tenant: &'a Tenant,
+        function: &'a str,
+        path: &'a str,
+        request: Request<Body>,
+    ) -> BoxFuture<'a, Invocation> {
+        Box::pin(async move { TenantRouter::of(tenant).invoke(function, path, request).await })
     }
-    target.parse().map_err(|_| {
+
+    fn totals(&self, tenant: &Tenant, trigger: &str, function: &str) -> Totals {
+        TenantRouter::of(tenant).counters.totals(trigger, function)
+    }
+}
+
+fn target(path: &str) -> Result<PathAndQuery, InvokeError> {
+    format!("/{}", path.strip_prefix('/').unwrap_or(path)).parse().map_err(|_| {
         Reason::BadRequest
             .because(format_args!("{path:?} is not a URL path; percent-encode spaces and the like"))
     })

@@ -1,4 +1,4 @@
-//! The router's part in a tenant's life.
+//! How the router onboards and offboards a tenant.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use meitner_tenancy::{BoxError, Scope, Snapshot, Stage, Subscriber};
 use super::{Gate, Table, TenantRouter};
 use crate::Router;
 
-/// The router's state for one tenant. Dropping it removes the routes and cuts the requests in flight.
+/// The router's state for one tenant. Dropping it removes the routes and aborts the requests in flight.
 pub struct Serving(Attempt);
 
 #[derive(Clone)]
@@ -34,13 +34,12 @@ impl Attempt {
         while !pass() {
             tokio::task::yield_now().await;
         }
-        self.router.changed.notify_waiters();
     }
 
     fn withdraw(&self) {
         let table = self.router.table.lock().take_if(|table| self.owns(table));
+        // Outside the lock.
         drop(table);
-        self.router.changed.notify_waiters();
     }
 }
 
@@ -75,7 +74,7 @@ impl Subscriber for Router {
         // In-process callers must never see a table that does not know the functions yet.
         let complete = table.apply(&triggers, &functions);
         *router.table.lock() = Some(table);
-        router.changed.notify_waiters();
+        router.onboarded.notify_waiters();
         let attempt = Attempt { router, gate };
         let serving = Serving(attempt.clone());
         if !complete {

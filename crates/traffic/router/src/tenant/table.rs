@@ -6,7 +6,6 @@ use arc_swap::ArcSwap;
 use meitner_dispatch::Functions;
 use meitner_resources::{Function, HttpTrigger};
 use meitner_tenancy::Snapshot;
-use serde::{Deserialize, Serialize};
 
 use super::{
     Gate,
@@ -22,17 +21,16 @@ use crate::{
 /// Regexes are tried one after another, also for the callers of other tenants on the shared address.
 const MAX_REGEX_ROUTES: usize = 200;
 const TOO_MANY_REGEXES: &str = "TooManyRegexRoutes";
-/// After this many, other tasks get a turn.
+/// After this many, it yields to other tasks.
 const COMPILES_PER_PASS: usize = 32;
 
 /// An HTTPTrigger as this router sees it now.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RouteStatus {
     pub name: String,
     pub generation: i64,
     pub host: String,
     pub path: String,
-    pub prefix: bool,
     pub methods: Vec<String>,
     pub functions: Vec<String>,
     /// The `RouteAdmitted` condition.
@@ -90,7 +88,6 @@ impl Entry {
             generation: trigger.metadata.generation.unwrap_or_default(),
             host: trigger.spec.host.clone(),
             path: trigger.path().into(),
-            prefix: trigger.prefix().is_some(),
             methods: trigger.methods().into_iter().map(Into::into).collect(),
             functions: trigger.spec.function_ref.names().into_iter().map(Into::into).collect(),
             admitted: verdict.is_admitted(),
@@ -116,7 +113,7 @@ impl Table {
         }
     }
 
-    /// Brings the tables in line, touching only what changed. False if there is more to do.
+    /// Reconciles the tables, touching only what changed. False if there is more to do.
     pub fn apply(&mut self, triggers: &Snapshot<HttpTrigger>, functions: &Snapshot<Function>) -> bool {
         self.claim_hosts();
         self.follow_functions(functions);
@@ -243,10 +240,6 @@ impl Table {
 
     pub fn hosts(&self) -> (Vec<String>, Vec<String>) {
         self.hosts.iter().cloned().partition(|host| self.core.tables.hosts.is_granted(&self.member, host))
-    }
-
-    pub fn status(&self, name: &str) -> Option<RouteStatus> {
-        self.entries.get(name)?.status(name)
     }
 
     pub fn statuses(&self) -> Vec<RouteStatus> {

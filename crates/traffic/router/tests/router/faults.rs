@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use meitner_dispatch::{Address, Outcome::*, Refusal};
+use meitner_dispatch::{Address, Outcome::*, Reason, Refusal};
 use serde_json::json;
 use tokio::net::UnixListener;
 
@@ -33,7 +33,7 @@ async fn refusals_become_fissions_errors_without_their_cause() {
         assert_eq!(response.json()["requestId"], response.field("x-fission-request-id"));
         assert!(!response.body.contains("Traceback"));
     }
-    assert_eq!(world.of("shop").totals("f", "f").errors, 3);
+    assert_eq!(world.totals("f", "f").errors, 3);
 }
 
 #[tokio::test]
@@ -153,4 +153,32 @@ async fn a_call_whose_caller_left_holds_its_lease_until_it_answers_or_overruns()
         function.send(answer).await;
         assert_eq!(instance.pool.outcomes(1).await, [outcome]);
     }
+}
+
+#[tokio::test]
+async fn an_error_says_whether_the_request_was_sent() {
+    let (world, folder) =
+        (World::with(Default::default(), Duration::ZERO, |_| ()).await, tempfile::tempdir().unwrap());
+    let shop = world.tenancy.tenant("shop").unwrap();
+    let call = async |function| {
+        let error = world.invoke(&shop, function).await.error.unwrap();
+        assert_eq!(error.is_retryable(), !error.sent);
+        (error.reason, error.sent)
+    };
+    let pool = world.function("shop", "absent", json!({})).await;
+    *pool.refusal.lock() = Some(Refusal::Failed { why: "no room".into() });
+    assert_eq!(call("absent").await, (Reason::SpecializationFailed, false));
+    pool.add(Address::Unix(folder.path().join("missing")));
+    assert_eq!(call("absent").await, (Reason::DialError, false));
+
+    let instance = world.instance("f", json!({}), json!({"relativeurl": "/f"})).await;
+    let read = async || {
+        let mut function = instance.accept().await;
+        function.message().await;
+        function
+    };
+    assert_eq!(tokio::join!(call("f"), async { drop(read().await) }).0, (Reason::FunctionError, true));
+    let remove = async { (read().await, world.set_managed("shop", false).await) };
+    assert_eq!(tokio::join!(call("f"), remove).0, (Reason::TenantUnavailable, true));
+    assert_eq!(call("f").await, (Reason::TenantUnavailable, false));
 }

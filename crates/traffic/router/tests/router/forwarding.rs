@@ -4,16 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::Request;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use kube::api::Patch;
-use meitner_router::{Failure, RequestSpan, Settings, SpanSink, Totals, TraceContext};
+use meitner_dispatch::{Body, Invoker, Totals};
+use meitner_router::{RequestSpan, Settings, SpanSink, TraceContext};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{
-    wire::{Message, soon},
-    world::World,
-};
+use crate::{wire::Message, world::World};
 
 #[tokio::test]
 async fn a_function_gets_fissions_headers_and_no_forged_ones() {
@@ -137,16 +135,15 @@ async fn weight_zero_gets_nothing_and_counts_survive_an_edit() {
     }
     let patch = Patch::Merge(json!({"spec": {"functionref": weights(1, 1)}}));
     world.triggers("shop").patch("canary", &Default::default(), &patch).await.unwrap();
-    let shop = world.of("shop");
-    soon(shop.judged("canary", 2)).await;
-    assert!(shop.is_live("canary", 2) && !shop.is_live("canary", 3));
+    let route = world.route_status("shop", "canary", 2).await;
+    assert!(route.live && route.generation == 2);
     let mut new = 0;
     for _ in 0..60 {
         new += u64::from(world.who("GET /c").await == "new");
     }
     assert!((1..60).contains(&new));
-    assert_eq!(shop.totals("canary", "old"), Totals { calls: 100 - new, errors: 0 });
-    assert_eq!(shop.totals("canary", "new").calls, new);
+    assert_eq!(world.totals("canary", "old"), Totals { calls: 100 - new, errors: 0 });
+    assert_eq!(world.totals("canary", "new").calls, new);
 }
 
 #[tokio::test]
@@ -155,22 +152,24 @@ async fn in_process_callers_may_set_trigger_headers_and_learn_the_cause() {
     world.echo("shop", "f").await;
     let request = || {
         let request = Request::post("/").header("x-fission-timer-name", "tick");
-        request.header("x-fission-function-name", "forged").body(Full::new(Bytes::from("payload"))).unwrap()
+        request.header("x-fission-function-name", "forged").body(Body::from(Bytes::from("payload"))).unwrap()
     };
-    let shop = world.of("shop");
-    let content = shop.invoke("f", "sub?a=1", request()).await.collect().await.unwrap().to_bytes();
+    let shop = world.tenancy.tenant("shop").unwrap();
+    let response = world.router.invoke(&shop, "f", "sub?a=1", request()).await.response;
+    let content = response.collect().await.unwrap().to_bytes();
     let seen = Message { head: String::from_utf8(content.into()).unwrap(), body: String::new() };
     assert_eq!(seen.line(), "POST /sub?a=1 HTTP/1.1");
     assert_eq!([seen.field("x-fission-timer-name"), seen.field("x-fission-function-name")], ["tick", "f"]);
     assert_eq!(seen.field("x-fission-full-url"), "/fission-function/shop/f/sub?a=1");
     assert!(seen.head.ends_with("\r\n\r\npayload"));
-    for (function, path, cause) in [
-        ("g", "/", "no function \"g\""),
-        ("f", "/a b", "not a URL path"),
-        ("f", "/specialize", "keeps this path"),
+    for (function, path, cause, is_retryable) in [
+        ("g", "/", "no function \"g\"", true),
+        ("f", "/a b", "not a URL path", false),
+        ("f", "/specialize", "keeps this path", false),
     ] {
-        let response = shop.invoke(function, path, request()).await;
-        assert!(response.extensions().get::<Failure>().unwrap().cause.contains(cause), "{cause}");
+        let error = world.router.invoke(&shop, function, path, request()).await.error.unwrap();
+        assert!(error.cause.contains(cause), "{cause}");
+        assert_eq!((error.sent, error.is_retryable()), (false, is_retryable), "{cause}");
     }
 }
 

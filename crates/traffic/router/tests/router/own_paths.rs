@@ -13,7 +13,7 @@ async fn no_route_takes_the_built_in_paths() {
     let handler: Handler =
         Arc::new(|_| Box::pin(async { http::Response::new(Bytes::from("handled").into()) }));
     let world = World::with(Settings::default(), Duration::ZERO, |public| {
-        (public.archives, public.signed_calls) = (Some(handler.clone()), Some(handler));
+        public.archives = Some(handler);
         public.is_ready = Arc::new(|| false);
     })
     .await;
@@ -27,8 +27,8 @@ async fn no_route_takes_the_built_in_paths() {
         ["503", "404"]
     );
     assert_eq!(
-        world.ask("GET /fission-function/shop/f", &["X-Fission-Auth-Signature: 00"]).await.body,
-        "handled"
+        world.ask("GET /fission-function/shop/f", &["X-Fission-Auth-Signature: 00"]).await.status(),
+        404
     );
     assert_eq!(world.ask("GET /v1/archive?id=1", &[]).await.body, "handled");
     assert_eq!([world.who("GET /").await, world.who("GET shop.localhost/v1/archive").await], ["f", "f"]);

@@ -64,6 +64,6 @@ async fn the_root_prefix_answers_on_its_tenants_hosts_alone() {
     assert_eq!((seen.line(), &*seen.field("x-forwarded-prefix")), ("GET //a/b HTTP/1.1", ""));
 
     world.annotate("shop", "meitner/hosts", "shop.example").await;
-    until(async || world.of("shop").route("named").unwrap().admitted).await;
+    until(async || world.route_status("shop", "named", 1).await.admitted).await;
     assert_eq!(world.who("GET shop.example/a").await, "site");
 }

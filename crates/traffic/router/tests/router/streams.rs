@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
-use meitner_dispatch::Outcome::*;
-use meitner_router::{Failure, Reason};
+use http_body_util::BodyExt;
+use meitner_dispatch::{InvokeError, Outcome::*, Reason};
 use serde_json::json;
 
 use crate::{wire::CHUNKED, world::World};
@@ -57,15 +55,7 @@ async fn large_bodies_arrive_whole() {
 async fn a_stream_may_outlive_the_timeout_but_not_fall_silent_for_as_long() {
     let world = World::new().await;
     let instance = world.instance("f", json!({"functionTimeout": 1000}), json!({"relativeurl": "/f"})).await;
-    let shop = world.of("shop");
-    let answer = async {
-        let mut function = instance.accept().await;
-        function.message().await;
-        function.send(CHUNKED).await;
-        function
-    };
-    let (mut response, mut function) =
-        tokio::join!(shop.invoke("f", "/", http::Request::new(Empty::<Bytes>::new())), answer);
+    let (mut response, mut function) = world.open_stream(&instance).await;
     for _ in 0..3 {
         tokio::time::pause();
         tokio::time::advance(Duration::from_secs(600)).await;
@@ -77,7 +67,7 @@ async fn a_stream_may_outlive_the_timeout_but_not_fall_silent_for_as_long() {
     tokio::time::advance(Duration::from_secs(1001)).await;
     tokio::time::resume();
     let error = response.frame().await.unwrap().unwrap_err();
-    assert_eq!(error.downcast_ref::<Failure>().unwrap().reason, Reason::StreamIdle);
+    assert_eq!(error.downcast_ref::<InvokeError>().unwrap().reason, Reason::StreamIdle);
     assert_eq!(instance.pool.outcomes(1).await, [TimedOut]);
 }
 

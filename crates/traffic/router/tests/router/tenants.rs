@@ -2,15 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use http::Method;
-use http_body_util::{BodyExt, Empty};
+use http_body_util::BodyExt;
 use meitner_dispatch::Outcome;
 use meitner_router::Settings;
 use serde_json::json;
 
 use crate::{
-    wire::{CHUNKED, OK, until},
+    wire::{OK, until},
     world::World,
 };
 
@@ -52,7 +51,7 @@ async fn two_tenants_can_have_one_path_and_learn_nothing_of_each_other() {
     let told = format!("{explained:?} {}", condition(&world, "wiki", "page", "RouteConflict").await);
     assert!(told.contains("wiki.localhost") && !told.contains("shop") && !told.contains("cart"), "{told}");
     assert_eq!(explained.near_misses[0].name, "page");
-    assert_eq!(world.router.explain(&Method::GET, "localhost", "/hello", None).route.unwrap().name, "cart");
+    assert_eq!(world.router.explain(&Method::GET, "localhost", "/hello", None).route.unwrap(), "cart");
 
     world.set_managed("shop", false).await;
     condition(&world, "wiki", "page", "RouteAdmitted").await;
@@ -178,15 +177,8 @@ async fn the_drain_deadline_cuts_even_a_body_that_nobody_reads() {
     let mut waiting = world.start("GET /f", &[], "").await;
     let mut silent = instance.accept().await;
     silent.message().await;
-    let shop = world.of("shop");
-    let answer = async {
-        let mut function = instance.accept().await;
-        function.message().await;
-        function.send(CHUNKED).await;
-        function
-    };
-    let (unread, mut function) =
-        tokio::join!(shop.invoke("f", "/", http::Request::new(Empty::<Bytes>::new())), answer);
+    let shop = world.tenancy.tenant("shop").unwrap();
+    let (unread, mut function) = world.open_stream(&instance).await;
     world.set_managed("shop", false).await;
     assert_eq!(waiting.message().await.failure(), "503 tenant_unavailable");
     assert_eq!(function.rest().await, "");
@@ -196,7 +188,7 @@ async fn the_drain_deadline_cuts_even_a_body_that_nobody_reads() {
         "{outcomes:?}"
     );
     assert!(unread.collect().await.is_err());
-    assert_eq!(shop.invoke("f", "/", http::Request::new(Empty::<Bytes>::new())).await.status(), 503);
+    assert_eq!(world.invoke(&shop, "f").await.response.status(), 503);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! A router with real tenancy, the embedded API and a listener. Only the instances are the tests' own.
+//! A router with real tenancy, the local API server and a listener. Only the instances are the tests' own.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,7 +12,10 @@ use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
 };
-use meitner_dispatch::{Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal};
+use meitner_dispatch::{
+    Address, Endpoint, Functions, Instances, Invocation, Invoker, Lease, Lender, Outcome, Provider, Refusal,
+    Totals,
+};
 use meitner_local_apiserver::Embedded;
 use meitner_resources::{Function, HttpTrigger};
 use meitner_router::{Public, RouteStatus, Router, Settings, TenantRouter};
@@ -24,7 +27,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::wire::{Message, Wire, soon, until};
+use crate::wire::{CHUNKED, Message, Wire, soon, until};
 
 /// One function's instances. The first is lent until it turns out broken and there is another.
 #[derive(Default)]
@@ -202,7 +205,37 @@ impl World {
             .create(&Default::default(), &serde_json::from_value(object).unwrap())
             .await
             .unwrap();
-        soon(self.of(tenant).judged(name, 1)).await.unwrap()
+        self.route_status(tenant, name, 1).await
+    }
+
+    /// Waits until this generation of the trigger is served or refused.
+    pub async fn route_status(&self, tenant: &str, name: &str, generation: i64) -> RouteStatus {
+        let find =
+            || self.of(tenant).routes().into_iter().find(|it| it.name == name && it.generation >= generation);
+        until(async || find().is_some()).await;
+        find().unwrap()
+    }
+
+    pub fn totals(&self, trigger: &str, function: &str) -> Totals {
+        self.router.totals(&self.tenancy.tenant("shop").unwrap(), trigger, function)
+    }
+
+    /// An in-process GET.
+    pub async fn invoke(&self, tenant: &Tenant, function: &str) -> Invocation {
+        self.router.invoke(tenant, function, "/", http::Request::default()).await
+    }
+
+    /// An in-process call of `f` in `shop`, whose instance has sent the head of a chunked response.
+    pub async fn open_stream(&self, instance: &Instance) -> (http::Response<meitner_dispatch::Body>, Wire) {
+        let answer = async {
+            let mut function = instance.accept().await;
+            function.message().await;
+            function.send(CHUNKED).await;
+            function
+        };
+        let shop = self.tenancy.tenant("shop").unwrap();
+        let (invocation, function) = tokio::join!(self.invoke(&shop, "f"), answer);
+        (invocation.response, function)
     }
 
     /// A function and a route in `shop`, with an instance that the test plays.

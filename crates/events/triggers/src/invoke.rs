@@ -1,15 +1,15 @@
 //! Calls a function for a trigger, and decides when to try again.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request};
-use http_body_util::{BodyExt, Full};
-use meitner_router::{Failure, TenantRouter};
+use http_body_util::BodyExt;
+use meitner_dispatch::{Invocation, InvokeError, Invoker};
 use meitner_tenancy::{Backoff, Condition, Scope};
 use tokio_util::task::TaskTracker;
 
-use crate::conditions::DELIVERED;
+use crate::{Peers, conditions::DELIVERED};
 
 const MAX_TRIES: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -31,20 +31,19 @@ enum Outcome {
     Succeeded,
     /// The function may have run.
     Failed(String),
-    NotReached(Failure),
+    NotReached(InvokeError),
 }
 
+/// What all triggers of one tenant share.
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub scope: Scope,
-    in_flight: TaskTracker,
+    pub invoker: Arc<dyn Invoker>,
+    pub peers: Option<Arc<dyn Peers>>,
+    pub in_flight: TaskTracker,
 }
 
 impl Caller {
-    pub fn new(scope: Scope, in_flight: TaskTracker) -> Self {
-        Self { scope, in_flight }
-    }
-
     /// Makes the call, and returns the trigger's `Delivered` condition unless it was never tried.
     /// `give_up` ends the retries, but never a call in flight.
     pub async fn deliver(&self, trigger: &str, call: &Call, give_up: impl Future) -> Option<Condition> {
@@ -64,7 +63,7 @@ impl Caller {
                 return Some(Condition::new(DELIVERED, true, DELIVERED, "the last call succeeded"));
             }
             Outcome::Failed(why) => ("CallFailed", "call_failed", format!("failed: {why}"), "log"),
-            Outcome::NotReached(Failure { reason, cause, .. }) => {
+            Outcome::NotReached(InvokeError { reason, cause, .. }) => {
                 ("NotReached", reason.as_str(), format!("did not reach the function: {cause}"), "describe")
             }
         };
@@ -77,11 +76,12 @@ impl Caller {
     }
 
     async fn call(&self, call: &Call) -> Outcome {
-        let mut request = Request::new(Full::new(call.body.clone()));
+        let mut request = Request::new(call.body.clone().into());
         (*request.method_mut(), *request.headers_mut()) = (call.method.clone(), call.headers.clone());
-        let response = TenantRouter::of(&self.scope).invoke(&call.function, &call.path, request).await;
-        let (mut head, mut body) = response.into_parts();
-        match head.extensions.remove::<Failure>() {
+        let Invocation { response, error } =
+            self.invoker.invoke(&self.scope, &call.function, &call.path, request).await;
+        let (head, mut body) = response.into_parts();
+        match error {
             Some(failure) if failure.is_retryable() => return Outcome::NotReached(failure),
             Some(failure) => return Outcome::Failed(failure.cause),
             None => {}
@@ -124,12 +124,12 @@ where
 mod tests {
     use std::{cell::Cell, future::pending};
 
-    use meitner_router::Reason;
+    use meitner_dispatch::Reason;
 
     use super::*;
 
     fn busy() -> Option<Outcome> {
-        let failure = Failure { reason: Reason::CapacityExceeded, cause: "busy".into(), retry_after: None };
+        let failure = InvokeError { sent: false, ..Reason::CapacityExceeded.because("busy") };
         Some(Outcome::NotReached(failure))
     }
 

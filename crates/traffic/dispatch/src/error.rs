@@ -2,12 +2,10 @@
 
 use std::{fmt::Display, time::Duration};
 
-use http::{HeaderValue, Response, StatusCode, header};
-use meitner_dispatch::Refusal;
+use http::StatusCode;
 use meitner_limits::{Limit, OverLimit};
-use serde_json::json;
 
-use crate::{Body, TraceContext, body};
+use crate::Refusal;
 
 macro_rules! reasons {
     ($($name:ident: $status:literal $component:literal $text:literal,)*) => {
@@ -15,7 +13,7 @@ macro_rules! reasons {
         pub enum Reason { $($name,)* }
 
         impl Reason {
-            pub(crate) const ALL: &[Self] = &[$(Self::$name,)*];
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
 
             fn row(self) -> (u16, &'static str, &'static str) {
                 match self { $(Self::$name => ($status, $component, $text),)* }
@@ -56,69 +54,38 @@ impl Reason {
         self.row().2
     }
 
-    pub(crate) fn because(self, cause: impl Display) -> Failure {
+    pub fn because(self, cause: impl Display) -> InvokeError {
         let retry_after = (self.status() == StatusCode::TOO_MANY_REQUESTS).then_some(OverLimit::RETRY_AFTER);
-        Failure { reason: self, cause: cause.to_string(), retry_after }
+        InvokeError { reason: self, cause: cause.to_string(), retry_after, sent: true }
     }
 }
 
-/// Rides in the extensions of every response that the platform gave in a function's place,
-/// and is the error of a response body that was cut short.
+/// Why the platform answered in a function's place, or cut a response's body short.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}")]
-pub struct Failure {
+pub struct InvokeError {
     pub reason: Reason,
     /// For the function's owner. It is never sent to a public caller.
     pub cause: String,
     pub retry_after: Option<Duration>,
+    /// Whether an instance may have read any of the request. True until the proxy says otherwise.
+    pub sent: bool,
 }
 
-impl Failure {
-    /// For a call that the router did not take. `retry_after` tells it from one that was cut off.
-    pub(crate) fn turned_away(self) -> Self {
+impl InvokeError {
+    /// For a call that was not admitted, and that another replica or a later try may take.
+    #[must_use]
+    pub fn with_retry_after(self) -> Self {
         Self { retry_after: Some(OverLimit::RETRY_AFTER), ..self }
     }
 
-    /// Whether the function cannot have run, and a later try may get through.
+    /// Whether the function cannot have run, and the request itself is not at fault.
     pub fn is_retryable(&self) -> bool {
-        match self.reason {
-            Reason::FunctionNotFound
-            | Reason::RateLimited
-            | Reason::TooManyInFlight
-            | Reason::TooManyInstances
-            | Reason::CapacityExceeded
-            | Reason::SpecializationFailed
-            | Reason::ConnectionRefused
-            | Reason::DialError => true,
-            Reason::TenantUnavailable => self.retry_after.is_some(),
-            _ => false,
-        }
-    }
-
-    pub(crate) fn into_response(
-        self,
-        request_id: &HeaderValue,
-        trace: Option<TraceContext>,
-    ) -> Response<Body> {
-        let (component, request_id) = (self.reason.component(), request_id.to_str().unwrap_or_default());
-        let mut content =
-            json!({"component": component, "reason": self.reason.as_str(), "requestId": request_id});
-        if let Some(trace) = trace {
-            content["traceId"] = hex::encode(trace.trace_id).into();
-        }
-        let mut response = body::json(self.reason.status(), &content);
-        response.headers_mut().insert("x-fission-component", HeaderValue::from_static(component));
-        if let Some(wait) = self.retry_after {
-            response
-                .headers_mut()
-                .insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
-        }
-        response.extensions_mut().insert(self);
-        response
+        !self.sent && !matches!(self.reason, Reason::BadRequest | Reason::ReservedPath)
     }
 }
 
-impl From<Refusal> for Failure {
+impl From<Refusal> for InvokeError {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Gone => Reason::FunctionNotFound.because("the function or its tenant is gone"),
@@ -131,7 +98,7 @@ impl From<Refusal> for Failure {
     }
 }
 
-impl From<OverLimit> for Failure {
+impl From<OverLimit> for InvokeError {
     fn from(over: OverLimit) -> Self {
         if over.limit == Limit::InFlight { Reason::TooManyInFlight } else { Reason::RateLimited }
             .because(over)

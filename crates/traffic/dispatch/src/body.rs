@@ -7,23 +7,21 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
-
-use crate::BoxError;
+use meitner_tenancy::BoxError;
 
 pub type RequestBody = UnsyncBoxBody<Bytes, BoxError>;
 
 /// `None` for an empty body, which so costs no allocation.
-pub(crate) fn erase<B>(body: B) -> Option<RequestBody>
+pub fn boxed_body<B>(body: B) -> Option<RequestBody>
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed_unsync())
 }
 
-/// A response's body. While an instance is still sending it, it holds the lease on that instance.
+/// While an instance is still sending a response's body, the body holds the lease on that instance.
 #[derive(Default)]
 pub struct Body {
     ready: Bytes,
@@ -35,7 +33,7 @@ impl Body {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        Self { ready: Bytes::new(), stream: erase(body) }
+        Self { ready: Bytes::new(), stream: boxed_body(body) }
     }
 }
 
@@ -75,19 +73,4 @@ impl http_body::Body for Body {
             .as_ref()
             .map_or_else(|| SizeHint::with_exact(self.ready.len() as u64), RequestBody::size_hint)
     }
-}
-
-pub(crate) fn text(status: StatusCode, text: &'static str) -> Response<Body> {
-    own_response(status, "text/plain; charset=utf-8", text.into())
-}
-
-pub(crate) fn json(status: StatusCode, value: &serde_json::Value) -> Response<Body> {
-    own_response(status, "application/json", format!("{value}\n").into())
-}
-
-fn own_response(status: StatusCode, content_type: &'static str, content: Bytes) -> Response<Body> {
-    let mut response = Response::new(content.into());
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
 }
