@@ -9,9 +9,9 @@ use futures::task::AtomicWaker;
 use tokio::time::Instant;
 
 /// A request body that comes more slowly than this, 16 kB a second, falls behind.
-const STEADY_BYTES_PER_MILLISECOND: u64 = 16;
+const MIN_BYTES_PER_MILLISECOND: u64 = 16;
 
-/// What the caller owes the connection. Ordered by how little is lost by closing it.
+/// What the connection awaits from its caller. Ordered by how little is lost by closing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Wait {
     Request,
@@ -19,11 +19,11 @@ pub(crate) enum Wait {
     Transfer,
 }
 
-/// The moment a wait began, in milliseconds of the connection's life plus one; zero while there is none.
+/// The moment a wait began, in milliseconds since the connection opened, plus one; zero while there is none.
 #[derive(Default)]
-pub(crate) struct Mark(AtomicU64);
+pub(crate) struct WaitStart(AtomicU64);
 
-impl Mark {
+impl WaitStart {
     fn get(&self) -> Option<u64> {
         Some(self.0.load(Relaxed)).filter(|since| *since != 0)
     }
@@ -36,13 +36,13 @@ impl Mark {
 pub(crate) struct Activity {
     opened: Instant,
     /// Unfinished responses and request bodies.
-    holds: AtomicU32,
-    idle: Mark,
-    pub headers: Mark,
-    pub request_body: Mark,
-    /// By how many milliseconds the request body has fallen behind a steady one.
-    arrears: AtomicU64,
-    pub write: Mark,
+    guards: AtomicU32,
+    idle: WaitStart,
+    pub headers: WaitStart,
+    pub request_body: WaitStart,
+    /// By how many milliseconds the request body has fallen behind the minimum rate.
+    lag: AtomicU64,
+    pub write: WaitStart,
     /// Whether the head being read has a Content-Length line.
     pub declares_length: AtomicBool,
     pub upgraded: AtomicBool,
@@ -57,12 +57,12 @@ impl Activity {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             opened: Instant::now(),
-            holds: AtomicU32::new(0),
-            idle: Mark(AtomicU64::new(1)),
-            headers: Mark::default(),
-            request_body: Mark::default(),
-            arrears: AtomicU64::new(0),
-            write: Mark::default(),
+            guards: AtomicU32::new(0),
+            idle: WaitStart(AtomicU64::new(1)),
+            headers: WaitStart::default(),
+            request_body: WaitStart::default(),
+            lag: AtomicU64::new(0),
+            write: WaitStart::default(),
             declares_length: AtomicBool::new(false),
             upgraded: AtomicBool::new(false),
             draining: AtomicBool::new(false),
@@ -77,10 +77,10 @@ impl Activity {
     }
 
     /// Starts a wait unless it has begun already; says whether this call started it.
-    pub fn begin(&self, mark: &Mark) -> bool {
-        let fresh = mark.get().is_none();
+    pub fn begin(&self, start: &WaitStart) -> bool {
+        let fresh = start.get().is_none();
         if fresh {
-            mark.0.store(self.stamp(Instant::now()), Relaxed);
+            start.0.store(self.stamp(Instant::now()), Relaxed);
         }
         fresh
     }
@@ -97,32 +97,32 @@ impl Activity {
         }
     }
 
-    /// Ends the wait for more of a request body. The bytes make up for only as much of it as they are worth.
+    /// Ends the wait for more of a request body. The bytes reduce the lag by their time at the minimum rate.
     pub fn received(&self, bytes: usize) {
         let waited = match self.request_body.get() {
             Some(since) => self.stamp(Instant::now()).saturating_sub(since),
-            None if self.arrears.load(Relaxed) == 0 => return,
+            None if self.lag.load(Relaxed) == 0 => return,
             None => 0,
         };
-        let earned = bytes as u64 / STEADY_BYTES_PER_MILLISECOND;
-        self.arrears.store(self.arrears.load(Relaxed).saturating_add(waited).saturating_sub(earned), Relaxed);
+        let earned = bytes as u64 / MIN_BYTES_PER_MILLISECOND;
+        self.lag.store(self.lag.load(Relaxed).saturating_add(waited).saturating_sub(earned), Relaxed);
         self.request_body.clear();
     }
 
     pub fn end_request_body(&self) {
         self.request_body.clear();
-        self.arrears.store(0, Relaxed);
+        self.lag.store(0, Relaxed);
     }
 
-    pub fn arrears(&self) -> Duration {
-        Duration::from_millis(self.arrears.load(Relaxed))
+    pub fn lag(&self) -> Duration {
+        Duration::from_millis(self.lag.load(Relaxed))
     }
 
     pub fn between_requests(&self) -> bool {
-        self.holds.load(Acquire) == 0 && !self.upgraded.load(Relaxed)
+        self.guards.load(Acquire) == 0 && !self.upgraded.load(Relaxed)
     }
 
-    /// What the connection has been waiting for and how long; `None` while the next move is the server's.
+    /// What the connection has been waiting for and how long; `None` while it waits for the server.
     pub fn waiting(&self, now: Instant) -> Option<(Wait, Duration)> {
         let (wait, since) = if let Some(since) = self.write.get().or(self.request_body.get()) {
             (Wait::Transfer, since)
@@ -144,16 +144,16 @@ impl Activity {
 }
 
 /// Keeps a connection from counting as idle.
-pub(crate) struct Hold(Arc<Activity>);
+pub(crate) struct BusyGuard(Arc<Activity>);
 
-impl Hold {
+impl BusyGuard {
     pub fn new(activity: &Arc<Activity>) -> Self {
-        activity.holds.fetch_add(1, Relaxed);
+        activity.guards.fetch_add(1, Relaxed);
         Self(activity.clone())
     }
 }
 
-impl std::ops::Deref for Hold {
+impl std::ops::Deref for BusyGuard {
     type Target = Activity;
 
     fn deref(&self) -> &Activity {
@@ -161,9 +161,9 @@ impl std::ops::Deref for Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         self.0.restart_idle();
-        self.0.holds.fetch_sub(1, Release);
+        self.0.guards.fetch_sub(1, Release);
     }
 }

@@ -1,4 +1,4 @@
-//! The open connections of one listener: their tasks, their timeouts and who makes room.
+//! The open connections of one listener: their tasks, timeouts and eviction.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -23,18 +23,20 @@ use crate::exchange::Tracked;
 use crate::transport::{Socket, Transport};
 use crate::{BoxError, Limits, RequestBody};
 
-/// A shorter wait is ordinary latency, such as a newcomer whose request has not been read yet.
+/// Request line and headers together; more, or over 100 fields, is answered with 431.
+const MAX_HEADER_BYTES: usize = 64 * 1024;
+/// A shorter wait is ordinary latency, such as a new connection whose request has not been read yet.
 const EVICTABLE_AFTER: Duration = Duration::from_millis(500);
-/// A closed connection keeps its descriptor until its task has ended, so newcomers must not outrun that.
+/// A closed connection keeps its descriptor until its task has ended, so accepts must not outrun that.
 const MAX_CLOSING: usize = 8;
 
 /// Dropping it closes the connection.
-struct Open {
+struct OpenConnection {
     activity: Arc<Activity>,
     task: AbortHandle,
 }
 
-impl Drop for Open {
+impl Drop for OpenConnection {
     fn drop(&mut self) {
         self.task.abort();
         self.activity.close();
@@ -45,7 +47,7 @@ pub(crate) struct Connections {
     limits: Limits,
     tls: Option<TlsAcceptor>,
     tasks: JoinSet<()>,
-    open: HashMap<Id, Open>,
+    open: HashMap<Id, OpenConnection>,
 }
 
 impl Connections {
@@ -65,18 +67,18 @@ impl Connections {
     {
         let activity = Activity::new();
         let service = Tracked { service, activity: activity.clone() };
-        let (tls, max_header_bytes) = (self.tls.clone(), self.limits.max_header_bytes);
+        let tls = self.tls.clone();
         let task = self.tasks.spawn(async move {
             let Ok(socket) = handshake(stream, tls, &service.activity).await else { return };
             let (transport, dropped) = Transport::new(socket, service.activity.clone());
             let mut http = http1::Builder::new();
-            http.header_read_timeout(None).max_header_size(max_header_bytes);
+            http.header_read_timeout(None).max_header_size(MAX_HEADER_BYTES);
             // An error here is the caller's: a hang-up, or a malformed request that hyper has answered.
             if http.serve_connection(TokioIo::new(transport), service).with_upgrades().await.is_ok() {
                 _ = dropped.await;
             }
         });
-        self.open.insert(task.id(), Open { activity, task });
+        self.open.insert(task.id(), OpenConnection { activity, task });
     }
 
     /// Waits for one connection to end. Cancel-safe.
@@ -106,13 +108,13 @@ impl Connections {
         closing < MAX_CLOSING && (self.open.len() < self.limits.capacity() || self.evict())
     }
 
-    /// Closes the connection that loses least by it; false if all are at work.
+    /// Closes the connection that loses least by it; false if all are busy.
     pub fn evict(&mut self) -> bool {
         let now = Instant::now();
         let candidates = self.open.iter().filter_map(|(id, open)| {
             let (wait, waited) = open.activity.waiting(now)?;
-            // Else a byte now and then would hold a place for ever.
-            let waited = waited + open.activity.arrears();
+            // Else a byte now and then would hold a slot for ever.
+            let waited = waited + open.activity.lag();
             (waited >= EVICTABLE_AFTER).then_some((*id, (wait, Reverse(waited))))
         });
         let victim = candidates.min_by_key(|(_, rank)| *rank);

@@ -13,19 +13,19 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use pin_project_lite::pin_project;
 
-use crate::activity::{Activity, Hold};
+use crate::activity::{Activity, BusyGuard};
 use crate::framing;
 
 /// A request's body. If the caller stalls while it is being read, the connection is closed.
 pub struct RequestBody {
     incoming: Incoming,
-    hold: Option<Hold>,
+    guard: Option<BusyGuard>,
 }
 
 impl RequestBody {
     fn release(&mut self) {
-        if let Some(hold) = self.hold.take() {
-            hold.end_request_body();
+        if let Some(guard) = self.guard.take() {
+            guard.end_request_body();
         }
     }
 }
@@ -39,11 +39,11 @@ impl Body for RequestBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
         let frame = Pin::new(&mut self.incoming).poll_frame(cx);
-        match (&frame, &self.hold) {
+        match (&frame, &self.guard) {
             (_, None) => {}
-            (Poll::Pending, Some(hold)) => _ = hold.begin(&hold.request_body),
-            (Poll::Ready(Some(Ok(_))), Some(hold)) if !self.incoming.is_end_stream() => {
-                hold.request_body.clear();
+            (Poll::Pending, Some(guard)) => _ = guard.begin(&guard.request_body),
+            (Poll::Ready(Some(Ok(_))), Some(guard)) if !self.incoming.is_end_stream() => {
+                guard.request_body.clear();
             }
             (Poll::Ready(_), Some(_)) => self.release(),
         }
@@ -76,32 +76,32 @@ where
 {
     type Response = Response<ResponseBody<B>>;
     type Error = S::Error;
-    type Future = Answer<S::Future>;
+    type Future = ResponseFuture<S::Future>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let hold = Some(Hold::new(&self.activity));
+        let guard = Some(BusyGuard::new(&self.activity));
         self.activity.headers.clear();
         let declares_length = self.activity.declares_length.swap(false, Relaxed);
         if let Some(reason) = framing::refusal(&request, declares_length) {
-            return Answer::Refused { reason };
+            return ResponseFuture::Refused { reason };
         }
         let request = request.map(|incoming| {
-            let hold = (!incoming.is_end_stream()).then(|| Hold::new(&self.activity));
-            RequestBody { incoming, hold }
+            let guard = (!incoming.is_end_stream()).then(|| BusyGuard::new(&self.activity));
+            RequestBody { incoming, guard }
         });
-        Answer::Served { future: self.service.call(request), hold }
+        ResponseFuture::Served { future: self.service.call(request), guard }
     }
 }
 
 pin_project! {
-    #[project = AnswerProjection]
-    pub(crate) enum Answer<F> {
-        Served { #[pin] future: F, hold: Option<Hold> },
+    #[project = FutureProjection]
+    pub(crate) enum ResponseFuture<F> {
+        Served { #[pin] future: F, guard: Option<BusyGuard> },
         Refused { reason: &'static str },
     }
 }
 
-impl<F, B, E> Future for Answer<F>
+impl<F, B, E> Future for ResponseFuture<F>
 where
     F: Future<Output = Result<Response<B>, E>>,
 {
@@ -109,18 +109,18 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(Ok(match self.project() {
-            AnswerProjection::Served { future, hold } => {
+            FutureProjection::Served { future, guard } => {
                 let mut response = ready!(future.poll(cx))?;
-                if let Some(activity) = hold {
+                if let Some(activity) = guard {
                     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
                         activity.upgraded.store(true, Relaxed);
                     } else if activity.draining.load(Relaxed) {
                         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                     }
                 }
-                response.map(|body| ResponseBody::Served { body, hold: hold.take() })
+                response.map(|body| ResponseBody::Served { body, guard: guard.take() })
             }
-            AnswerProjection::Refused { reason } => {
+            FutureProjection::Refused { reason } => {
                 let text = Some(Bytes::from_static(reason.as_bytes()));
                 let mut response = Response::new(ResponseBody::Refused { text });
                 *response.status_mut() = StatusCode::BAD_REQUEST;
@@ -135,7 +135,7 @@ where
 pin_project! {
     #[project = BodyProjection]
     pub(crate) enum ResponseBody<B> {
-        Served { #[pin] body: B, hold: Option<Hold> },
+        Served { #[pin] body: B, guard: Option<BusyGuard> },
         Refused { text: Option<Bytes> },
     }
 }

@@ -2,12 +2,10 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
-/// What one listener grants its callers. A request may also have at most 100 header fields.
+/// What one listener grants its callers.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Request line and headers together; more is answered with 431. Default 64 KiB.
-    pub max_header_bytes: usize,
-    /// Open connections, upgraded ones included. When full, the longest-idle one makes room, or else one
+    /// Open connections, upgraded ones included. When full, the longest-idle one is evicted, or else one
     /// whose caller stalls or trickles a body. Default 10,000.
     pub max_connections: usize,
     /// It is also full once it holds one in this many of the file descriptors that the process may have.
@@ -30,7 +28,6 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            max_header_bytes: 64 * 1024,
             max_connections: 10_000,
             descriptor_share: 3,
             header_timeout: Duration::from_secs(10),

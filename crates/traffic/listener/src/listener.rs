@@ -95,16 +95,16 @@ impl Listener {
         let mut retry = tokio::time::interval(RETRY);
         retry.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut stop = std::pin::pin!(stop);
-        let mut newcomer = None;
+        let mut pending = None;
         let (mut paused, mut failing) = (false, false);
         loop {
             tokio::select! {
                 () = &mut stop => break,
                 () = connections.reap() => {}
                 _ = sweep.tick(), if !connections.is_empty() => connections.sweep(),
-                _ = retry.tick(), if paused || newcomer.is_some() => paused = false,
-                accepted = socket.accept(), if !paused && newcomer.is_none() => match accepted {
-                    Ok(accepted) => (newcomer, failing) = (Some(accepted), false),
+                _ = retry.tick(), if paused || pending.is_some() => paused = false,
+                accepted = socket.accept(), if !paused && pending.is_none() => match accepted {
+                    Ok(accepted) => (pending, failing) = (Some(accepted), false),
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                     Err(error) => {
                         if !std::mem::replace(&mut failing, true) {
@@ -115,11 +115,11 @@ impl Listener {
                     }
                 },
             }
-            if let Some((stream, peer)) = newcomer.take_if(|_| connections.make_room()) {
+            if let Some((stream, peer)) = pending.take_if(|_| connections.make_room()) {
                 connections.start(stream, service_for(peer));
             }
         }
-        for (stream, peer) in newcomer.into_iter().chain(queued(socket)) {
+        for (stream, peer) in pending.into_iter().chain(queued(socket)) {
             connections.start(stream, service_for(peer));
         }
         let cut_off = connections.drain().await;

@@ -34,11 +34,11 @@ impl Router {
                 ..Explanation::default()
             };
         }
-        let may_see = |route: &Route| viewer.is_none_or(|viewer| viewer.name() == &*route.member.name);
+        let may_see = |route: &Route| viewer.is_none_or(|viewer| viewer.name() == &*route.tenant.name);
         let mut winner = None;
         let summary = match self.0.tables.find(&host, method, &matched) {
             Found::Rule(route) if may_see(&route) => {
-                let (name, tenant) = (winner.insert(route.name.to_string()), &route.member.name);
+                let (name, tenant) = (winner.insert(route.name.to_string()), &route.tenant.name);
                 let forwarded_path = encoding.forwarded(&route, path, &matched);
                 let outcome = if is_reserved(&forwarded_path) {
                     "but the answer is 404: the environment keeps"
@@ -57,10 +57,10 @@ impl Router {
             }
             Found::Nothing => match self.0.tables.hosts.ownership(&host) {
                 // To a tenant this would tell which others exist.
-                Ownership::Vacant if viewer.is_none() => {
+                Ownership::Reserved if viewer.is_none() => {
                     format!("404: {host} is the address of a namespace that is not a tenant.")
                 }
-                Ownership::Open if !self.0.settings.shared_table => format!(
+                Ownership::Unowned if !self.0.settings.shared_table => format!(
                     "404: no tenant owns {host}, and the shared address is off. Use {}.",
                     self.address_of(viewer.map_or("TENANT", Tenant::name))
                 ),

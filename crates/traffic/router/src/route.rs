@@ -7,7 +7,7 @@ use http::Method;
 use meitner_dispatch::Instances;
 use meitner_resources::Function;
 
-use crate::{cors::Cors, matching::Rule, metrics::Series, proxy::write_field, tenant::Gate};
+use crate::{cors::Cors, matching::Rule, metrics::Series, proxy::write_field, tenant::RequestTracker};
 
 pub(crate) type Route = Rule<Action>;
 
@@ -20,7 +20,7 @@ pub(crate) struct Action {
 }
 
 pub(crate) struct Target {
-    pub callee: Arc<Callee>,
+    pub function: Arc<FunctionHandle>,
     pub weight: u32,
     pub series: Arc<Series>,
 }
@@ -41,28 +41,28 @@ impl Action {
 }
 
 /// A function as the router calls it. Routes keep it through the function's edits.
-pub(crate) struct Callee {
+pub(crate) struct FunctionHandle {
     pub name: Box<str>,
-    pub gate: Arc<Gate>,
+    pub tracker: Arc<RequestTracker>,
     pub instances: Arc<dyn Instances>,
-    pub terms: ArcSwap<Terms>,
+    pub config: ArcSwap<CallConfig>,
 }
 
 /// What the Function object says about calling it.
 #[derive(PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct CallConfig {
     /// The `X-Fission-Function-*` fields, ready for the wire.
     pub fields: Box<[u8]>,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
-    Timeout(Duration),
+pub(crate) enum Timeouts {
+    Request(Duration),
     Streaming { idle: Duration, max: Option<Duration> },
 }
 
-impl Terms {
+impl CallConfig {
     pub fn of(function: &Function) -> Self {
         let (metadata, mut fields) = (&function.metadata, Vec::new());
         for (name, value) in [
@@ -73,12 +73,12 @@ impl Terms {
         ] {
             write_field(&mut fields, name, value.as_deref().unwrap_or_default().as_bytes());
         }
-        let patience = match &function.spec.streaming {
+        let timeouts = match &function.spec.streaming {
             Some(streaming) => {
-                Patience::Streaming { idle: streaming.idle_timeout(), max: streaming.max_duration() }
+                Timeouts::Streaming { idle: streaming.idle_timeout(), max: streaming.max_duration() }
             }
-            None => Patience::Timeout(function.timeout()),
+            None => Timeouts::Request(function.timeout()),
         };
-        Self { fields: fields.into(), patience }
+        Self { fields: fields.into(), timeouts }
     }
 }

@@ -25,8 +25,7 @@ const SHORT: Duration = Duration::from_millis(50);
 const NEVER: Duration = Duration::from_secs(3600);
 
 /// No timeout fires unless a test shortens it.
-const PATIENT: Limits = Limits {
-    max_header_bytes: 1024,
+const NO_TIMEOUTS: Limits = Limits {
     max_connections: 100,
     descriptor_share: 1,
     header_timeout: NEVER,
@@ -156,7 +155,7 @@ async fn a_port_in_use_is_one_line() {
 
 #[tokio::test]
 async fn one_connection_carries_requests_of_any_framing_and_knows_its_peer() {
-    let server = Server::start(PATIENT);
+    let server = Server::start(NO_TIMEOUTS);
     let mut caller = server.send(&get("/peer")).await;
     caller.until(&format!("{}.", caller.0.local_addr().unwrap())).await;
     caller.send("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\nhi").await;
@@ -169,14 +168,14 @@ async fn one_connection_carries_requests_of_any_framing_and_knows_its_peer() {
 
 #[tokio::test]
 async fn ambiguous_or_oversized_heads_are_refused() {
-    let server = Server::start(PATIENT);
+    let server = Server::start(NO_TIMEOUTS);
     let cases = [
         ("Content-Length: 5\r\nTransfer-Encoding: chunked", "400"),
         ("Transfer-Encoding: chunked\r\nContent-Length: 5", "400"),
         ("Content-Length: 5\r\nContent-Length: 4", "400"),
         ("Transfer-Encoding: gzip, chunked", "400"),
         ("Transfer-Encoding : chunked", "400"),
-        (&format!("Cookie: {}", "x".repeat(2000)), "431"),
+        (&format!("Cookie: {}", "x".repeat(64 * 1024)), "431"),
     ];
     for (headers, code) in cases {
         let answer = server
@@ -190,7 +189,7 @@ async fn ambiguous_or_oversized_heads_are_refused() {
 
 #[tokio::test]
 async fn a_request_needs_one_valid_host() {
-    let server = Server::start(PATIENT);
+    let server = Server::start(NO_TIMEOUTS);
     let status = async |head: &str| server.send(&format!("GET {head}\r\n\r\n")).await.until("\r\n").await;
     for head in
         ["/ HTTP/1.1", "http://a/ HTTP/1.1", "/ HTTP/1.1\r\nHost: a\r\nHost: a", "http://me@a/ HTTP/1.0"]
@@ -211,10 +210,10 @@ async fn a_request_needs_one_valid_host() {
 #[tokio::test]
 async fn a_caller_that_keeps_the_server_waiting_is_closed() {
     let cases = [
-        (Limits { idle_timeout: SHORT, ..PATIENT }, ""),
-        (Limits { header_timeout: SHORT, ..PATIENT }, "GET / HTTP/1.1\r\nHost"),
+        (Limits { idle_timeout: SHORT, ..NO_TIMEOUTS }, ""),
+        (Limits { header_timeout: SHORT, ..NO_TIMEOUTS }, "GET / HTTP/1.1\r\nHost"),
         (
-            Limits { stall_timeout: SHORT, ..PATIENT },
+            Limits { stall_timeout: SHORT, ..NO_TIMEOUTS },
             "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\nhalf",
         ),
     ];
@@ -226,7 +225,7 @@ async fn a_caller_that_keeps_the_server_waiting_is_closed() {
 
 #[tokio::test]
 async fn an_unread_response_is_cut_off_but_a_slow_handler_is_not() {
-    let server = Server::start(Limits { stall_timeout: SHORT, ..PATIENT });
+    let server = Server::start(Limits { stall_timeout: SHORT, ..NO_TIMEOUTS });
     let mut waiting = server.send(&get("/held")).await;
     let mut deaf = server.send(&get("/endless")).await;
     let until_reset = async {
@@ -241,7 +240,7 @@ async fn an_unread_response_is_cut_off_but_a_slow_handler_is_not() {
 
 #[tokio::test]
 async fn when_full_an_idle_connection_makes_room_and_a_busy_one_stays() {
-    let server = Server::start(Limits { max_connections: 2, ..PATIENT });
+    let server = Server::start(Limits { max_connections: 2, ..NO_TIMEOUTS });
     let mut busy = server.send(&get("/held")).await;
     server.handler.entered.notified().await;
     let mut idle = server.send(&get("/")).await;
@@ -254,7 +253,7 @@ async fn when_full_an_idle_connection_makes_room_and_a_busy_one_stays() {
 
 #[tokio::test]
 async fn when_full_a_caller_that_trickles_its_body_makes_room() {
-    let server = Server::start(Limits { max_connections: 1, ..PATIENT });
+    let server = Server::start(Limits { max_connections: 1, ..NO_TIMEOUTS });
     let mut trickler = server.send("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n").await;
     server.handler.entered.notified().await;
     let until_closed = async {
@@ -262,13 +261,13 @@ async fn when_full_a_caller_that_trickles_its_body_makes_room() {
             tokio::time::sleep(SHORT).await;
         }
     };
-    let newcomer = async { server.send(&get("/")).await.until("0 bytes.").await };
-    timeout(PATIENCE, futures::future::join(until_closed, newcomer)).await.unwrap();
+    let pending = async { server.send(&get("/")).await.until("0 bytes.").await };
+    timeout(PATIENCE, futures::future::join(until_closed, pending)).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_drain_answers_requests_in_flight_and_the_next_on_a_kept_connection() {
-    let server = Server::start(PATIENT);
+    let server = Server::start(NO_TIMEOUTS);
     let busy = server.send(&get("/held")).await;
     server.handler.entered.notified().await;
     let mut kept = server.send(&get("/")).await;
@@ -290,7 +289,7 @@ async fn a_drain_answers_requests_in_flight_and_the_next_on_a_kept_connection() 
 
 #[tokio::test]
 async fn a_drain_does_not_wait_for_quiet_connections() {
-    let server = Server::start(Limits { drain_linger: SHORT, ..PATIENT });
+    let server = Server::start(Limits { drain_linger: SHORT, ..NO_TIMEOUTS });
     let mut quiet = server.send(&get("/")).await;
     quiet.until("0 bytes.").await;
     server.stopped().await;
@@ -299,7 +298,7 @@ async fn a_drain_does_not_wait_for_quiet_connections() {
 
 #[tokio::test]
 async fn the_drain_deadline_ends_requests_and_upgraded_connections() {
-    let server = Server::start(Limits { drain_timeout: SHORT, ..PATIENT });
+    let server = Server::start(Limits { drain_timeout: SHORT, ..NO_TIMEOUTS });
     let stuck = server.send(&get("/held")).await;
     server.handler.entered.notified().await;
     let mut tunnel =

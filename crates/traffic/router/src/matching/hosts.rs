@@ -9,16 +9,16 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Member, Published};
+use super::{RouteTenant, ShardedMap};
 
 const MAX_HOST_BYTES: usize = 253;
 
 pub(crate) enum Ownership {
     /// Nobody's: the shared table answers.
-    Open,
+    Unowned,
     /// The address of a tenant that does not exist.
-    Vacant,
-    Member(u64),
+    Reserved,
+    Tenant(u64),
 }
 
 pub(crate) struct Hosts {
@@ -26,16 +26,16 @@ pub(crate) struct Hosts {
     suffix: String,
     hasher: RandomState,
     /// By name, or by `.suffix` for a wildcard.
-    owners: Published<u64>,
-    books: Mutex<Books>,
+    owners: ShardedMap<u64>,
+    registry: Mutex<Registry>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Registry {
     /// The first claimant owns the name.
-    claims: HashMap<String, Vec<Arc<Member>>>,
-    /// Whom to tell of a new owner. Names are reversed, so that those under a wildcard lie together.
-    users: BTreeMap<(String, u64), (Arc<Member>, usize)>,
+    claims: HashMap<String, Vec<Arc<RouteTenant>>>,
+    /// Whom to notify of a new owner. Names are reversed, so that those under a wildcard lie together.
+    users: BTreeMap<(String, u64), (Arc<RouteTenant>, usize)>,
 }
 
 /// A Host header's name: lower case, without port or final dot.
@@ -57,7 +57,7 @@ fn reversed(name: &str) -> String {
 impl Hosts {
     pub fn new(domain: &str) -> Self {
         let suffix = format!(".{}", host_name(domain.trim_start_matches('.')));
-        Self { suffix, hasher: RandomState::new(), owners: Published::default(), books: Mutex::default() }
+        Self { suffix, hasher: RandomState::new(), owners: ShardedMap::default(), registry: Mutex::default() }
     }
 
     pub fn address_of(&self, tenant: &str) -> String {
@@ -71,45 +71,46 @@ impl Hosts {
 
     /// A full name beats a wildcard, and a longer wildcard a shorter one.
     pub fn ownership(&self, host: &str) -> Ownership {
-        let owner = |name: &str| self.owners.read(self.hasher.hash_one(name), |id| Ownership::Member(*id));
+        let owner = |name: &str| self.owners.read(self.hasher.hash_one(name), |id| Ownership::Tenant(*id));
         if self.reserved_for(host).is_some() {
-            return owner(host).unwrap_or(Ownership::Vacant);
+            return owner(host).unwrap_or(Ownership::Reserved);
         }
         let dots = host.match_indices('.').filter(|(at, _)| host.len() - at <= MAX_HOST_BYTES);
-        owner(host).or_else(|| dots.map(|(at, _)| &host[at..]).find_map(owner)).unwrap_or(Ownership::Open)
+        owner(host).or_else(|| dots.map(|(at, _)| &host[at..]).find_map(owner)).unwrap_or(Ownership::Unowned)
     }
 
-    /// Whether a member's claim to a name or a `*.` wildcard is the one that counts.
-    pub fn is_granted(&self, member: &Member, pattern: &str) -> bool {
-        self.owners.read(self.hasher.hash_one(pattern.trim_start_matches('*')), |id| *id) == Some(member.id)
+    /// Whether a tenant's claim to a name or a `*.` wildcard is the one that counts.
+    pub fn is_granted(&self, tenant: &RouteTenant, pattern: &str) -> bool {
+        self.owners.read(self.hasher.hash_one(pattern.trim_start_matches('*')), |id| *id) == Some(tenant.id)
     }
 
-    /// Makes or withdraws a member's claim to a name or a `*.` wildcard.
-    pub fn set_claim(&self, member: &Arc<Member>, pattern: &str, claimed: bool) {
+    /// Makes or withdraws a tenant's claim to a name or a `*.` wildcard.
+    pub fn set_claim(&self, tenant: &Arc<RouteTenant>, pattern: &str, claimed: bool) {
         let name = pattern.trim_start_matches('*');
-        let mut books = self.books.lock();
-        let claimants = books.claims.entry(name.to_owned()).or_default();
-        claimants.retain(|claimant| claimant.id != member.id);
-        claimants.extend(claimed.then(|| Arc::clone(member)));
+        let mut registry = self.registry.lock();
+        let claimants = registry.claims.entry(name.to_owned()).or_default();
+        claimants.retain(|claimant| claimant.id != tenant.id);
+        claimants.extend(claimed.then(|| Arc::clone(tenant)));
         claimants.sort_by(|a, b| (a.created, &a.name).cmp(&(b.created, &b.name)));
         let owner = claimants.first().map(|owner| owner.id);
         if owner.is_none() {
-            books.claims.remove(name);
+            registry.claims.remove(name);
         }
         self.owners.set(self.hasher.hash_one(name), owner);
 
         let start = reversed(name);
         let affected = |user: &str| if name == pattern { user == start } else { user.starts_with(&start) };
-        let users = books.users.range((start.clone(), 0)..).take_while(|((user, _), _)| affected(user));
-        users.for_each(|(_, (member, _))| member.standing_changed.notify_one());
+        let users = registry.users.range((start.clone(), 0)..).take_while(|((user, _), _)| affected(user));
+        users.for_each(|(_, (tenant, _))| tenant.status_changed.notify_one());
     }
 
-    pub fn add_user(&self, member: &Arc<Member>, host: &str) {
-        self.books.lock().users.entry((reversed(host), member.id)).or_insert((Arc::clone(member), 0)).1 += 1;
+    pub fn add_user(&self, tenant: &Arc<RouteTenant>, host: &str) {
+        self.registry.lock().users.entry((reversed(host), tenant.id)).or_insert((Arc::clone(tenant), 0)).1 +=
+            1;
     }
 
-    pub fn remove_user(&self, member: &Member, host: &str) {
-        let (key, users) = ((reversed(host), member.id), &mut self.books.lock().users);
+    pub fn remove_user(&self, tenant: &RouteTenant, host: &str) {
+        let (key, users) = ((reversed(host), tenant.id), &mut self.registry.lock().users);
         match users.get_mut(&key) {
             Some((_, routes)) if *routes > 1 => *routes -= 1,
             _ => drop(users.remove(&key)),
@@ -118,7 +119,7 @@ impl Hosts {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        let books = self.books.lock();
-        books.claims.is_empty() && books.users.is_empty() && self.owners.is_empty()
+        let registry = self.registry.lock();
+        registry.claims.is_empty() && registry.users.is_empty() && self.owners.is_empty()
     }
 }

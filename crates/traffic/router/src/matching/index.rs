@@ -13,17 +13,17 @@ use std::{
 use http::Method;
 use parking_lot::Mutex;
 
-use super::{Published, Rule, Segment};
+use super::{Rule, Segment, ShardedMap};
 
 /// Deeper segments are left to the template, which bounds the work for one path.
 pub(super) const MAX_DEPTH: usize = 10;
-/// What one member's regexes may cost in one search. Those that would cost more do not match.
+/// What one tenant's regexes may cost in one search. Those that would cost more do not match.
 const REGEX_BUDGET: usize = 128 << 20;
 
-/// The rules of one member, or of all, that name one host, or none.
+/// The rules of one tenant, or of all, that name one host, or none.
 #[derive(Clone, Copy, Hash)]
 pub(crate) struct TableId<'a> {
-    pub member: Option<u64>,
+    pub tenant: Option<u64>,
     pub host: Option<&'a str>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct TableId<'a> {
 pub(crate) struct Search<T> {
     pub best: Option<Arc<Rule<T>>>,
     pub other_method: bool,
-    /// By member, so that one cannot use up another's budget.
+    /// By tenant, so that one cannot use up another's budget.
     spent: BTreeMap<u64, usize>,
 }
 
@@ -39,7 +39,7 @@ impl<T> Search<T> {
     fn fits(&mut self, rule: &Rule<T>, path: &[u8]) -> bool {
         let cost = rule.template.cost(path);
         if cost > 0 {
-            let spent = self.spent.entry(rule.member.id).or_default();
+            let spent = self.spent.entry(rule.tenant.id).or_default();
             if cost > REGEX_BUDGET - *spent {
                 return false;
             }
@@ -57,18 +57,18 @@ struct View<T> {
 }
 
 struct Node<T> {
-    contests: Vec<Contest<T>>,
+    groups: Vec<Candidates<T>>,
     /// How many rules lie below a literal segment, and below a variable.
     below: [usize; 2],
 }
 
 /// The rules with one shape and method. Never empty.
-struct Contest<T> {
+struct Candidates<T> {
     method: Method,
     rules: BTreeSet<Arc<Rule<T>>>,
 }
 
-impl<T> Contest<T> {
+impl<T> Candidates<T> {
     fn is_for(&self, method: &Method, rule: &Rule<T>) -> bool {
         self.method == method
             && self.rules.first().is_some_and(|first| first.template.same_shape(&rule.template))
@@ -77,13 +77,13 @@ impl<T> Contest<T> {
 
 pub(crate) struct Index<T> {
     hasher: RandomState,
-    views: Published<Arc<View<T>>>,
+    views: ShardedMap<Arc<View<T>>>,
     nodes: Mutex<HashMap<u64, Node<T>>>,
 }
 
 impl<T> Default for Index<T> {
     fn default() -> Self {
-        Self { hasher: RandomState::new(), views: Published::default(), nodes: Mutex::default() }
+        Self { hasher: RandomState::new(), views: ShardedMap::default(), nodes: Mutex::default() }
     }
 }
 
@@ -139,7 +139,7 @@ impl<T> Index<T> {
 
     pub fn insert(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) {
         let mut nodes = self.nodes.lock();
-        let empty = || Node { contests: Vec::new(), below: [0; 2] };
+        let empty = || Node { groups: Vec::new(), below: [0; 2] };
         let key = self.descend(table, rule, |key, branch| {
             let node = nodes.entry(key).or_insert_with(empty);
             node.below[branch] += 1;
@@ -147,16 +147,17 @@ impl<T> Index<T> {
                 self.publish(&mut nodes, key);
             }
         });
-        let contests = &mut nodes.entry(key).or_insert_with(empty).contests;
+        let groups = &mut nodes.entry(key).or_insert_with(empty).groups;
         for method in &rule.methods {
-            let Some(contest) = contests.iter_mut().find(|contest| contest.is_for(method, rule)) else {
-                contests.push(Contest { method: method.clone(), rules: [Arc::clone(rule)].into() });
+            let Some(candidates) = groups.iter_mut().find(|candidates| candidates.is_for(method, rule))
+            else {
+                groups.push(Candidates { method: method.clone(), rules: [Arc::clone(rule)].into() });
                 continue;
             };
-            if let Some(beaten) = contest.rules.first().filter(|winner| rule < *winner) {
-                beaten.member.standing_changed.notify_one();
+            if let Some(previous) = candidates.rules.first().filter(|winner| rule < *winner) {
+                previous.tenant.status_changed.notify_one();
             }
-            contest.rules.insert(Arc::clone(rule));
+            candidates.rules.insert(Arc::clone(rule));
         }
         self.publish(&mut nodes, key);
     }
@@ -172,39 +173,45 @@ impl<T> Index<T> {
             }
         });
         let Some(node) = nodes.get_mut(&key) else { return };
-        node.contests.retain_mut(|contest| {
-            if contest.rules.remove(rule)
-                && let Some(heir) = contest.rules.first().filter(|heir| rule < *heir)
+        node.groups.retain_mut(|candidates| {
+            if candidates.rules.remove(rule)
+                && let Some(next) = candidates.rules.first().filter(|next| rule < *next)
             {
-                heir.member.standing_changed.notify_one();
+                next.tenant.status_changed.notify_one();
             }
-            !contest.rules.is_empty()
+            !candidates.rules.is_empty()
         });
         self.publish(&mut nodes, key);
     }
 
     fn publish(&self, nodes: &mut HashMap<u64, Node<T>>, key: u64) {
-        let Some(node) = nodes.get(&key).filter(|node| !node.contests.is_empty() || node.below != [0; 2])
+        let Some(node) = nodes.get(&key).filter(|node| !node.groups.is_empty() || node.below != [0; 2])
         else {
             nodes.remove(&key);
             return self.views.set(key, None);
         };
-        let winner =
-            |contest: &Contest<T>| Some((contest.method.clone(), Arc::clone(contest.rules.first()?)));
-        let mut winners: Box<[_]> = node.contests.iter().filter_map(winner).collect();
+        let winner = |candidates: &Candidates<T>| {
+            Some((candidates.method.clone(), Arc::clone(candidates.rules.first()?)))
+        };
+        let mut winners: Box<[_]> = node.groups.iter().filter_map(winner).collect();
         winners.sort_by(|a, b| a.1.cmp(&b.1));
         let [literal_children, any_child] = node.below.map(|count| count > 0);
         self.views.set(key, Some(Arc::new(View { winners, literal_children, any_child })));
     }
 
     /// The rule of the same shape that is served in this one's place for `method`.
-    pub fn rival(&self, table: TableId<'_>, rule: &Arc<Rule<T>>, method: &Method) -> Option<Arc<Rule<T>>> {
-        let rival = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
+    pub fn conflicting(
+        &self,
+        table: TableId<'_>,
+        rule: &Arc<Rule<T>>,
+        method: &Method,
+    ) -> Option<Arc<Rule<T>>> {
+        let conflicting = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
             let same = |other: &Rule<T>| other.template.same_shape(&rule.template);
             let (_, winner) = view.winners.iter().find(|(served, other)| served == method && same(other))?;
             (winner != rule).then(|| Arc::clone(winner))
         });
-        rival.flatten()
+        conflicting.flatten()
     }
 
     #[cfg(test)]

@@ -18,25 +18,25 @@ fn next_serial() -> u64 {
     SERIAL.fetch_add(1, Relaxed)
 }
 
-/// One run of the router for one tenant. A tenant added again is another member.
-pub(crate) struct Member {
+/// A tenant in the route tables. It gets a new `id` each time it is onboarded.
+pub(crate) struct RouteTenant {
     pub id: u64,
     pub name: Box<str>,
     /// When its Namespace was made: the older of two keeps a host that both were given.
     pub created: i64,
-    /// Rung when another member's edit changes which of this one's routes win.
-    pub standing_changed: Notify,
+    /// Notified when another tenant's edit changes which of this one's routes win.
+    pub status_changed: Notify,
 }
 
-impl Member {
+impl RouteTenant {
     pub fn new(name: &str, created: i64) -> Arc<Self> {
-        Arc::new(Self { id: next_serial(), name: name.into(), created, standing_changed: Notify::new() })
+        Arc::new(Self { id: next_serial(), name: name.into(), created, status_changed: Notify::new() })
     }
 }
 
 /// A route as the index sees it, with `action` for whoever finds it. Lesser rules win.
 pub(crate) struct Rule<T> {
-    pub member: Arc<Member>,
+    pub tenant: Arc<RouteTenant>,
     pub name: Box<str>,
     pub created: i64,
     pub host: Option<Box<str>>,
@@ -55,7 +55,7 @@ impl<T> Rule<T> {
     fn rank(&self) -> impl Ord {
         // The address tells the two versions of an edited route apart while both are in the index.
         let identity = std::ptr::from_ref(self);
-        (self.template.precedence(), self.created, &self.member.name, &self.name, identity)
+        (self.template.precedence(), self.created, &self.tenant.name, &self.name, identity)
     }
 }
 

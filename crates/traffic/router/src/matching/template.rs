@@ -55,7 +55,7 @@ pub(crate) enum Precedence {
     /// As on Fission, whole paths are all equal, whatever their variables.
     Whole,
     /// A prefix, or a path that ends in a catch-all. The counts leave the catch-all out.
-    Open { text: Reverse<usize>, variables: Reverse<usize>, patterns: Reverse<usize>, kind: PathKind },
+    Unowned { text: Reverse<usize>, variables: Reverse<usize>, patterns: Reverse<usize>, kind: PathKind },
 }
 
 impl Precedence {
@@ -79,7 +79,12 @@ impl Precedence {
                 }
             }
         }
-        Self::Open { text: Reverse(text), variables: Reverse(variables), patterns: Reverse(patterns), kind }
+        Self::Unowned {
+            text: Reverse(text),
+            variables: Reverse(variables),
+            patterns: Reverse(patterns),
+            kind,
+        }
     }
 }
 

@@ -7,9 +7,9 @@ use super::*;
 
 type TestRule = Arc<Rule<()>>;
 
-fn rule(member: &Arc<Member>, created: i64, host: Option<&str>, path: &str, kind: PathKind) -> Rule<()> {
+fn rule(tenant: &Arc<RouteTenant>, created: i64, host: Option<&str>, path: &str, kind: PathKind) -> Rule<()> {
     Rule {
-        member: Arc::clone(member),
+        tenant: Arc::clone(tenant),
         name: format!("r{created}").into(),
         created,
         host: host.map(Into::into),
@@ -49,7 +49,7 @@ fn naive_find(
 ) -> Result<String, u16> {
     let owner = if host == "given.example" { Some("t1") } else { host.strip_suffix(".localhost") };
     let visible = rules.iter().filter(|rule| {
-        owner.map_or(shared && !rule.is_root(), |owner| *rule.member.name == *owner)
+        owner.map_or(shared && !rule.is_root(), |owner| *rule.tenant.name == *owner)
             && rule.host.as_deref().is_none_or(|named| named == host)
             && naive_match(&rule.path, path, rule.template.kind(), false)
     });
@@ -60,7 +60,7 @@ fn naive_find(
         fitting.min_by_key(order)
     };
     let winner = match (best(true), best(false)) {
-        (Some(a), Some(b)) if a.member.name != b.member.name => [a, b].into_iter().min_by_key(order),
+        (Some(a), Some(b)) if a.tenant.name != b.tenant.name => [a, b].into_iter().min_by_key(order),
         (a, b) => a.or(b),
     };
     winner.map(|rule| rule.name.to_string()).ok_or(if visible.count() > 0 { 405 } else { 404 })
@@ -82,9 +82,9 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
     for seed in 0..24 {
         let (mut random, shared) = (Rng::with_seed(seed), seed % 4 != 0);
         let tables = Tables::new("localhost", shared);
-        let members = ["t0", "t1", "t2"].map(|name| Member::new(name, 0));
+        let tenants = ["t0", "t1", "t2"].map(|name| RouteTenant::new(name, 0));
         let claims = [(0, "t0.localhost"), (1, "t1.localhost"), (1, "given.example")];
-        claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&members[*who], host, true));
+        claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&tenants[*who], host, true));
         let mut rules: Vec<TestRule> = Vec::new();
         for step in 0..40 {
             if !rules.is_empty() && random.u8(..4) == 0 {
@@ -95,7 +95,7 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
             let kind = if random.bool() { PathKind::Exact } else { PathKind::Prefix };
             let host = (random.u8(..3) == 0).then(|| hosts[random.usize(..5)]);
             let created = random.i64(0..50) * 100 + step;
-            let mut new = rule(&members[random.usize(..3)], created, host, &path, kind);
+            let mut new = rule(&tenants[random.usize(..3)], created, host, &path, kind);
             new.methods = methods.iter().filter(|_| random.u8(..3) > 0).cloned().collect();
             if !new.methods.is_empty() {
                 rules.push(Arc::new(new));
@@ -118,24 +118,24 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
             }
         }
         rules.iter().for_each(|rule| tables.remove(rule));
-        claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&members[*who], host, false));
+        claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&tenants[*who], host, false));
         assert!(tables.index.is_empty() && tables.hosts.is_empty());
     }
     assert!(outcomes.len() == 3 && outcomes.values().all(|count| *count > 300), "{outcomes:?}");
 }
 
 #[test]
-fn of_many_tenants_with_one_path_readers_see_the_winner_and_only_the_heir_is_told() {
+fn of_many_tenants_with_one_path_readers_see_the_winner_and_only_the_next_winner_is_notified() {
     let tables = Tables::new("localhost", true);
     let hello =
-        |age| Arc::new(rule(&Member::new(&format!("t{age}"), 0), age, None, "/hello", PathKind::Exact));
+        |age| Arc::new(rule(&RouteTenant::new(&format!("t{age}"), 0), age, None, "/hello", PathKind::Exact));
     let rules: Vec<TestRule> = (0..10_000).map(hello).collect();
     rules.iter().for_each(|rule| tables.insert(rule));
     assert_eq!(tables.index.visible_rules(), 10_000 + 1, "one in each tenant's table, one in the shared");
-    assert!(matches!(tables.standing(&rules[1], &[Method::GET]), Standing::Shadowed(_)));
+    assert!(matches!(tables.status(&rules[1], &[Method::GET]), RuleStatus::Shadowed(_)));
 
     tables.remove(&rules[0]);
-    let told = rules.iter().filter(|rule| rule.member.standing_changed.notified().now_or_never().is_some());
+    let told = rules.iter().filter(|rule| rule.tenant.status_changed.notified().now_or_never().is_some());
     assert_eq!(told.map(|rule| rule.created).collect::<Vec<_>>(), [1]);
     assert!(matches!(tables.find("", &Method::GET, b"/hello"), Found::Rule(rule) if rule.created == 1));
 }
@@ -143,15 +143,15 @@ fn of_many_tenants_with_one_path_readers_see_the_winner_and_only_the_heir_is_tol
 #[test]
 fn the_closest_grant_owns_a_host_and_no_wildcard_covers_a_tenants_address() {
     let hosts = Hosts::new("Example.com");
-    let [old, new] = [1, 2].map(|age| Member::new("t", age));
+    let [old, new] = [1, 2].map(|age| RouteTenant::new("t", age));
     hosts.add_user(&new, "x.b.example.com");
     hosts.set_claim(&new, "*.example.com", true);
-    assert!(new.standing_changed.notified().now_or_never().is_some());
+    assert!(new.status_changed.notified().now_or_never().is_some());
     hosts.set_claim(&old, "*.example.com", true);
     hosts.set_claim(&new, "*.b.example.com", true);
     let owner = |header| hosts.ownership(&host_name(header));
-    assert!(matches!(owner("x.A.example.com.:80"), Ownership::Member(id) if id == old.id));
-    assert!(matches!(owner("x.b.example.com"), Ownership::Member(id) if id == new.id));
-    assert!(matches!(owner("shop.example.com"), Ownership::Vacant));
-    assert!(matches!(owner("[::1]"), Ownership::Open));
+    assert!(matches!(owner("x.A.example.com.:80"), Ownership::Tenant(id) if id == old.id));
+    assert!(matches!(owner("x.b.example.com"), Ownership::Tenant(id) if id == new.id));
+    assert!(matches!(owner("shop.example.com"), Ownership::Reserved));
+    assert!(matches!(owner("[::1]"), Ownership::Unowned));
 }

@@ -6,41 +6,41 @@ use http::HeaderMap;
 use meitner_dispatch::{Instances, Lease, Outcome};
 use tokio::time::Instant;
 
-use super::{Tally, hang_up::Unanswered};
+use super::{CallRecorder, hang_up::PendingCall};
 use crate::{
     InvokeError, Reason,
-    route::Patience,
-    tenant::Gate,
-    upstream::{Exchange, Fault, Head, Upload},
+    route::Timeouts,
+    tenant::RequestTracker,
+    upstream::{Exchange, ExchangeError, Head, Upload},
 };
 
 const MAX_TRIES: u32 = 10;
 
 /// A response whose head has come.
-pub(super) struct Answer {
+pub(super) struct OpenResponse {
     pub head: Head,
     // Before the lease, so that the connection is closed by the time the instance is free.
     pub exchange: Exchange,
     pub lease: Lease,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     pub sent_at: Instant,
 }
 
-enum Miss {
+enum SendError {
     /// The instance saw none of it, so another may have it.
     Unsent(Box<Upload>, InvokeError),
     Final(InvokeError),
 }
 
 pub(super) struct Delivery<'a, 'b> {
-    pub gate: &'a Arc<Gate>,
-    pub patience: Patience,
+    pub tracker: &'a Arc<RequestTracker>,
+    pub timeouts: Timeouts,
     pub websocket: bool,
     /// Whether HTTP lets the request be sent twice.
-    pub repeatable: bool,
+    pub is_safe: bool,
     /// Receives the response's fields.
     pub headers: &'a mut HeaderMap,
-    pub tally: &'a mut Tally<'b>,
+    pub recorder: &'a mut CallRecorder<'b>,
 }
 
 impl Delivery<'_, '_> {
@@ -48,9 +48,9 @@ impl Delivery<'_, '_> {
         &mut self,
         instances: &dyn Instances,
         mut upload: Upload,
-    ) -> Result<Answer, InvokeError> {
+    ) -> Result<OpenResponse, InvokeError> {
         if upload.awaits_caller() {
-            self.gather(&mut upload).await?;
+            self.buffer_body(&mut upload).await?;
         }
         let mut tries = 0;
         loop {
@@ -64,8 +64,8 @@ impl Delivery<'_, '_> {
             tries += 1;
             match self.send(lease, upload).await {
                 Ok(answer) => return Ok(answer),
-                Err(Miss::Unsent(again, _)) if tries < MAX_TRIES => upload = *again,
-                Err(Miss::Unsent(_, failure) | Miss::Final(failure)) => return Err(failure),
+                Err(SendError::Unsent(again, _)) if tries < MAX_TRIES => upload = *again,
+                Err(SendError::Unsent(_, failure) | SendError::Final(failure)) => return Err(failure),
             }
             if tries > 1 {
                 Box::pin(tokio::time::sleep(Duration::from_millis(1 << tries))).await;
@@ -74,30 +74,30 @@ impl Delivery<'_, '_> {
     }
 
     /// Waits for a small body, so that headers alone occupy no instance.
-    async fn gather(&mut self, upload: &mut Upload) -> Result<(), InvokeError> {
-        let (allowed, overrun) = self.time_to_answer();
+    async fn buffer_body(&mut self, upload: &mut Upload) -> Result<(), InvokeError> {
+        let (allowed, overrun) = self.response_timeout();
         match tokio::time::timeout(allowed, poll_fn(|cx| upload.poll_sendable(cx))).await {
-            Ok(gathered) => gathered.map_err(|fault| Reason::BadRequest.because(fault)),
+            Ok(buffered) => buffered.map_err(|error| Reason::BadRequest.because(error)),
             Err(_) => {
                 Err(overrun.because(format_args!("the request's body did not arrive within {allowed:?}")))
             }
         }
     }
 
-    fn time_to_answer(&self) -> (Duration, Reason) {
-        match self.patience {
-            Patience::Timeout(timeout) => (timeout, Reason::FunctionTimeout),
-            Patience::Streaming { idle, max: Some(max) } if max <= idle => (max, Reason::StreamMaxDuration),
-            Patience::Streaming { idle, .. } => (idle, Reason::StreamIdle),
+    fn response_timeout(&self) -> (Duration, Reason) {
+        match self.timeouts {
+            Timeouts::Request(timeout) => (timeout, Reason::FunctionTimeout),
+            Timeouts::Streaming { idle, max: Some(max) } if max <= idle => (max, Reason::StreamMaxDuration),
+            Timeouts::Streaming { idle, .. } => (idle, Reason::StreamIdle),
         }
     }
 
-    async fn send(&mut self, mut lease: Lease, mut upload: Upload) -> Result<Answer, Miss> {
-        let sent_at = self.tally.leased(lease.is_cold());
-        let (allowed, overrun) = self.time_to_answer();
+    async fn send(&mut self, mut lease: Lease, mut upload: Upload) -> Result<OpenResponse, SendError> {
+        let sent_at = self.recorder.leased(lease.is_cold());
+        let (allowed, overrun) = self.response_timeout();
         let mut kept = lease.endpoint().take_idle();
         // Set once the instance may have read the request. From then on no other instance gets it.
-        let mut broke_off = None;
+        let mut first_error = None;
         loop {
             let was_kept = kept.is_some();
             let connected = match kept.take() {
@@ -107,63 +107,70 @@ impl Delivery<'_, '_> {
             let mut connection = match connected {
                 Ok(connection) => connection,
                 Err(error) => {
-                    lease.set_outcome(if is_our_shortage(&error) { Outcome::Fine } else { Outcome::Broken });
-                    return Err(broke_off
-                        .map_or_else(|| Miss::Unsent(upload.into(), dial_failure(&error)), Miss::Final));
+                    lease.set_outcome(if is_local_exhaustion(&error) {
+                        Outcome::Fine
+                    } else {
+                        Outcome::Broken
+                    });
+                    return Err(first_error.map_or_else(
+                        || SendError::Unsent(upload.into(), dial_failure(&error)),
+                        SendError::Final,
+                    ));
                 }
             };
             connection.timer.as_mut().reset(sent_at + allowed);
             upload.restart();
-            self.tally.sent = true;
-            let mut call = Unanswered { gate: self.gate, parts: None };
+            self.recorder.sent = true;
+            let mut call = PendingCall { tracker: self.tracker, parts: None };
             let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
             let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {
                 Poll::Pending => exchange.connection.timer.as_mut().poll(cx).map(|()| None),
                 ready => ready.map(Some),
             });
             let head = head.await;
-            let late = |what| Err(Miss::Final(overrun.because(format_args!("{what} within {allowed:?}"))));
+            let late =
+                |what| Err(SendError::Final(overrun.because(format_args!("{what} within {allowed:?}"))));
             // A slow or broken caller counts as one that left, and so gets no instance replaced.
             match &head {
-                Some(Err(fault @ Fault::Caller(_))) => {
-                    return Err(Miss::Final(Reason::BadRequest.because(fault)));
+                Some(Err(error @ ExchangeError::RequestBody(_))) => {
+                    return Err(SendError::Final(Reason::BadRequest.because(error)));
                 }
                 None if exchange.upload.awaits_caller() => return late("the request's body did not arrive"),
                 _ => {}
             }
             let exchange;
             (exchange, lease) = call.into_parts();
-            let fault = match head {
+            let error = match head {
                 Some(Ok(head)) => {
-                    return Ok(Answer { head, exchange, lease, patience: self.patience, sent_at });
+                    return Ok(OpenResponse { head, exchange, lease, timeouts: self.timeouts, sent_at });
                 }
-                Some(Err(fault)) => fault,
+                Some(Err(error)) => error,
                 None => {
                     lease.set_outcome(Outcome::TimedOut);
                     return late("the function did not answer");
                 }
             };
-            let failure = Reason::FunctionError.because(fault);
-            let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.heard);
+            let failure = Reason::FunctionError.because(error);
+            let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.response_started);
             upload = exchange.upload;
-            self.tally.sent = !unsent || broke_off.is_some();
+            self.recorder.sent = !unsent || first_error.is_some();
             // The instance may just have closed an idle connection as we took it.
-            if was_kept && (unsent || silent && self.repeatable && upload.can_restart()) {
-                broke_off = (!unsent).then_some(failure);
+            if was_kept && (unsent || silent && self.is_safe && upload.can_restart()) {
+                first_error = (!unsent).then_some(failure);
                 continue;
             }
             lease.set_outcome(Outcome::Broken);
-            return Err(if self.tally.sent {
-                Miss::Final(failure)
+            return Err(if self.recorder.sent {
+                SendError::Final(failure)
             } else {
-                Miss::Unsent(upload.into(), failure)
+                SendError::Unsent(upload.into(), failure)
             });
         }
     }
 }
 
 /// Out of descriptors or ports here, which says nothing about the instance.
-fn is_our_shortage(error: &io::Error) -> bool {
+fn is_local_exhaustion(error: &io::Error) -> bool {
     const ENFILE: i32 = 23;
     const EMFILE: i32 = 24;
     matches!(error.raw_os_error(), Some(ENFILE | EMFILE)) || error.kind() == io::ErrorKind::AddrNotAvailable

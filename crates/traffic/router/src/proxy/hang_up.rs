@@ -1,4 +1,4 @@
-//! Follows a call whose caller has left, so that its timeout still holds.
+//! Holds the lease of a call whose caller has left, so that its timeout still applies.
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use crate::{
-    tenant::Gate,
+    tenant::RequestTracker,
     upstream::{Decoder, Exchange},
 };
 
@@ -18,43 +18,48 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(1);
 
 /// A request whose response has not begun. Dropping it with its parts inside means that the caller left.
-pub(super) struct Unanswered<'a> {
-    pub gate: &'a Arc<Gate>,
+pub(super) struct PendingCall<'a> {
+    pub tracker: &'a Arc<RequestTracker>,
     pub parts: Option<(Exchange, Lease)>,
 }
 
-impl Unanswered<'_> {
+impl PendingCall<'_> {
     pub fn into_parts(mut self) -> (Exchange, Lease) {
         self.parts.take().expect("they are put in when it is made, and taken out only here")
     }
 }
 
-impl Drop for Unanswered<'_> {
+impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
         if let Some((exchange, lease)) = self.parts.take().filter(|(it, _)| !it.upload.nothing_sent()) {
-            follow(self.gate, exchange, lease, false);
+            hold_lease(self.tracker, exchange, lease, false);
         }
     }
 }
 
 /// Keeps the lease until the instance shows that it is not stuck, or the connection's timer is due.
-pub(super) fn follow(gate: &Gate, mut exchange: Exchange, mut lease: Lease, is_answering: bool) {
+pub(super) fn hold_lease(
+    tracker: &RequestTracker,
+    mut exchange: Exchange,
+    mut lease: Lease,
+    is_answering: bool,
+) {
     let awaits_answer = !is_answering && exchange.upload.is_complete();
     lease.set_outcome(if awaits_answer { Outcome::Abandoned } else { Outcome::Interrupted });
-    let Some(permit) = gate.follow_hang_up() else { return };
+    let Some(permit) = tracker.hang_up_permit() else { return };
     lease.note(Event::CallerLeft);
     let mut deadline = exchange.connection.timer.deadline();
     if !awaits_answer {
         deadline = deadline.max(Instant::now() + GRACE);
     }
-    gate.scope.spawn(async move {
-        let outcome = timeout_at(deadline, sign_of_life(&mut exchange, awaits_answer)).await;
+    tracker.scope.spawn(async move {
+        let outcome = timeout_at(deadline, wait_for_progress(&mut exchange, awaits_answer)).await;
         lease.set_outcome(outcome.unwrap_or(Outcome::TimedOut));
         drop((exchange, lease, permit));
     });
 }
 
-async fn sign_of_life(exchange: &mut Exchange, awaits_answer: bool) -> Outcome {
+async fn wait_for_progress(exchange: &mut Exchange, awaits_answer: bool) -> Outcome {
     // The function sees a hang-up and may cancel its work, and we still see what it does.
     exchange.connection.socket.shutdown().await.ok();
     if !awaits_answer {

@@ -3,8 +3,8 @@
 mod delivery;
 mod hang_up;
 mod path;
+mod recorder;
 mod request;
-mod tally;
 mod transfer;
 mod tunnel;
 
@@ -13,40 +13,40 @@ use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, request::Parts}
 use hyper::upgrade::OnUpgrade;
 use meitner_dispatch::Invocation;
 pub(crate) use path::{Encoding, is_reserved};
+use recorder::CallRecorder;
 use request::{Additions, REQUEST_ID};
 pub(crate) use request::{TRACEPARENT, write_field};
-use tally::Tally;
 pub(crate) use transfer::Transfer;
 
 use crate::{
-    Body, InvokeError, Reason, RequestBody, Template, TraceContext, metrics::Series, response, route::Callee,
-    upstream::Decoder,
+    Body, InvokeError, Reason, RequestBody, Template, TraceContext, metrics::Series, response,
+    route::FunctionHandle, upstream::Decoder,
 };
 
 pub(crate) struct Call<'a> {
-    pub callee: &'a Callee,
+    pub function: &'a FunctionHandle,
     pub series: &'a Series,
     /// The path that the function sees. It starts with a slash and is a valid part of a URI.
     pub path: &'a str,
-    pub caller: Caller<'a>,
+    pub source: CallSource<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Caller<'a> {
+pub(crate) enum CallSource<'a> {
     Public { peer: &'a str, host: &'a str, template: &'a Template, matched: &'a [u8] },
     InProcess,
 }
 
 pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<RequestBody>) -> Invocation {
     let (request_id, parent) = (request::request_id(&parts.headers), TraceContext::of(&parts.headers));
-    let mut tally = Tally::start(&call, parts.method.clone(), parent);
+    let mut recorder = CallRecorder::start(&call, parts.method.clone(), parent);
     let result = tokio::select! {
         biased;
-        result = exchange(&call, parts, body, &request_id, &mut tally) => result,
-        () = call.callee.gate.cut_off() => Err(crate::tenant::removed()),
+        result = exchange(&call, parts, body, &request_id, &mut recorder) => result,
+        () = call.function.tracker.aborted() => Err(crate::tenant::removed()),
     };
-    let (trace, sent) = (tally.span().or(parent), tally.sent);
-    tally.finish(result.as_ref().map(Response::status).map_err(|failure| failure.reason));
+    let (trace, sent) = (recorder.span().or(parent), recorder.sent);
+    recorder.finish(result.as_ref().map(Response::status).map_err(|failure| failure.reason));
     respond(result.map_err(|failure| InvokeError { sent, ..failure }), request_id, trace)
 }
 
@@ -77,31 +77,31 @@ async fn exchange(
     parts: &mut Parts,
     body: Option<RequestBody>,
     request_id: &HeaderValue,
-    tally: &mut Tally<'_>,
+    recorder: &mut CallRecorder<'_>,
 ) -> Result<Response<Body>, InvokeError> {
     if is_reserved(call.path) {
         return Err(Reason::ReservedPath.because("the environment keeps this path for itself; use another"));
     }
-    let gate = &call.callee.gate;
-    let ticket = gate.enter()?;
+    let tracker = &call.function.tracker;
+    let permit = tracker.admit()?;
     let upgrade =
         request::wants_websocket(&parts.headers).then(|| parts.extensions.remove::<OnUpgrade>()).flatten();
-    let (upload, patience) = {
-        let terms = call.callee.terms.load();
-        let (span, websocket) = (tally.span(), upgrade.is_some());
-        let additions = Additions { function_fields: &terms.fields, request_id, span, websocket };
-        (request::upload(call, parts, body, &additions), terms.patience)
+    let (upload, timeouts) = {
+        let config = call.function.config.load();
+        let (span, websocket) = (recorder.span(), upgrade.is_some());
+        let additions = Additions { function_fields: &config.fields, request_id, span, websocket };
+        (request::upload(call, parts, body, &additions), config.timeouts)
     };
     // The request's header map is no longer needed, so the response reuses its memory.
     let mut headers = std::mem::take(&mut parts.headers);
     headers.clear();
-    let (repeatable, websocket) = (parts.method.is_safe(), upgrade.is_some());
-    let mut delivery = Delivery { gate, patience, repeatable, websocket, headers: &mut headers, tally };
-    let mut answer = delivery.deliver(&*call.callee.instances, upload).await?;
+    let (is_safe, websocket) = (parts.method.is_safe(), upgrade.is_some());
+    let mut delivery = Delivery { tracker, timeouts, is_safe, websocket, headers: &mut headers, recorder };
+    let mut answer = delivery.deliver(&*call.function.instances, upload).await?;
 
     let status = answer.head.status;
     let body = if status == StatusCode::SWITCHING_PROTOCOLS {
-        tunnel::open(gate, upgrade, answer, ticket, &mut headers)?;
+        tunnel::open(tracker, upgrade, answer, permit, &mut headers)?;
         Body::default()
     } else {
         if parts.method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
@@ -110,7 +110,7 @@ async fn exchange(
             answer.head.keep_alive &= matches!(answer.head.body, Decoder::DONE | Decoder::UntilClose);
             answer.head.body = Decoder::DONE;
         }
-        transfer::body(gate, answer, ticket, &headers)
+        transfer::body(tracker, answer, permit, &headers)
     };
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (status, headers);

@@ -5,7 +5,7 @@ use std::io::Write;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts};
 
-use super::{Call, Caller, path::stripped};
+use super::{Call, CallSource, path::stripped};
 use crate::{
     RequestBody, TraceContext,
     upstream::{Upload, is_hop_by_hop, tokens},
@@ -106,13 +106,15 @@ pub(super) fn upload(
     if let Some(query) = parts.uri.query() {
         push(&mut head, &[b"?", query.as_bytes()]);
     }
-    let host = match call.caller {
-        Caller::Public { host, .. } => host.as_bytes(),
-        Caller::InProcess => parts.headers.get(header::HOST).map(HeaderValue::as_bytes).unwrap_or_default(),
+    let host = match call.source {
+        CallSource::Public { host, .. } => host.as_bytes(),
+        CallSource::InProcess => {
+            parts.headers.get(header::HOST).map(HeaderValue::as_bytes).unwrap_or_default()
+        }
     };
     push(&mut head, &[b" HTTP/1.1\r\nHost: ", if host.is_empty() { b"localhost" } else { host }, b"\r\n"]);
 
-    let is_public = matches!(call.caller, Caller::Public { .. });
+    let is_public = matches!(call.source, CallSource::Public { .. });
     let mut connection = parts.headers.get_all(header::CONNECTION).iter();
     let names_fields = connection.any(|value| !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"));
     let (mut forwarded, mut forwarded_for) = (false, Vec::new());
@@ -154,7 +156,7 @@ pub(super) fn upload(
     push(&mut head, &[add.function_fields, b"X-Fission-Full-Url: ", full_url.as_bytes()]);
     push(&mut head, &[b"\r\nX-Fission-Request-Id: ", add.request_id.as_bytes(), b"\r\n"]);
     push(&mut head, &[b"X-Forwarded-Proto: ", scheme(proto.or(forwarded_proto)), b"\r\n"]);
-    if let Caller::Public { peer, template, matched, .. } = call.caller {
+    if let CallSource::Public { peer, template, matched, .. } = call.source {
         // With one slash only: a redirect to `//name/…` would lead to the host of that name.
         let prefix = stripped(parts.uri.path(), call.path);
         if !prefix.is_empty() {

@@ -14,17 +14,22 @@ use meitner_dispatch::Outcome;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{delivery::Answer, hang_up};
+use super::{delivery::OpenResponse, hang_up};
 use crate::{
     Body, InvokeError, Reason,
-    route::Patience,
-    tenant::{Gate, Ticket},
-    upstream::{Decoder, Fault},
+    route::Timeouts,
+    tenant::{RequestPermit, RequestTracker},
+    upstream::{Decoder, ExchangeError},
 };
 
-const LEAST_EVENT_SILENCE: Duration = Duration::from_secs(60);
+const MIN_EVENT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) fn body(gate: &Arc<Gate>, mut answer: Answer, ticket: Ticket, headers: &HeaderMap) -> Body {
+pub(super) fn body(
+    tracker: &Arc<RequestTracker>,
+    mut answer: OpenResponse,
+    permit: RequestPermit,
+    headers: &HeaderMap,
+) -> Body {
     let length = if let Decoder::Length(length) = answer.head.body { Some(length) } else { None };
     let received = &mut answer.exchange.connection.received;
     if let Some(length) = length.filter(|length| *length <= received.len() as u64) {
@@ -38,55 +43,55 @@ pub(super) fn body(gate: &Arc<Gate>, mut answer: Answer, ticket: Ticket, headers
     let is_events =
         headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"));
     let after = |limit, reason| Some((answer.sent_at + limit, reason));
-    let (silence, deadline) = match answer.patience {
-        Patience::Streaming { idle, max } => {
+    let (idle_timeout, deadline) = match answer.timeouts {
+        Timeouts::Streaming { idle, max } => {
             (idle, max.and_then(|max| after(max, Reason::StreamMaxDuration)))
         }
-        Patience::Timeout(timeout) if length.is_some() => (timeout, after(timeout, Reason::FunctionTimeout)),
-        Patience::Timeout(timeout) if is_events => (timeout.max(LEAST_EVENT_SILENCE), None),
-        Patience::Timeout(timeout) => (timeout, None),
+        Timeouts::Request(timeout) if length.is_some() => (timeout, after(timeout, Reason::FunctionTimeout)),
+        Timeouts::Request(timeout) if is_events => (timeout.max(MIN_EVENT_IDLE_TIMEOUT), None),
+        Timeouts::Request(timeout) => (timeout, None),
     };
     answer.lease.set_outcome(Outcome::Interrupted);
-    let mut flow = Flow { answer, silence, deadline, waker: None, _ticket: ticket };
-    flow.wind_timer(Instant::now());
-    let transfer = Arc::new(Transfer(Mutex::new(Some(flow))));
-    let key = gate.add_transfer(&transfer);
-    Body::stream(Streamed { transfer, gate: Arc::clone(gate), key, remaining: length, ended: false })
+    let mut state = TransferState { answer, idle_timeout, deadline, waker: None, _permit: permit };
+    state.reset_timer(Instant::now());
+    let transfer = Arc::new(Transfer(Mutex::new(Some(state))));
+    let key = tracker.add_transfer(&transfer);
+    Body::stream(StreamBody { transfer, tracker: Arc::clone(tracker), key, remaining: length, ended: false })
 }
 
 /// After the response's last byte.
-fn release(answer: Answer) {
-    let Answer { head, exchange, mut lease, .. } = answer;
+fn release(answer: OpenResponse) {
+    let OpenResponse { head, exchange, mut lease, .. } = answer;
     if let Some(connection) = exchange.into_idle().filter(|_| head.keep_alive && head.body == Decoder::DONE) {
         lease.endpoint().keep(connection);
     }
     lease.set_outcome(Outcome::answered(head.status.as_u16()));
 }
 
-/// Shared with the tenant's gate, which can so end it even while a stalled caller keeps it from being polled.
-pub(crate) struct Transfer(Mutex<Option<Flow>>);
+/// Shared with the tenant's tracker, which can abort it even while a stalled caller keeps it from being polled.
+pub(crate) struct Transfer(Mutex<Option<TransferState>>);
 
 impl Transfer {
-    pub fn cut(&self) {
-        let flow = self.0.lock().take();
-        if let Some(waker) = flow.and_then(|flow| flow.waker) {
+    pub fn abort(&self) {
+        let state = self.0.lock().take();
+        if let Some(waker) = state.and_then(|state| state.waker) {
             waker.wake();
         }
     }
 }
 
-struct Flow {
-    answer: Answer,
-    silence: Duration,
+struct TransferState {
+    answer: OpenResponse,
+    idle_timeout: Duration,
     deadline: Option<(Instant, Reason)>,
     waker: Option<Waker>,
-    _ticket: Ticket,
+    _permit: RequestPermit,
 }
 
-impl Flow {
-    fn wind_timer(&mut self, now: Instant) {
-        let quiet_until = now + self.silence;
-        let due = self.deadline.map_or(quiet_until, |(deadline, _)| deadline.min(quiet_until));
+impl TransferState {
+    fn reset_timer(&mut self, now: Instant) {
+        let idle_deadline = now + self.idle_timeout;
+        let due = self.deadline.map_or(idle_deadline, |(deadline, _)| deadline.min(idle_deadline));
         self.answer.exchange.connection.timer.as_mut().reset(due);
     }
 
@@ -96,19 +101,19 @@ impl Flow {
     }
 
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, InvokeError>> {
-        let Answer { head, exchange, lease, .. } = &mut self.answer;
+        let OpenResponse { head, exchange, lease, .. } = &mut self.answer;
         Poll::Ready(match exchange.poll_data(cx, &mut head.body) {
             Poll::Ready(Ok(Some(data))) if head.body != Decoder::DONE => {
                 let now = Instant::now();
-                self.wind_timer(now);
+                self.reset_timer(now);
                 // With data at hand it may be the caller who is slow, so the instance is not blamed.
                 self.overdue(now).map_or(Ok(Some(data)), Err)
             }
             Poll::Ready(Ok(last)) => Ok(last),
-            Poll::Ready(Err(fault @ Fault::Caller(_))) => Err(Reason::BadRequest.because(fault)),
-            Poll::Ready(Err(fault)) => {
+            Poll::Ready(Err(error @ ExchangeError::RequestBody(_))) => Err(Reason::BadRequest.because(error)),
+            Poll::Ready(Err(error)) => {
                 lease.set_outcome(Outcome::Broken);
-                Err(Reason::FunctionError.because(fault))
+                Err(Reason::FunctionError.because(error))
             }
             Poll::Pending if exchange.connection.timer.as_mut().poll(cx).is_pending() => {
                 self.waker = Some(cx.waker().clone());
@@ -119,7 +124,8 @@ impl Flow {
                     lease.set_outcome(Outcome::TimedOut);
                 }
                 let silent = || {
-                    Reason::StreamIdle.because(format_args!("the stream was silent for {:?}", self.silence))
+                    Reason::StreamIdle
+                        .because(format_args!("the stream was silent for {:?}", self.idle_timeout))
                 };
                 Err(self.overdue(Instant::now()).unwrap_or_else(silent))
             }
@@ -127,15 +133,15 @@ impl Flow {
     }
 }
 
-struct Streamed {
+struct StreamBody {
     transfer: Arc<Transfer>,
-    gate: Arc<Gate>,
+    tracker: Arc<RequestTracker>,
     key: usize,
     remaining: Option<u64>,
     ended: bool,
 }
 
-impl http_body::Body for Streamed {
+impl http_body::Body for StreamBody {
     type Data = Bytes;
     type Error = InvokeError;
 
@@ -147,9 +153,9 @@ impl http_body::Body for Streamed {
         if this.ended {
             return Poll::Ready(None);
         }
-        let mut flow = this.transfer.0.lock();
-        let next = match flow.as_mut() {
-            Some(flow) => std::task::ready!(flow.poll_data(cx)),
+        let mut state = this.transfer.0.lock();
+        let next = match state.as_mut() {
+            Some(state) => std::task::ready!(state.poll_data(cx)),
             None => Err(crate::tenant::removed()),
         };
         match &next {
@@ -157,13 +163,13 @@ impl http_body::Body for Streamed {
                 let size = data.as_ref().map_or(0, Bytes::len) as u64;
                 this.remaining = this.remaining.map(|remaining| remaining.saturating_sub(size));
                 this.ended = data.is_none() || this.remaining == Some(0);
-                if let Some(flow) = flow.take_if(|_| this.ended) {
-                    release(flow.answer);
+                if let Some(state) = state.take_if(|_| this.ended) {
+                    release(state.answer);
                 }
             }
             Err(failure) => {
-                this.gate.counters.count_failure(failure.reason);
-                (this.ended, *flow) = (true, None);
+                this.tracker.counters.count_failure(failure.reason);
+                (this.ended, *state) = (true, None);
             }
         }
         Poll::Ready(next.map(|data| data.map(Frame::data)).transpose())
@@ -178,12 +184,12 @@ impl http_body::Body for Streamed {
     }
 }
 
-impl Drop for Streamed {
+impl Drop for StreamBody {
     fn drop(&mut self) {
-        self.gate.remove_transfer(self.key);
-        let flow = self.transfer.0.lock().take();
-        if let Some(Flow { answer: Answer { exchange, lease, .. }, .. }) = flow {
-            hang_up::follow(&self.gate, exchange, lease, true);
+        self.tracker.remove_transfer(self.key);
+        let state = self.transfer.0.lock().take();
+        if let Some(TransferState { answer: OpenResponse { exchange, lease, .. }, .. }) = state {
+            hang_up::hold_lease(&self.tracker, exchange, lease, true);
         }
     }
 }

@@ -11,38 +11,38 @@ use tokio::{
     time::{timeout, timeout_at},
 };
 
-use super::delivery::Answer;
+use super::delivery::OpenResponse;
 use crate::{
     InvokeError, Reason,
-    route::Patience,
-    tenant::{Gate, Ticket},
+    route::Timeouts,
+    tenant::{RequestPermit, RequestTracker},
 };
 
 /// How long a function may go on sending once its caller has closed.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The tunnel is a task of the tenant's scope, and so ends with it.
 pub(super) fn open(
-    gate: &Gate,
+    tracker: &RequestTracker,
     caller: Option<OnUpgrade>,
-    answer: Answer,
-    ticket: Ticket,
+    answer: OpenResponse,
+    permit: RequestPermit,
     headers: &mut HeaderMap,
 ) -> Result<(), InvokeError> {
-    let Answer { exchange, mut lease, patience, sent_at, .. } = answer;
+    let OpenResponse { exchange, mut lease, timeouts, sent_at, .. } = answer;
     let Some(caller) = caller.filter(|_| exchange.upload.is_complete()) else {
         return Err(Reason::FunctionError.because("the function switched protocols without being asked to"));
     };
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
     lease.note(Event::Upgraded);
-    gate.scope.spawn(async move {
+    tracker.scope.spawn(async move {
         let pump = pump(caller, exchange.connection);
-        match patience {
-            Patience::Streaming { max: Some(max), .. } => drop(timeout_at(sent_at + max, pump).await),
+        match timeouts {
+            Timeouts::Streaming { max: Some(max), .. } => drop(timeout_at(sent_at + max, pump).await),
             _ => pump.await,
         }
-        drop((lease, ticket));
+        drop((lease, permit));
     });
     Ok(())
 }
@@ -58,7 +58,7 @@ async fn pump(caller: OnUpgrade, instance: Connection) {
         _ = &mut down => {}
         _ = copy(&mut from_caller, &mut to_instance) => {
             to_instance.shutdown().await.ok();
-            timeout(LAST_WORDS, down).await.ok();
+            timeout(CLOSE_TIMEOUT, down).await.ok();
         }
     }
 }

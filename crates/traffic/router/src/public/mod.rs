@@ -21,7 +21,7 @@ use serde_json::json;
 use crate::{
     Body, BoxError, RequestBody, Router, cors,
     matching::{Found, Ownership, host_name},
-    proxy::{self, Call, Caller, Encoding},
+    proxy::{self, Call, CallSource, Encoding},
     response,
     route::Route,
 };
@@ -76,7 +76,10 @@ impl Public {
     }
 
     pub fn service(&self, peer: SocketAddr) -> PublicService {
-        PublicService(Arc::new(Visitor { public: self.clone(), peer: peer.ip().to_canonical().to_string() }))
+        PublicService(Arc::new(PublicConnection {
+            public: self.clone(),
+            peer: peer.ip().to_canonical().to_string(),
+        }))
     }
 
     pub fn unrouted(&self) -> Unrouted {
@@ -93,12 +96,12 @@ impl Public {
     }
 
     fn archive_handler(&self, host: &str, path: &[u8]) -> Option<&Handler> {
-        let is_unowned = || matches!(self.router.0.tables.hosts.ownership(host), Ownership::Open);
+        let is_unowned = || matches!(self.router.0.tables.hosts.ownership(host), Ownership::Unowned);
         self.archives.as_ref().filter(|_| path == b"/v1/archive" && is_unowned())
     }
 
     /// The answer to a request that must not get as far as the routes.
-    fn own_answer(&self, parts: &Parts, path: &[u8]) -> Option<Response<Body>> {
+    fn builtin_response(&self, parts: &Parts, path: &[u8]) -> Option<Response<Body>> {
         let builtin = Builtin::at(path);
         if !matches!(builtin, Some(Builtin::Health | Builtin::Readiness))
             && let Some(refusal) = self.authentication.as_ref().and_then(|auth| auth.refusal(&parts.headers))
@@ -142,9 +145,9 @@ fn method_not_allowed() -> Response<Body> {
 }
 
 /// Serves one connection.
-pub struct PublicService(Arc<Visitor>);
+pub struct PublicService(Arc<PublicConnection>);
 
-struct Visitor {
+struct PublicConnection {
     public: Public,
     peer: String,
 }
@@ -169,16 +172,16 @@ impl PublicService {
         mut parts: Parts,
         content: Option<RequestBody>,
     ) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
-        let visitor = Arc::clone(&self.0);
+        let connection = Arc::clone(&self.0);
         Box::pin(async move {
-            let mut response = visitor.answer(&mut parts, content).await;
+            let mut response = connection.answer(&mut parts, content).await;
             cors::add_safe_defaults(response.headers_mut());
             Ok(response)
         })
     }
 }
 
-impl Visitor {
+impl PublicConnection {
     async fn answer(&self, parts: &mut Parts, content: Option<RequestBody>) -> Response<Body> {
         let (public, core) = (&self.public, &self.public.router.0);
         let (uri, host_field) = (parts.uri.clone(), parts.headers.get(header::HOST).cloned());
@@ -194,7 +197,7 @@ impl Visitor {
             return Box::pin(auth.log_in(&parts.method, content)).await;
         }
         if let Some(response) =
-            public.own_answer(parts, &path).or_else(|| public.preflight(parts, &host, &path))
+            public.builtin_response(parts, &path).or_else(|| public.preflight(parts, &host, &path))
         {
             return public.count_unrouted(response);
         }
@@ -206,10 +209,14 @@ impl Visitor {
         };
         let Some(target) = route.action.choose() else { return not_found() };
         let cors = route.action.cors.as_ref().map(|cors| (cors, cors.allowed_origin(&parts.headers)));
-        let caller =
-            Caller::Public { peer: &self.peer, host: sent_host, template: &route.template, matched: &path };
+        let source = CallSource::Public {
+            peer: &self.peer,
+            host: sent_host,
+            template: &route.template,
+            matched: &path,
+        };
         let forwarded = encoding.forwarded(&route, uri.path(), &path);
-        let call = Call { callee: &target.callee, series: &target.series, path: &forwarded, caller };
+        let call = Call { function: &target.function, series: &target.series, path: &forwarded, source };
         let mut response = proxy::forward(call, parts, content).await.response;
         if let Some((cors, origin)) = cors {
             cors.decorate(origin, response.headers_mut());

@@ -5,15 +5,15 @@ use std::{collections::HashMap, sync::Arc};
 use http::Method;
 use meitner_resources::{HttpTrigger, ObjectMeta};
 
-use super::verdict::Verdict;
+use super::condition::RouteCondition;
 use crate::{
     PathKind, Template,
     cors::Cors,
-    matching::Member,
-    route::{Action, Callee, Route, Target},
+    matching::RouteTenant,
+    route::{Action, FunctionHandle, Route, Target},
 };
 
-pub(super) type Callees = HashMap<String, Arc<Callee>>;
+pub(super) type FunctionHandles = HashMap<String, Arc<FunctionHandle>>;
 
 pub(super) fn created(metadata: &ObjectMeta) -> i64 {
     metadata.creation_timestamp.as_ref().map_or(i64::MAX, |time| time.0.as_second())
@@ -25,26 +25,29 @@ fn kind_of(trigger: &HttpTrigger) -> PathKind {
 
 pub(super) fn compile(
     trigger: &HttpTrigger,
-    member: &Arc<Member>,
-    callees: &Callees,
-) -> Result<Route, Verdict> {
+    tenant: &Arc<RouteTenant>,
+    handles: &FunctionHandles,
+) -> Result<Route, RouteCondition> {
     let violations = trigger.validate();
     if !violations.is_empty() {
-        return Err(Verdict::invalid(&violations));
+        return Err(RouteCondition::invalid(&violations));
     }
     let template = Template::parse(trigger.path(), kind_of(trigger)).map_err(|error| {
-        Verdict::refused("InvalidRouteTemplate", format!("{:?}: {error}", trigger.path()))
+        RouteCondition::refused("InvalidRouteTemplate", format!("{:?}: {error}", trigger.path()))
     })?;
     let method_names = trigger.methods();
     let declared_methods: Box<[Method]> = method_names.iter().filter_map(|name| name.parse().ok()).collect();
     if declared_methods.is_empty() {
-        return Err(Verdict::refused("InvalidSpec", "spec.methods: is empty; add a method such as GET"));
+        return Err(RouteCondition::refused(
+            "InvalidSpec",
+            "spec.methods: is empty; add a method such as GET",
+        ));
     }
     let cors = trigger.spec.cors_config.as_ref().map(|config| Cors::new(config, &method_names).map(Box::new));
-    let cors = cors.transpose().map_err(|why| Verdict::refused("InvalidCorsConfig", why))?;
+    let cors = cors.transpose().map_err(|why| RouteCondition::refused("InvalidCorsConfig", why))?;
     let options = (cors.is_some() && !declared_methods.contains(&Method::OPTIONS)).then_some(Method::OPTIONS);
     Ok(Route {
-        member: Arc::clone(member),
+        tenant: Arc::clone(tenant),
         name: trigger.metadata.name.as_deref().unwrap_or_default().into(),
         created: created(&trigger.metadata),
         host: Some(&*trigger.spec.host).filter(|host| !host.is_empty()).map(Into::into),
@@ -55,28 +58,30 @@ pub(super) fn compile(
             declared_methods,
             keep_prefix: trigger.spec.keep_prefix,
             cors,
-            targets: targets(trigger, callees)?,
+            targets: targets(trigger, handles)?,
         },
     })
 }
 
-fn targets(trigger: &HttpTrigger, callees: &Callees) -> Result<Box<[Target]>, Verdict> {
+fn targets(trigger: &HttpTrigger, handles: &FunctionHandles) -> Result<Box<[Target]>, RouteCondition> {
     let (reference, trigger_name) =
         (&trigger.spec.function_ref, trigger.metadata.name.as_deref().unwrap_or_default());
     let target = |name: &str| {
         let missing =
             || format!("There is no function {name:?} in this namespace. Create it, or change the route.");
-        let callee = callees.get(name).ok_or_else(|| Verdict::refused("FunctionNotFound", missing()))?;
+        let handle =
+            handles.get(name).ok_or_else(|| RouteCondition::refused("FunctionNotFound", missing()))?;
         let weight = reference.function_weights.get(name).filter(|_| reference.is_weighted());
         Ok(Target {
-            callee: Arc::clone(callee),
+            function: Arc::clone(handle),
             weight: weight.map_or(1, |weight| u32::try_from(*weight.max(&0)).unwrap_or(u32::MAX)),
-            series: callee.gate.counters.series(trigger_name, name, trigger.path()),
+            series: handle.tracker.counters.series(trigger_name, name, trigger.path()),
         })
     };
-    let targets: Box<[Target]> = reference.names().into_iter().map(target).collect::<Result<_, Verdict>>()?;
+    let targets: Box<[Target]> =
+        reference.names().into_iter().map(target).collect::<Result<_, RouteCondition>>()?;
     if targets.iter().all(|target| target.weight == 0) {
-        return Err(Verdict::refused(
+        return Err(RouteCondition::refused(
             "InvalidSpec",
             "spec.functionref.functionweights: give one a weight above 0",
         ));

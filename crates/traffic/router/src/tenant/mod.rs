@@ -1,15 +1,14 @@
 //! The router as one tenant's other subscribers, and the control API, see it.
 
 mod compile;
-mod gate;
+mod condition;
 mod subscriber;
 mod table;
-mod verdict;
+mod tracker;
 
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-pub(crate) use gate::{Gate, Ticket, removed};
 use http::{Request, uri::PathAndQuery};
 use meitner_dispatch::{Invocation, Invoker, Totals, boxed_body};
 use meitner_tenancy::Tenant;
@@ -18,12 +17,13 @@ pub use subscriber::Serving;
 pub use table::RouteStatus;
 use table::Table;
 use tokio::sync::Notify;
+pub(crate) use tracker::{RequestPermit, RequestTracker, removed};
 
 use crate::{
     Body, InvokeError, Metrics, Reason, Router,
     metrics::Counters,
-    proxy::{self, Call, Caller},
-    route::Callee,
+    proxy::{self, Call, CallSource},
+    route::FunctionHandle,
 };
 
 const ONBOARDING_WAIT: Duration = Duration::from_secs(30);
@@ -47,8 +47,8 @@ impl TenantRouter {
 
     async fn invoke(&self, function: &str, path: &str, request: Request<Body>) -> Invocation {
         let (mut parts, body) = request.into_parts();
-        let prepared = async { Ok((target(path)?, self.callee(function).await?)) };
-        let (target, callee) = match prepared.await {
+        let prepared = async { Ok((target(path)?, self.function(function).await?)) };
+        let (target, handle) = match prepared.await {
             Ok(prepared) => prepared,
             Err(failure) => return proxy::refuse(failure, &parts.headers),
         };
@@ -60,16 +60,17 @@ impl TenantRouter {
         let full_url = format!("/fission-function{namespace}/{function}{rest}");
         parts.uri = full_url.parse().unwrap_or_else(|_| target.clone().into());
         let series = self.counters.series("", function, "");
-        let call = Call { callee: &callee, series: &series, path: target.path(), caller: Caller::InProcess };
+        let call =
+            Call { function: &handle, series: &series, path: target.path(), source: CallSource::InProcess };
         proxy::forward(call, &mut parts, boxed_body(body)).await
     }
 
-    async fn callee(&self, function: &str) -> Result<Arc<Callee>, InvokeError> {
+    async fn function(&self, function: &str) -> Result<Arc<FunctionHandle>, InvokeError> {
         let lookup = async {
             loop {
                 let onboarded = self.onboarded.notified();
                 if let Some(table) = &*self.table.lock() {
-                    return table.callees.get(function).cloned().ok_or_else(|| {
+                    return table.handles.get(function).cloned().ok_or_else(|| {
                         let namespace = self.tenant.name();
                         Reason::FunctionNotFound.because(format_args!(
                             "there is no function {function:?} in namespace {namespace:?}"
@@ -90,7 +91,7 @@ impl TenantRouter {
 
     /// Whether this router knows the function, so that [`Invoker::invoke`] finds it.
     pub fn has_function(&self, function: &str) -> bool {
-        self.table.lock().as_ref().is_some_and(|table| table.callees.contains_key(function))
+        self.table.lock().as_ref().is_some_and(|table| table.handles.contains_key(function))
     }
 
     /// By name.

@@ -5,21 +5,21 @@ use std::sync::Arc;
 use meitner_resources::{Function, HttpTrigger};
 use meitner_tenancy::{BoxError, Scope, Snapshot, Stage, Subscriber};
 
-use super::{Gate, Table, TenantRouter};
+use super::{RequestTracker, Table, TenantRouter};
 use crate::Router;
 
 /// The router's state for one tenant. Dropping it removes the routes and aborts the requests in flight.
-pub struct Serving(Attempt);
+pub struct Serving(TableHandle);
 
 #[derive(Clone)]
-struct Attempt {
+struct TableHandle {
     router: Arc<TenantRouter>,
-    gate: Arc<Gate>,
+    tracker: Arc<RequestTracker>,
 }
 
-impl Attempt {
+impl TableHandle {
     fn owns(&self, table: &Table) -> bool {
-        Arc::ptr_eq(&table.gate, &self.gate)
+        Arc::ptr_eq(&table.tracker, &self.tracker)
     }
 
     /// Does nothing once the table has been withdrawn.
@@ -46,7 +46,7 @@ impl Attempt {
 impl Drop for Serving {
     fn drop(&mut self) {
         self.0.withdraw();
-        self.0.gate.cut();
+        self.0.tracker.abort();
     }
 }
 
@@ -67,18 +67,19 @@ impl Subscriber for Router {
         let (mut triggers, mut functions) =
             (trigger_feed.next_or_error().await?, function_feed.next_or_error().await?);
 
-        let gate = Arc::new(Gate::new(scope.clone(), &self.0.settings, Arc::clone(&router.counters)));
-        let mut limit_changes = gate.limits.changes();
-        let mut table = Table::new(Arc::clone(&self.0), Arc::clone(&gate));
-        let member = Arc::clone(&table.member);
+        let tracker =
+            Arc::new(RequestTracker::new(scope.clone(), &self.0.settings, Arc::clone(&router.counters)));
+        let mut limit_changes = tracker.limits.changes();
+        let mut table = Table::new(Arc::clone(&self.0), Arc::clone(&tracker));
+        let tenant = Arc::clone(&table.tenant);
         // In-process callers must never see a table that does not know the functions yet.
         let complete = table.apply(&triggers, &functions);
         *router.table.lock() = Some(table);
         router.onboarded.notify_waiters();
-        let attempt = Attempt { router, gate };
-        let serving = Serving(attempt.clone());
+        let handle = TableHandle { router, tracker };
+        let serving = Serving(handle.clone());
         if !complete {
-            attempt.apply(&triggers, &functions).await;
+            handle.apply(&triggers, &functions).await;
         }
         scope.spawn(async move {
             loop {
@@ -86,17 +87,17 @@ impl Subscriber for Router {
                     next = trigger_feed.next() => triggers = next,
                     next = function_feed.next() => functions = next,
                     _ = limit_changes.next() => {}
-                    () = member.standing_changed.notified() => {}
+                    () = tenant.status_changed.notified() => {}
                 }
-                attempt.apply(&triggers, &functions).await;
+                handle.apply(&triggers, &functions).await;
             }
         });
         Ok(serving)
     }
 
-    async fn offboard(&self, Serving(attempt): &Serving) {
-        attempt.withdraw();
+    async fn offboard(&self, Serving(handle): &Serving) {
+        handle.withdraw();
         // Tenancy ends this wait at the drain deadline, and then drops the state.
-        attempt.gate.drain().await;
+        handle.tracker.drain().await;
     }
 }

@@ -8,14 +8,14 @@ use meitner_resources::{Function, HttpTrigger};
 use meitner_tenancy::Snapshot;
 
 use super::{
-    Gate,
-    compile::{Callees, compile, created},
-    verdict::Verdict,
+    RequestTracker,
+    compile::{FunctionHandles, compile, created},
+    condition::RouteCondition,
 };
 use crate::{
     Core,
-    matching::Member,
-    route::{Callee, Route, Terms},
+    matching::RouteTenant,
+    route::{CallConfig, FunctionHandle, Route},
 };
 
 /// Regexes are tried one after another, also for the callers of other tenants on the shared address.
@@ -43,10 +43,10 @@ pub struct RouteStatus {
 
 pub(super) struct Table {
     core: Arc<Core>,
-    pub gate: Arc<Gate>,
-    pub member: Arc<Member>,
-    pub callees: Callees,
-    functions: Arc<dyn Functions>,
+    pub tracker: Arc<RequestTracker>,
+    pub tenant: Arc<RouteTenant>,
+    pub handles: FunctionHandles,
+    provider: Arc<dyn Functions>,
     entries: HashMap<String, Entry>,
     /// The host names and wildcards that it asked for.
     hosts: Vec<String>,
@@ -54,26 +54,33 @@ pub(super) struct Table {
 
 struct Entry {
     trigger: Arc<HttpTrigger>,
-    route: Result<Arc<Route>, Verdict>,
+    route: Result<Arc<Route>, RouteCondition>,
     /// Which of its functions existed when it was compiled.
     found: Vec<bool>,
-    reported: Option<Verdict>,
+    reported: Option<RouteCondition>,
 }
 
-fn found(trigger: &HttpTrigger, callees: &Callees) -> Vec<bool> {
-    trigger.spec.function_ref.names().into_iter().map(|name| callees.contains_key(name)).collect()
+fn found(trigger: &HttpTrigger, handles: &FunctionHandles) -> Vec<bool> {
+    trigger.spec.function_ref.names().into_iter().map(|name| handles.contains_key(name)).collect()
 }
 
 impl Entry {
-    fn is_current(&self, trigger: &Arc<HttpTrigger>, callees: &Callees, regex_room: bool) -> bool {
+    fn is_current(
+        &self,
+        trigger: &Arc<HttpTrigger>,
+        handles: &FunctionHandles,
+        below_regex_limit: bool,
+    ) -> bool {
         let same = Arc::ptr_eq(&self.trigger, trigger)
             || self.trigger.metadata.uid == trigger.metadata.uid && self.trigger.spec == trigger.spec;
         same && match &self.route {
             Ok(route) => route.action.targets.iter().all(|target| {
-                callees.get(&*target.callee.name).is_some_and(|callee| Arc::ptr_eq(callee, &target.callee))
+                handles
+                    .get(&*target.function.name)
+                    .is_some_and(|handle| Arc::ptr_eq(handle, &target.function))
             }),
-            Err(verdict) if verdict.reason == TOO_MANY_REGEXES => !regex_room,
-            Err(_) => self.found == found(trigger, callees),
+            Err(condition) if condition.reason == TOO_MANY_REGEXES => !below_regex_limit,
+            Err(_) => self.found == found(trigger, handles),
         }
     }
 
@@ -82,7 +89,7 @@ impl Entry {
     }
 
     fn status(&self, name: &str) -> Option<RouteStatus> {
-        let (trigger, verdict) = (&self.trigger, self.reported.as_ref()?);
+        let (trigger, condition) = (&self.trigger, self.reported.as_ref()?);
         Some(RouteStatus {
             name: name.into(),
             generation: trigger.metadata.generation.unwrap_or_default(),
@@ -90,24 +97,24 @@ impl Entry {
             path: trigger.path().into(),
             methods: trigger.methods().into_iter().map(Into::into).collect(),
             functions: trigger.spec.function_ref.names().into_iter().map(Into::into).collect(),
-            admitted: verdict.is_admitted(),
-            live: verdict.live,
-            reason: verdict.reason.into(),
-            message: verdict.message.to_string(),
+            admitted: condition.is_admitted(),
+            live: condition.live,
+            reason: condition.reason.into(),
+            message: condition.message.to_string(),
         })
     }
 }
 
 impl Table {
-    pub fn new(core: Arc<Core>, gate: Arc<Gate>) -> Self {
-        let member = Member::new(gate.scope.name(), created(&gate.scope.namespace().borrow()));
-        let functions = core.provider.functions(&gate.scope);
+    pub fn new(core: Arc<Core>, tracker: Arc<RequestTracker>) -> Self {
+        let tenant = RouteTenant::new(tracker.scope.name(), created(&tracker.scope.namespace().borrow()));
+        let provider = core.provider.functions(&tracker.scope);
         Self {
             core,
-            gate,
-            member,
-            functions,
-            callees: Callees::new(),
+            tracker,
+            tenant,
+            provider,
+            handles: FunctionHandles::new(),
             entries: HashMap::new(),
             hosts: Vec::new(),
         }
@@ -116,11 +123,11 @@ impl Table {
     /// Reconciles the tables, touching only what changed. False if there is more to do.
     pub fn apply(&mut self, triggers: &Snapshot<HttpTrigger>, functions: &Snapshot<Function>) -> bool {
         self.claim_hosts();
-        self.follow_functions(functions);
-        let complete = self.follow_triggers(triggers);
-        self.gate.counters.retain(|trigger, function| {
+        self.reconcile_functions(functions);
+        let complete = self.reconcile_triggers(triggers);
+        self.tracker.counters.retain(|trigger, function| {
             let names = |trigger: &Arc<HttpTrigger>| trigger.spec.function_ref.names().contains(&function);
-            self.callees.contains_key(function)
+            self.handles.contains_key(function)
                 && (trigger.is_empty() || triggers.get(trigger).is_some_and(names))
         });
         self.report(triggers);
@@ -128,8 +135,8 @@ impl Table {
     }
 
     fn claim_hosts(&mut self) {
-        let (hosts, limits) = (&self.core.tables.hosts, self.gate.limits.current());
-        let tenant = &*self.member.name;
+        let (hosts, limits) = (&self.core.tables.hosts, self.tracker.limits.current());
+        let tenant = &*self.tenant.name;
         let wanted: Vec<String> = limits.hosts.iter().cloned().chain([hosts.address_of(tenant)]).collect();
         if wanted == self.hosts {
             return;
@@ -138,32 +145,37 @@ impl Table {
             if hosts.reserved_for(host).is_some_and(|owner| owner != "*" && owner != tenant) {
                 tracing::warn!(tenant, host, "meitner/hosts cannot grant another tenant's address");
             } else {
-                hosts.set_claim(&self.member, host, true);
+                hosts.set_claim(&self.tenant, host, true);
             }
         }
         let lost = self.hosts.iter().filter(|host| !wanted.contains(host));
-        lost.for_each(|host| hosts.set_claim(&self.member, host, false));
+        lost.for_each(|host| hosts.set_claim(&self.tenant, host, false));
         self.hosts = wanted;
     }
 
-    fn follow_functions(&mut self, functions: &Snapshot<Function>) {
-        self.callees.retain(|name, _| functions.get(name).is_some());
+    fn reconcile_functions(&mut self, functions: &Snapshot<Function>) {
+        self.handles.retain(|name, _| functions.get(name).is_some());
         for function in functions.iter() {
-            let (name, terms) = (function.metadata.name.as_deref().unwrap_or_default(), Terms::of(function));
-            match self.callees.get(name) {
-                Some(callee) if **callee.terms.load() == terms => {}
-                Some(callee) => callee.terms.store(Arc::new(terms)),
+            let (name, config) =
+                (function.metadata.name.as_deref().unwrap_or_default(), CallConfig::of(function));
+            match self.handles.get(name) {
+                Some(handle) if **handle.config.load() == config => {}
+                Some(handle) => handle.config.store(Arc::new(config)),
                 None => {
-                    let (gate, instances) = (Arc::clone(&self.gate), self.functions.instances(name));
-                    let callee =
-                        Callee { name: name.into(), gate, instances, terms: ArcSwap::from_pointee(terms) };
-                    self.callees.insert(name.into(), Arc::new(callee));
+                    let (tracker, instances) = (Arc::clone(&self.tracker), self.provider.instances(name));
+                    let handle = FunctionHandle {
+                        name: name.into(),
+                        tracker,
+                        instances,
+                        config: ArcSwap::from_pointee(config),
+                    };
+                    self.handles.insert(name.into(), Arc::new(handle));
                 }
             }
         }
     }
 
-    fn follow_triggers(&mut self, triggers: &Snapshot<HttpTrigger>) -> bool {
+    fn reconcile_triggers(&mut self, triggers: &Snapshot<HttpTrigger>) -> bool {
         let tables = &self.core.tables;
         let deleted = self.entries.extract_if(|name, _| triggers.get(name).is_none());
         // Old versions leave last, so that a route that is edited or renamed has no gap.
@@ -173,7 +185,7 @@ impl Table {
         for trigger in triggers.iter() {
             let name = trigger.metadata.name.as_deref().unwrap_or_default();
             if let Some(entry) = self.entries.get_mut(name)
-                && entry.is_current(trigger, &self.callees, regex_routes < MAX_REGEX_ROUTES)
+                && entry.is_current(trigger, &self.handles, regex_routes < MAX_REGEX_ROUTES)
             {
                 if entry.trigger.metadata.generation != trigger.metadata.generation {
                     entry.reported = None;
@@ -188,58 +200,58 @@ impl Table {
             let old = self.entries.remove(name);
             regex_routes -= usize::from(old.as_ref().is_some_and(Entry::is_scanned));
             outdated.extend(old);
-            let route = compile(trigger, &self.member, &self.callees).and_then(|route| {
+            let route = compile(trigger, &self.tenant, &self.handles).and_then(|route| {
                 if route.template.is_scanned() && regex_routes >= MAX_REGEX_ROUTES {
                     let message = format!("A tenant may have {MAX_REGEX_ROUTES} routes with a regex or over 10 segments. Use fewer, plain {{name}} segments.");
-                    return Err(Verdict::refused(TOO_MANY_REGEXES, message));
+                    return Err(RouteCondition::refused(TOO_MANY_REGEXES, message));
                 }
                 regex_routes += usize::from(route.template.is_scanned());
                 Ok(Arc::new(route))
             });
             route.iter().for_each(|route| tables.insert(route));
-            let found = found(trigger, &self.callees);
+            let found = found(trigger, &self.handles);
             self.entries
                 .insert(name.into(), Entry { trigger: Arc::clone(trigger), route, found, reported: None });
         }
         outdated.iter().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
         // An edit that gave up a regex may have made room for a route that this pass had gone by.
         let waits =
-            |entry: &Entry| entry.route.as_ref().is_err_and(|verdict| verdict.reason == TOO_MANY_REGEXES);
+            |entry: &Entry| entry.route.as_ref().is_err_and(|condition| condition.reason == TOO_MANY_REGEXES);
         compiles < COMPILES_PER_PASS && !(regex_routes < MAX_REGEX_ROUTES && self.entries.values().any(waits))
     }
 
     fn report(&mut self, triggers: &Snapshot<HttpTrigger>) {
-        let (tables, scope) = (&self.core.tables, &self.gate.scope);
-        let own_address = tables.hosts.address_of(&self.member.name);
+        let (tables, scope) = (&self.core.tables, &self.tracker.scope);
+        let own_address = tables.hosts.address_of(&self.tenant.name);
         for entry in self.entries.values_mut() {
-            let verdict = entry.route.as_ref().map_or_else(Verdict::clone, |route| {
-                Verdict::of(
-                    tables.standing(route, &route.action.declared_methods),
+            let condition = entry.route.as_ref().map_or_else(RouteCondition::clone, |route| {
+                RouteCondition::of(
+                    tables.status(route, &route.action.declared_methods),
                     route.host.as_deref(),
                     &own_address,
                 )
             });
-            let is_barred =
+            let is_forbidden =
                 |host: &&str| entry.route.as_ref().is_ok_and(|route| !tables.may_use(route, host));
-            let verdict = match entry.trigger.exposed_hosts().find(is_barred) {
-                Some(host) if verdict.is_admitted() => Verdict::not_exposed(host),
-                _ => verdict,
+            let condition = match entry.trigger.exposed_hosts().find(is_forbidden) {
+                Some(host) if condition.is_admitted() => RouteCondition::not_exposed(host),
+                _ => condition,
             };
-            if entry.reported.as_ref() != Some(&verdict) {
-                scope.report(&*entry.trigger, verdict.conditions());
-                entry.reported = Some(verdict);
+            if entry.reported.as_ref() != Some(&condition) {
+                scope.report(&*entry.trigger, condition.conditions());
+                entry.reported = Some(condition);
             }
         }
         for object in triggers.undecodable() {
             scope.report_undecodable(
                 object,
-                Verdict::refused("InvalidSpec", object.error.clone()).conditions(),
+                RouteCondition::refused("InvalidSpec", object.error.clone()).conditions(),
             );
         }
     }
 
     pub fn hosts(&self) -> (Vec<String>, Vec<String>) {
-        self.hosts.iter().cloned().partition(|host| self.core.tables.hosts.is_granted(&self.member, host))
+        self.hosts.iter().cloned().partition(|host| self.core.tables.hosts.is_granted(&self.tenant, host))
     }
 
     pub fn statuses(&self) -> Vec<RouteStatus> {
@@ -262,6 +274,6 @@ impl Drop for Table {
     fn drop(&mut self) {
         let tables = &self.core.tables;
         self.entries.values().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
-        self.hosts.iter().for_each(|host| tables.hosts.set_claim(&self.member, host, false));
+        self.hosts.iter().for_each(|host| tables.hosts.set_claim(&self.tenant, host, false));
     }
 }

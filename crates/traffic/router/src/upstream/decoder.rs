@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::Fault;
+use super::Malformed;
 
 const MAX_LINE_BYTES: usize = 8 * 1024;
 const MAX_TRAILERS: u8 = 64;
@@ -28,7 +28,7 @@ pub(super) enum Step {
 impl Decoder {
     pub const DONE: Self = Self::Length(0);
 
-    pub(super) fn step(&mut self, received: &mut BytesMut) -> Result<Step, Fault> {
+    pub(super) fn step(&mut self, received: &mut BytesMut) -> Result<Step, Malformed> {
         loop {
             match self {
                 Self::Length(0) => return Ok(Step::End),
@@ -43,12 +43,10 @@ impl Decoder {
                 Self::ChunkSize | Self::ChunkEnd | Self::Trailers(_) => {
                     let Some(end) = received.iter().take(MAX_LINE_BYTES).position(|byte| *byte == b'\n')
                     else {
-                        let too_long = Fault::Malformed("a chunk's size or a trailer is over 8 KiB");
+                        let too_long = "a chunk's size or a trailer is over 8 KiB";
                         return (received.len() < MAX_LINE_BYTES).then_some(Step::NeedMore).ok_or(too_long);
                     };
-                    *self = self
-                        .after_line(&received[..=end])
-                        .ok_or(Fault::Malformed("its chunks are broken"))?;
+                    *self = self.after_line(&received[..=end]).ok_or("its chunks are broken")?;
                     received.advance(end + 1);
                 }
             }
@@ -77,7 +75,7 @@ mod tests {
     use super::*;
 
     /// The body and what was left over, if it ended.
-    fn decode(wire: &[u8], piece_size: usize) -> Result<Option<(Vec<u8>, usize)>, Fault> {
+    fn decode(wire: &[u8], piece_size: usize) -> Result<Option<(Vec<u8>, usize)>, Malformed> {
         let (mut decoder, mut received, mut body) = (Decoder::ChunkSize, BytesMut::new(), Vec::new());
         let mut pieces = wire.chunks(piece_size);
         loop {

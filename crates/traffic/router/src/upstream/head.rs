@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
-use super::{Decoder, Fault};
+use super::{Decoder, Malformed};
 
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const MAX_FIELDS: usize = 128;
@@ -44,7 +44,7 @@ pub(super) fn parse(
     received: &mut BytesMut,
     headers: &mut HeaderMap,
     interim_left: &mut u8,
-) -> Result<Option<Head>, Fault> {
+) -> Result<Option<Head>, Malformed> {
     while !received.is_empty() {
         let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
         let mut response = httparse::Response::new(&mut []);
@@ -53,12 +53,12 @@ pub(super) fn parse(
         let length = match parser.parse_response_with_uninit_headers(&mut response, window, &mut fields) {
             Ok(httparse::Status::Complete(length)) => length,
             Ok(httparse::Status::Partial) if window.len() < MAX_HEAD_BYTES => break,
-            Ok(httparse::Status::Partial) => return Err(Fault::Malformed("its head is over 64 KiB")),
-            Err(httparse::Error::TooManyHeaders) => return Err(Fault::Malformed("it has over 128 headers")),
-            Err(_) => return Err(Fault::Malformed("its status line or a header cannot be read")),
+            Ok(httparse::Status::Partial) => return Err("its head is over 64 KiB"),
+            Err(httparse::Error::TooManyHeaders) => return Err("it has over 128 headers"),
+            Err(_) => return Err("its status line or a header cannot be read"),
         };
         let status = response.code.and_then(|code| StatusCode::from_u16(code).ok());
-        let status = status.ok_or(Fault::Malformed("its status is below 100"))?;
+        let status = status.ok_or("its status is below 100")?;
         let head = (!status.is_informational() || status == StatusCode::SWITCHING_PROTOCOLS)
             .then(|| read_fields(status, &response, &window[..length], headers))
             .transpose()?;
@@ -66,8 +66,7 @@ pub(super) fn parse(
         if head.is_some() {
             return Ok(head);
         }
-        *interim_left =
-            interim_left.checked_sub(1).ok_or(Fault::Malformed("it has over 16 interim responses"))?;
+        *interim_left = interim_left.checked_sub(1).ok_or("it has over 16 interim responses")?;
     }
     Ok(None)
 }
@@ -77,8 +76,8 @@ fn read_fields(
     response: &httparse::Response<'_, '_>,
     raw: &[u8],
     headers: &mut HeaderMap,
-) -> Result<Head, Fault> {
-    const BAD_FIELD: Fault = Fault::Malformed("a header cannot be read");
+) -> Result<Head, Malformed> {
+    const BAD_FIELD: Malformed = "a header cannot be read";
     // One copy that all values share.
     let copy = Bytes::copy_from_slice(raw);
     let (mut length, mut chunked) = (None, false);
@@ -89,14 +88,14 @@ fn read_fields(
             let digits = str::from_utf8(field.value).ok().filter(|text| !text.starts_with('+'));
             let stated =
                 digits.and_then(|digits| digits.parse::<u64>().ok()).filter(|length| *length < 1 << 62);
-            match length.replace(stated.ok_or(Fault::Malformed("Content-Length is not a number"))?) {
+            match length.replace(stated.ok_or("Content-Length is not a number")?) {
                 None => {}
                 earlier if earlier == stated => continue,
-                _ => return Err(Fault::Malformed("it states two lengths")),
+                _ => return Err("it states two lengths"),
             }
         } else if name == header::TRANSFER_ENCODING {
             if std::mem::replace(&mut chunked, true) || !field.value.eq_ignore_ascii_case(b"chunked") {
-                return Err(Fault::Malformed("its Transfer-Encoding is not just chunked"));
+                return Err("its Transfer-Encoding is not just chunked");
             }
         } else if name == header::CONNECTION {
             for token in tokens(field.value) {
@@ -118,7 +117,7 @@ fn read_fields(
     }
     private.iter().for_each(|name| drop(headers.remove(name)));
     let body = match (chunked, length) {
-        (true, Some(_)) => return Err(Fault::Malformed("it has both Content-Length and Transfer-Encoding")),
+        (true, Some(_)) => return Err("it has both Content-Length and Transfer-Encoding"),
         (true, None) => Decoder::ChunkSize,
         (false, Some(length)) => Decoder::Length(length),
         (false, None) => Decoder::UntilClose,
@@ -130,7 +129,7 @@ fn read_fields(
 mod tests {
     use super::*;
 
-    fn read(text: &str) -> Result<Option<(Head, HeaderMap)>, Fault> {
+    fn read(text: &str) -> Result<Option<(Head, HeaderMap)>, Malformed> {
         let mut headers = HeaderMap::new();
         Ok(parse(&mut text.into(), &mut headers, &mut { MAX_INTERIM_HEADS })?.map(|head| (head, headers)))
     }
@@ -150,7 +149,7 @@ mod tests {
 
     #[test]
     fn endless_interim_heads_are_refused() {
-        assert!(matches!(read(&"HTTP/1.1 100 Continue\r\n\r\n".repeat(17)), Err(Fault::Malformed(_))));
+        assert!(read(&"HTTP/1.1 100 Continue\r\n\r\n".repeat(17)).is_err());
     }
 
     #[test]
@@ -165,7 +164,7 @@ mod tests {
             &format!("Big: {}", "x".repeat(MAX_HEAD_BYTES)),
         ] {
             let result = read(&format!("HTTP/1.1 200 OK\r\n{fields}\r\n\r\n"));
-            assert!(matches!(result, Err(Fault::Malformed(_))), "{fields:.60}");
+            assert!(result.is_err(), "{fields:.60}");
         }
     }
 }

@@ -22,23 +22,26 @@ const SMALL_READ: usize = 4 * 1024;
 const LARGE_READ: usize = 64 * 1024;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum ExchangeError {
     #[error("the request's body could not be read: {0}")]
-    Caller(crate::BoxError),
+    RequestBody(crate::BoxError),
     #[error("the instance closed the connection before its answer was complete")]
     Closed,
     #[error("the connection to the instance failed: {0}")]
     Io(#[from] io::Error),
     #[error("the instance's answer is not valid HTTP: {0}")]
-    Malformed(&'static str),
+    Malformed(Malformed),
 }
+
+/// What is wrong with a response.
+type Malformed = &'static str;
 
 /// One request and its response on one connection. Both directions advance on every poll.
 pub(crate) struct Exchange {
     pub connection: Connection,
     pub upload: Upload,
     /// Whether any byte of an answer came.
-    pub heard: bool,
+    pub response_started: bool,
     read_size: usize,
     interim_left: u8,
 }
@@ -48,21 +51,26 @@ impl Exchange {
         Self {
             connection,
             upload,
-            heard: false,
+            response_started: false,
             read_size: SMALL_READ,
             interim_left: head::MAX_INTERIM_HEADS,
         }
     }
 
     /// Reads up to the final response head, whose fields go to `headers`.
-    pub fn poll_head(&mut self, cx: &mut Context<'_>, headers: &mut HeaderMap) -> Poll<Result<Head, Fault>> {
+    pub fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        headers: &mut HeaderMap,
+    ) -> Poll<Result<Head, ExchangeError>> {
         self.upload.advance(cx, &mut self.connection.socket)?;
         loop {
-            if let Some(head) = head::parse(&mut self.connection.received, headers, &mut self.interim_left)? {
+            let parsed = head::parse(&mut self.connection.received, headers, &mut self.interim_left);
+            if let Some(head) = parsed.map_err(ExchangeError::Malformed)? {
                 return Poll::Ready(Ok(head));
             }
             if ready!(self.poll_receive(cx))? == 0 {
-                return Poll::Ready(Err(Fault::Closed));
+                return Poll::Ready(Err(ExchangeError::Closed));
             }
         }
     }
@@ -71,15 +79,15 @@ impl Exchange {
         &mut self,
         cx: &mut Context<'_>,
         body: &mut Decoder,
-    ) -> Poll<Result<Option<Bytes>, Fault>> {
+    ) -> Poll<Result<Option<Bytes>, ExchangeError>> {
         self.upload.advance(cx, &mut self.connection.socket)?;
         loop {
-            match body.step(&mut self.connection.received)? {
+            match body.step(&mut self.connection.received).map_err(ExchangeError::Malformed)? {
                 Step::Data(data) => return Poll::Ready(Ok(Some(data))),
                 Step::End => return Poll::Ready(Ok(None)),
                 Step::NeedMore if ready!(self.poll_receive(cx))? > 0 => {}
                 Step::NeedMore if *body == Decoder::UntilClose => return Poll::Ready(Ok(None)),
-                Step::NeedMore => return Poll::Ready(Err(Fault::Closed)),
+                Step::NeedMore => return Poll::Ready(Err(ExchangeError::Closed)),
             }
         }
     }
@@ -88,7 +96,7 @@ impl Exchange {
         let Connection { socket, received, .. } = &mut self.connection;
         received.reserve(self.read_size);
         let count = ready!(tokio_util::io::poll_read_buf(Pin::new(socket), cx, received))?;
-        self.heard |= count > 0;
+        self.response_started |= count > 0;
         if count >= SMALL_READ {
             self.read_size = LARGE_READ;
         }

@@ -11,7 +11,7 @@ use http_body::Body;
 use meitner_dispatch::Socket;
 use tokio::io::AsyncWrite;
 
-use super::Fault;
+use super::ExchangeError;
 use crate::RequestBody;
 
 /// A request up to this size stays in memory, and so can be sent again.
@@ -29,7 +29,7 @@ pub(crate) struct Upload {
     frame: Bytes,
     /// Of a body with a known length; otherwise it is sent in chunks.
     remaining: Option<u64>,
-    hold_back: bool,
+    coalesce: bool,
     /// The instance takes no more. It may have answered all the same.
     refused: bool,
 }
@@ -44,7 +44,7 @@ impl Upload {
             None => head.extend_from_slice(b"transfer-encoding: chunked\r\n"),
         }
         head.extend_from_slice(b"\r\n");
-        let hold_back = remaining.is_some_and(|length| length <= SMALL_BODY);
+        let coalesce = remaining.is_some_and(|length| length <= SMALL_BODY);
         Self {
             outgoing: head,
             written: 0,
@@ -52,7 +52,7 @@ impl Upload {
             body,
             frame: Bytes::new(),
             remaining,
-            hold_back,
+            coalesce,
             refused: false,
         }
     }
@@ -79,19 +79,19 @@ impl Upload {
     /// Whether the caller still owes some of the body.
     pub fn awaits_caller(&self) -> bool {
         self.body.is_some()
-            && (self.written == self.outgoing.len() || self.hold_back && self.outgoing.len() < WINDOW)
+            && (self.written == self.outgoing.len() || self.coalesce && self.outgoing.len() < WINDOW)
     }
 
     /// Ready once there is something to send, which for a small body is when all of it has come.
-    pub fn poll_sendable(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        if self.hold_back {
+    pub fn poll_sendable(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), ExchangeError>> {
+        if self.coalesce {
             self.fill(cx)?;
         }
-        if self.hold_back && self.awaits_caller() { Poll::Pending } else { Poll::Ready(Ok(())) }
+        if self.coalesce && self.awaits_caller() { Poll::Pending } else { Poll::Ready(Ok(())) }
     }
 
     /// Sends what can be sent now, and arranges a wake-up for the rest.
-    pub fn advance(&mut self, cx: &mut Context<'_>, socket: &mut Socket) -> Result<(), Fault> {
+    pub fn advance(&mut self, cx: &mut Context<'_>, socket: &mut Socket) -> Result<(), ExchangeError> {
         while !self.refused {
             self.fill(cx)?;
             let unsent = &self.outgoing[self.written..];
@@ -108,14 +108,14 @@ impl Upload {
         Ok(())
     }
 
-    fn fill(&mut self, cx: &mut Context<'_>) -> Result<(), Fault> {
+    fn fill(&mut self, cx: &mut Context<'_>) -> Result<(), ExchangeError> {
         while let Some(body) = &mut self.body {
             if self.outgoing.len() >= WINDOW {
                 if self.written < self.outgoing.len() {
                     break;
                 }
                 self.outgoing.clear();
-                (self.written, self.from_start, self.hold_back) = (0, false, false);
+                (self.written, self.from_start, self.coalesce) = (0, false, false);
             }
             if !self.frame.is_empty() {
                 self.copy_from_frame()?;
@@ -126,13 +126,17 @@ impl Upload {
             match next {
                 Poll::Pending => break,
                 Poll::Ready(Some(frame)) => {
-                    self.frame = frame.map_err(Fault::Caller)?.into_data().unwrap_or_default();
+                    self.frame = frame.map_err(ExchangeError::RequestBody)?.into_data().unwrap_or_default();
                 }
                 Poll::Ready(None) => {
                     match self.remaining {
                         None => self.outgoing.extend_from_slice(b"0\r\n\r\n"),
                         Some(0) => {}
-                        Some(_) => return Err(Fault::Caller("it is shorter than its stated length".into())),
+                        Some(_) => {
+                            return Err(ExchangeError::RequestBody(
+                                "it is shorter than its stated length".into(),
+                            ));
+                        }
                     }
                     self.body = None;
                 }
@@ -141,10 +145,10 @@ impl Upload {
         Ok(())
     }
 
-    fn copy_from_frame(&mut self) -> Result<(), Fault> {
+    fn copy_from_frame(&mut self) -> Result<(), ExchangeError> {
         let piece = &self.frame[..self.frame.len().min(WINDOW)];
         if let Some(remaining) = &mut self.remaining {
-            let too_long = || Fault::Caller("it is longer than its stated length".into());
+            let too_long = || ExchangeError::RequestBody("it is longer than its stated length".into());
             *remaining = remaining.checked_sub(piece.len() as u64).ok_or_else(too_long)?;
             self.outgoing.extend_from_slice(piece);
         } else {

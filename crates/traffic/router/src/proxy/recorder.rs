@@ -6,11 +6,11 @@ use http::{Method, StatusCode};
 use tokio::time::Instant;
 
 use super::Call;
-use crate::{Reason, RequestSpan, TraceContext, metrics::Series, route::Callee};
+use crate::{Reason, RequestSpan, TraceContext, metrics::Series, route::FunctionHandle};
 
 /// Records the call when it is dropped, so that a caller who hangs up is counted too.
-pub(super) struct Tally<'a> {
-    callee: &'a Callee,
+pub(super) struct CallRecorder<'a> {
+    function: &'a FunctionHandle,
     series: &'a Series,
     method: Method,
     started: Instant,
@@ -23,12 +23,12 @@ pub(super) struct Tally<'a> {
     span: Option<TraceContext>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> CallRecorder<'a> {
     pub fn start(call: &Call<'a>, method: Method, parent: Option<TraceContext>) -> Self {
-        let sampled = call.callee.gate.spans.as_ref().is_some_and(|sink| sink.sample(parent.as_ref()));
+        let sampled = call.function.tracker.spans.as_ref().is_some_and(|sink| sink.sample(parent.as_ref()));
         call.series.begin();
         Self {
-            callee: call.callee,
+            function: call.function,
             series: call.series,
             method,
             started: Instant::now(),
@@ -56,23 +56,23 @@ impl<'a> Tally<'a> {
     }
 }
 
-impl Drop for Tally<'_> {
+impl Drop for CallRecorder<'_> {
     fn drop(&mut self) {
-        let (gate, took) = (&self.callee.gate, self.started.elapsed());
+        let (tracker, took) = (&self.function.tracker, self.started.elapsed());
         let status = self.result.unwrap_or_else(Reason::status);
         self.series.record(&self.method, status, took);
         if let Err(reason) = self.result {
-            gate.counters.count_failure(reason);
+            tracker.counters.count_failure(reason);
         }
-        let (Some(sink), Some(context)) = (&gate.spans, self.span) else { return };
+        let (Some(sink), Some(context)) = (&tracker.spans, self.span) else { return };
         let waited = self.leased.map_or(took, |leased| leased - self.started);
         let starting = self.cold || self.result == Err(Reason::SpecializationFailed);
         let cold_start = if starting { waited } else { Duration::ZERO };
         sink.record(RequestSpan {
             context,
             parent_span_id: self.parent.map(|parent| parent.span_id),
-            tenant: gate.scope.name().into(),
-            function: self.callee.name.to_string(),
+            tenant: tracker.scope.name().into(),
+            function: self.function.name.to_string(),
             path: self.series.path(),
             method: self.method.clone(),
             status,

@@ -9,18 +9,18 @@ const SHARDS: u64 = 8192;
 type Shard<V> = ArcSwapOption<Vec<(u64, V)>>;
 
 /// Keys are hashes already. A change copies one shard, a handful of entries even with 100,000 keys.
-/// Writers must take turns.
-pub(crate) struct Published<V> {
+/// Writes must not be concurrent.
+pub(crate) struct ShardedMap<V> {
     shards: Box<[Shard<V>]>,
 }
 
-impl<V> Default for Published<V> {
+impl<V> Default for ShardedMap<V> {
     fn default() -> Self {
         Self { shards: (0..SHARDS).map(|_| ArcSwapOption::empty()).collect() }
     }
 }
 
-impl<V: Clone> Published<V> {
+impl<V: Clone> ShardedMap<V> {
     fn shard(&self, key: u64) -> &Shard<V> {
         &self.shards[(key % SHARDS) as usize]
     }

@@ -1,4 +1,4 @@
-//! What every request of one tenant passes through, and how those in flight are ended.
+//! Admits one tenant's requests, and drains or aborts those in flight.
 
 use std::{
     collections::HashMap,
@@ -17,21 +17,21 @@ use tokio_util::{
 use crate::{InvokeError, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
 
 /// Each holds a connection to an instance, and no caller's connection bounds them.
-const MAX_FOLLOWED_HANG_UPS: usize = 512;
+const MAX_TRACKED_HANG_UPS: usize = 512;
 
-pub(crate) struct Gate {
+pub(crate) struct RequestTracker {
     pub scope: Scope,
     pub limits: Arc<TenantLimits>,
     pub counters: Arc<Counters>,
     pub spans: Option<Arc<dyn SpanSink>>,
     in_flight: TaskTracker,
-    cut: CancellationToken,
+    abort: CancellationToken,
     hang_ups: Arc<Semaphore>,
     transfers: Mutex<HashMap<usize, Weak<Transfer>>>,
 }
 
 /// One request in flight.
-pub(crate) struct Ticket {
+pub(crate) struct RequestPermit {
     _admission: Admission,
     _token: TaskTrackerToken,
 }
@@ -40,7 +40,7 @@ pub(crate) fn removed() -> InvokeError {
     Reason::TenantUnavailable.because("the tenant is being removed, or the server is stopping")
 }
 
-impl Gate {
+impl RequestTracker {
     pub fn new(scope: Scope, settings: &Settings, counters: Arc<Counters>) -> Self {
         Self {
             limits: TenantLimits::of(&scope, &settings.default_limits),
@@ -48,49 +48,49 @@ impl Gate {
             counters,
             spans: settings.spans.clone(),
             in_flight: TaskTracker::new(),
-            cut: CancellationToken::new(),
-            hang_ups: Arc::new(Semaphore::new(MAX_FOLLOWED_HANG_UPS)),
+            abort: CancellationToken::new(),
+            hang_ups: Arc::new(Semaphore::new(MAX_TRACKED_HANG_UPS)),
             transfers: Mutex::default(),
         }
     }
 
-    pub fn enter(&self) -> Result<Ticket, InvokeError> {
-        // The token comes first: a drain then either waits for this request or has turned it away.
+    pub fn admit(&self) -> Result<RequestPermit, InvokeError> {
+        // The token comes first: a drain then either waits for this request or has refused it.
         let token = self.in_flight.token();
         if self.in_flight.is_closed() {
             return Err(removed().with_retry_after());
         }
-        Ok(Ticket { _admission: self.limits.admit()?, _token: token })
+        Ok(RequestPermit { _admission: self.limits.admit()?, _token: token })
     }
 
-    pub fn follow_hang_up(&self) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.hang_ups).try_acquire_owned().ok().filter(|_| !self.cut.is_cancelled())
+    pub fn hang_up_permit(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.hang_ups).try_acquire_owned().ok().filter(|_| !self.abort.is_cancelled())
     }
 
-    /// Lets no more in, and waits for those in flight.
+    /// Admits no more, and waits for those in flight.
     pub async fn drain(&self) {
         self.in_flight.close();
         self.in_flight.wait().await;
     }
 
     /// Ends the requests in flight.
-    pub fn cut(&self) {
+    pub fn abort(&self) {
         self.in_flight.close();
-        self.cut.cancel();
+        self.abort.cancel();
         let transfers = std::mem::take(&mut *self.transfers.lock());
-        transfers.values().filter_map(Weak::upgrade).for_each(|transfer| transfer.cut());
+        transfers.values().filter_map(Weak::upgrade).for_each(|transfer| transfer.abort());
     }
 
-    pub fn cut_off(&self) -> WaitForCancellationFuture<'_> {
-        self.cut.cancelled()
+    pub fn aborted(&self) -> WaitForCancellationFuture<'_> {
+        self.abort.cancelled()
     }
 
     /// Returns the key for [`Self::remove_transfer`].
     pub fn add_transfer(&self, transfer: &Arc<Transfer>) -> usize {
         let key = Arc::as_ptr(transfer).addr();
         self.transfers.lock().insert(key, Arc::downgrade(transfer));
-        if self.cut.is_cancelled() {
-            transfer.cut();
+        if self.abort.is_cancelled() {
+            transfer.abort();
         }
         key
     }

@@ -1,21 +1,21 @@
-//! What a trigger's owner is told about it.
+//! The conditions of an HTTPTrigger.
 
 use std::borrow::Cow;
 
 use meitner_resources::Violation;
 use meitner_tenancy::Condition;
 
-use crate::{matching::Standing, route::Action};
+use crate::{matching::RuleStatus, route::Action};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Verdict {
+pub(super) struct RouteCondition {
     pub reason: &'static str,
     pub message: Cow<'static, str>,
     /// Whether it answers at an address of its tenant.
     pub live: bool,
 }
 
-impl Verdict {
+impl RouteCondition {
     const ADMITTED: &str = "RouteAdmitted";
 
     pub fn refused(reason: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
@@ -41,31 +41,31 @@ impl Verdict {
     }
 
     /// Of other tenants it says only that they exist.
-    pub fn of(standing: Standing<Action>, host: Option<&str>, own_address: &str) -> Self {
+    pub fn of(status: RuleStatus<Action>, host: Option<&str>, own_address: &str) -> Self {
         let grant = format_args!("Remove spec.host and use {own_address}, or ask an administrator");
-        match standing {
-            Standing::Served => Self { reason: Self::ADMITTED, message: "The route is served.".into(), live: true },
-            Standing::ForeignHost => Self::refused(
+        match status {
+            RuleStatus::Served => Self { reason: Self::ADMITTED, message: "The route is served.".into(), live: true },
+            RuleStatus::ForeignHost => Self::refused(
                 "HostNotOwned",
                 format!("The host {} is not this tenant's to use. {grant}.", host.unwrap_or_default()),
             ),
-            Standing::UngrantedHost => Self::refused(
+            RuleStatus::UngrantedHost => Self::refused(
                 "HostNotOwned",
                 format!("This server answers only hosts that a tenant owns. {grant} to add it to meitner/hosts."),
             ),
-            Standing::RootOnSharedHost => Self::refused(
+            RuleStatus::RootOnSharedHost => Self::refused(
                 "HostNotOwned",
                 format!("The prefix / answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
             ),
-            Standing::Beaten(method, winner) => Self::refused(
+            RuleStatus::Conflict(method, winner) => Self::refused(
                 "RouteConflict",
                 format!("The older route {:?} has the same path and answers {method}. Change or delete one.", winner.name),
             ),
-            Standing::Shadowed(method) if host.is_some() => Self::refused(
+            RuleStatus::Shadowed(method) if host.is_some() => Self::refused(
                 "RouteConflict",
                 format!("Another tenant answers {method} for this host and path. {grant} to grant you the host."),
             ),
-            Standing::Shadowed(method) => Self {
+            RuleStatus::Shadowed(method) => Self {
                 reason: "RouteConflict",
                 message: format!(
                     "Another tenant answers {method} for this path on the shared address. This route answers at {own_address}."
