@@ -2,6 +2,8 @@
 
 mod decoder;
 mod head;
+#[cfg(test)]
+mod properties;
 mod upload;
 
 use std::{
