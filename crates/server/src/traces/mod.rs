@@ -2,7 +2,6 @@
 
 mod otlp;
 mod settings;
-mod wire;
 
 use std::{
     sync::{
@@ -15,6 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use meitner_router::{RequestSpan, SpanSink, TraceContext};
+use prost::Message;
 use reqwest::header::CONTENT_TYPE;
 use tokio::{
     sync::mpsc,
@@ -139,8 +139,8 @@ impl Exporter {
     async fn export(&self, batch: &[RequestSpan]) -> Result<()> {
         let message = otlp::export(&self.settings.resource, batch);
         let (kind, body) = match self.settings.protocol {
-            Protocol::Protobuf => ("application/x-protobuf", Bytes::from(wire::binary(&message))),
-            Protocol::Json => ("application/json", wire::json(&message).to_string().into()),
+            Protocol::Protobuf => ("application/x-protobuf", Bytes::from(message.encode_to_vec())),
+            Protocol::Json => ("application/json", serde_json::to_vec(&message)?.into()),
         };
         drop(message);
         let mut pauses = RETRY_PAUSES.into_iter();
