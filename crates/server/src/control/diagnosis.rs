@@ -10,6 +10,7 @@ use meitner_limits::{Limit, TenantLimits};
 use meitner_resources::{BuildStatus, Environment, ExecutorType, Function, ObjectRef, Package, Violation};
 use meitner_router::{Metrics, RouteStatus, TenantRouter};
 use meitner_tenancy::{Phase, Record};
+use rustix::io::Errno;
 use serde_json::Value;
 
 use super::{Answer, access::Allowed};
@@ -84,6 +85,11 @@ fn with_output(problem: &Problem) -> String {
     lines.next().unwrap_or_default().to_owned() + &quoted(&lines.collect::<Vec<_>>())
 }
 
+/// A reason names the step that failed, so only the system's own words tell this.
+fn is_disk_full(problem: &Problem) -> bool {
+    [Errno::NOSPC, Errno::DQUOT].iter().any(|error| problem.headline().contains(&error.to_string()))
+}
+
 enum Finding {
     Fine(String),
     Notice(String, Option<String>),
@@ -116,6 +122,11 @@ impl Chain<'_> {
 
     fn by_operator(&self, command: String) -> String {
         if self.is_operator { command } else { format!("ask the operator to run `{command}`") }
+    }
+
+    fn disk_full(&self, problem: &Problem) -> Finding {
+        let who = if self.is_operator { "" } else { "ask the operator to " };
+        Broken(problem.to_string(), format!("{who}free some space on the server's disk"))
     }
 
     fn ignored(&self, kind: &str, name: &str, warnings: &[String]) -> Finding {
@@ -221,6 +232,7 @@ impl Chain<'_> {
         };
         let of_archive = problem.filter(|problem| ARCHIVE_REASONS.contains(&problem.reason));
         let finding = match (of_archive, package.build_status()) {
+            (Some(problem), _) if is_disk_full(problem) => self.disk_full(problem),
             (Some(problem), _) => Broken(problem.to_string(), update),
             (None, Some(BuildStatus::Failed)) => {
                 let condition = package.status.condition("BuildSucceeded");
@@ -325,5 +337,25 @@ impl Chain<'_> {
             [first, others @ ..] => format!("{} and {} more", first.name, others.len()),
         };
         self.add("instance", &name, finding);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use meitner_archives::ArchiveError;
+
+    use super::*;
+
+    #[test]
+    fn a_full_disk_is_the_operators_to_cure() {
+        let cure = |error: Errno, is_operator| {
+            let mut chain = Chain { namespace: "shop", is_operator, links: Vec::new() };
+            let package = serde_json::to_value(Package::default()).ok();
+            chain.package("code", package, Some(&ArchiveError::Io(error.into()).into()));
+            chain.links.remove(0).cure.unwrap()
+        };
+        assert_eq!(cure(Errno::NOSPC, true), "free some space on the server's disk");
+        assert_eq!(cure(Errno::DQUOT, false), "ask the operator to free some space on the server's disk");
+        assert_eq!(cure(Errno::IO, false), "meitner pkg update -n shop --name code --deploy ARCHIVE");
     }
 }
