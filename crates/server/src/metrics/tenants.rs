@@ -35,10 +35,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 struct HasRun;
 
 pub async fn add_to(out: &mut Exposition, platform: &Platform, is_shown: impl Fn(&str) -> bool) {
-    let unrouted = platform.public.unrouted();
-    for (code, count) in
-        [("401", unrouted.unauthorized), ("404", unrouted.not_found), ("405", unrouted.method_not_allowed)]
-    {
+    for (code, count) in platform.public.unrouted() {
         out.add(REQUESTS, &[("code", code)], count as f64);
     }
     let (mut all_in_flight, mut all_instances, mut questions) = (0, 0, Vec::new());
@@ -91,10 +88,10 @@ fn add_function(out: &mut Exposition, tenant: &str, function: &FunctionSnapshot)
 }
 
 fn add_traffic(out: &mut Exposition, tenant: &str, traffic: &Metrics) {
-    for failure in &traffic.failures {
+    for (reason, count) in &traffic.failures {
         let labels =
-            [("function_namespace", tenant), ("component", &failure.component), ("reason", &failure.reason)];
-        out.add(FAILURES, &labels, failure.count as f64);
+            [("function_namespace", tenant), ("component", reason.component()), ("reason", reason.as_str())];
+        out.add(FAILURES, &labels, *count as f64);
     }
     traffic.series.iter().for_each(|series| add_series(out, tenant, series));
 }

@@ -19,7 +19,6 @@ mod listener;
 mod transport;
 
 pub use exchange::RequestBody;
-pub use hyper::service::{Service, service_fn};
 pub use hyper_util::service::TowerToHyperService;
 pub use limits::Limits;
 pub use listener::{BindError, Listener, bind};

@@ -29,8 +29,8 @@ pub use matching::{PathKind, Template, TemplateError};
 use meitner_dispatch::{Body, InvokeError, Provider, Reason, RequestBody};
 use meitner_limits::Limits;
 use meitner_tenancy::BoxError;
-pub use metrics::{CallCount, FailureCount, LATENCY_BOUNDS, Metrics, SeriesMetrics};
-pub use public::{Authentication, Handler, Public, PublicService, Unrouted};
+pub use metrics::{CallCount, LATENCY_BOUNDS, Metrics, SeriesMetrics};
+pub use public::{Authentication, Handler, Public, PublicService};
 pub use tenant::{RouteStatus, Serving, TenantRouter};
 pub use trace::{RequestSpan, SpanSink, TraceContext};
 

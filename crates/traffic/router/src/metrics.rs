@@ -28,7 +28,7 @@ const EXACT_PAIRS: usize = 24;
 pub struct Metrics {
     /// Those that have had a call.
     pub series: Vec<SeriesMetrics>,
-    pub failures: Vec<FailureCount>,
+    pub failures: Vec<(Reason, u64)>,
 }
 
 /// The calls of one function through one trigger.
@@ -53,13 +53,6 @@ pub struct CallCount {
     pub seconds: f64,
     /// Not cumulative: each holds the calls above the bound before it. Slower ones are only in `count`.
     pub buckets: [u64; LATENCY_BOUNDS.len()],
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FailureCount {
-    pub component: String,
-    pub reason: String,
-    pub count: u64,
 }
 
 impl Metrics {
@@ -142,13 +135,8 @@ impl Counters {
         let is_used = |series: &SeriesMetrics| series.in_flight > 0 || !series.calls.is_empty();
         let series = all.values().map(|series| series.0.lock().clone()).filter(is_used);
         let counts =
-            Reason::ALL.iter().zip(&self.failures).map(|(reason, count)| (reason, count.load(Relaxed)));
-        let failures = counts.filter(|(_, count)| *count > 0).map(|(reason, count)| FailureCount {
-            component: reason.component().into(),
-            reason: reason.as_str().into(),
-            count,
-        });
-        Metrics { series: series.collect(), failures: failures.collect() }
+            Reason::ALL.iter().zip(&self.failures).map(|(reason, count)| (*reason, count.load(Relaxed)));
+        Metrics { series: series.collect(), failures: counts.filter(|(_, count)| *count > 0).collect() }
     }
 }
 

@@ -65,7 +65,7 @@ impl Delivery<'_, '_> {
             match self.send(lease, upload).await {
                 Ok(answer) => return Ok(answer),
                 Err(SendError::Unsent(again, _)) if tries < MAX_TRIES => upload = *again,
-                Err(SendError::Unsent(_, failure) | SendError::Final(failure)) => return Err(failure),
+                Err(SendError::Unsent(_, error) | SendError::Final(error)) => return Err(error),
             }
             if tries > 1 {
                 Box::pin(tokio::time::sleep(Duration::from_millis(1 << tries))).await;
@@ -150,20 +150,20 @@ impl Delivery<'_, '_> {
                     return late("the function did not answer");
                 }
             };
-            let failure = Reason::FunctionError.because(error);
+            let error = Reason::FunctionError.because(error);
             let (unsent, silent) = (exchange.upload.nothing_sent(), !exchange.response_started);
             upload = exchange.upload;
             self.recorder.sent = !unsent || first_error.is_some();
             // The instance may just have closed an idle connection as we took it.
             if was_kept && (unsent || silent && self.is_safe && upload.can_restart()) {
-                first_error = (!unsent).then_some(failure);
+                first_error = (!unsent).then_some(error);
                 continue;
             }
             lease.set_outcome(Outcome::Broken);
             return Err(if self.recorder.sent {
-                SendError::Final(failure)
+                SendError::Final(error)
             } else {
-                SendError::Unsent(upload.into(), failure)
+                SendError::Unsent(upload.into(), error)
             });
         }
     }

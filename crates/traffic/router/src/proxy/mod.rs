@@ -46,14 +46,14 @@ pub(crate) async fn forward(call: Call<'_>, parts: &mut Parts, body: Option<Requ
         () = call.function.tracker.aborted() => Err(crate::tenant::removed()),
     };
     let (trace, sent) = (recorder.span().or(parent), recorder.sent);
-    recorder.finish(result.as_ref().map(Response::status).map_err(|failure| failure.reason));
-    respond(result.map_err(|failure| InvokeError { sent, ..failure }), request_id, trace)
+    recorder.finish(result.as_ref().map(Response::status).map_err(|error| error.reason));
+    respond(result.map_err(|error| InvokeError { sent, ..error }), request_id, trace)
 }
 
 /// The result of a call that never got as far as a function.
-pub(crate) fn refuse(failure: InvokeError, headers: &HeaderMap) -> Invocation {
+pub(crate) fn refuse(error: InvokeError, headers: &HeaderMap) -> Invocation {
     respond(
-        Err(InvokeError { sent: false, ..failure }),
+        Err(InvokeError { sent: false, ..error }),
         request::request_id(headers),
         TraceContext::of(headers),
     )

@@ -167,8 +167,8 @@ impl http_body::Body for StreamBody {
                     release(state.answer);
                 }
             }
-            Err(failure) => {
-                this.tracker.counters.count_failure(failure.reason);
+            Err(error) => {
+                this.tracker.counters.count_failure(error.reason);
                 (this.ended, *state) = (true, None);
             }
         }

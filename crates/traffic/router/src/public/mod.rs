@@ -49,19 +49,14 @@ impl Builtin {
     }
 }
 
-/// How many requests belonged to no route.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Unrouted {
-    pub unauthorized: u64,
-    pub not_found: u64,
-    pub method_not_allowed: u64,
-}
+/// The statuses of requests that belong to no route.
+const UNROUTED: [&str; 3] = ["401", "404", "405"];
 
 /// What the public listener answers. Set its fields, then call [`Public::service`] for each connection.
 #[derive(Clone)]
 pub struct Public {
     router: Router,
-    unrouted: Arc<[AtomicU64; 3]>,
+    unrouted: Arc<[AtomicU64; UNROUTED.len()]>,
     pub authentication: Option<Arc<Authentication>>,
     /// Decides `/readyz`.
     pub is_ready: Arc<dyn Fn() -> bool + Send + Sync>,
@@ -82,14 +77,13 @@ impl Public {
         }))
     }
 
-    pub fn unrouted(&self) -> Unrouted {
-        let [unauthorized, not_found, method_not_allowed] =
-            self.unrouted.each_ref().map(|it| it.load(Relaxed));
-        Unrouted { unauthorized, not_found, method_not_allowed }
+    /// How many requests belonged to no route, by status.
+    pub fn unrouted(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        UNROUTED.into_iter().zip(self.unrouted.iter().map(|count| count.load(Relaxed)))
     }
 
     fn count_unrouted(&self, response: Response<Body>) -> Response<Body> {
-        if let Some(index) = [401, 404, 405].iter().position(|code| response.status() == *code) {
+        if let Some(index) = UNROUTED.iter().position(|code| response.status().as_str() == *code) {
             self.unrouted[index].fetch_add(1, Relaxed);
         }
         response

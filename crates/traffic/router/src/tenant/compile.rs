@@ -38,10 +38,7 @@ pub(super) fn compile(
     let method_names = trigger.methods();
     let declared_methods: Box<[Method]> = method_names.iter().filter_map(|name| name.parse().ok()).collect();
     if declared_methods.is_empty() {
-        return Err(RouteCondition::refused(
-            "InvalidSpec",
-            "spec.methods: is empty; add a method such as GET",
-        ));
+        return Err(RouteCondition::invalid_spec("spec.methods: is empty; add a method such as GET"));
     }
     let cors = trigger.spec.cors_config.as_ref().map(|config| Cors::new(config, &method_names).map(Box::new));
     let cors = cors.transpose().map_err(|why| RouteCondition::refused("InvalidCorsConfig", why))?;
@@ -81,8 +78,7 @@ fn targets(trigger: &HttpTrigger, handles: &FunctionHandles) -> Result<Box<[Targ
     let targets: Box<[Target]> =
         reference.names().into_iter().map(target).collect::<Result<_, RouteCondition>>()?;
     if targets.iter().all(|target| target.weight == 0) {
-        return Err(RouteCondition::refused(
-            "InvalidSpec",
+        return Err(RouteCondition::invalid_spec(
             "spec.functionref.functionweights: give one a weight above 0",
         ));
     }

@@ -22,6 +22,10 @@ impl RouteCondition {
         Self { reason, message: message.into(), live: false }
     }
 
+    pub fn invalid_spec(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::refused("InvalidSpec", message)
+    }
+
     /// The route answers, but only an admitted one gets its Ingress or HTTPRoute.
     pub fn not_exposed(host: &str) -> Self {
         let message =

@@ -50,7 +50,7 @@ impl TenantRouter {
         let prepared = async { Ok((target(path)?, self.function(function).await?)) };
         let (target, handle) = match prepared.await {
             Ok(prepared) => prepared,
-            Err(failure) => return proxy::refuse(failure, &parts.headers),
+            Err(error) => return proxy::refuse(error, &parts.headers),
         };
         // What Fission's functions see in X-Fission-Full-Url when a trigger calls them.
         let namespace = Some(self.tenant.name()).filter(|name| *name != "default");

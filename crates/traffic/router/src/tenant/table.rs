@@ -65,12 +65,7 @@ fn found(trigger: &HttpTrigger, handles: &FunctionHandles) -> Vec<bool> {
 }
 
 impl Entry {
-    fn is_current(
-        &self,
-        trigger: &Arc<HttpTrigger>,
-        handles: &FunctionHandles,
-        below_regex_limit: bool,
-    ) -> bool {
+    fn is_current(&self, trigger: &Arc<HttpTrigger>, handles: &FunctionHandles, regex_allowed: bool) -> bool {
         let same = Arc::ptr_eq(&self.trigger, trigger)
             || self.trigger.metadata.uid == trigger.metadata.uid && self.trigger.spec == trigger.spec;
         same && match &self.route {
@@ -79,7 +74,7 @@ impl Entry {
                     .get(&*target.function.name)
                     .is_some_and(|handle| Arc::ptr_eq(handle, &target.function))
             }),
-            Err(condition) if condition.reason == TOO_MANY_REGEXES => !below_regex_limit,
+            Err(condition) if condition.reason == TOO_MANY_REGEXES => !regex_allowed,
             Err(_) => self.found == found(trigger, handles),
         }
     }
@@ -243,10 +238,7 @@ impl Table {
             }
         }
         for object in triggers.undecodable() {
-            scope.report_undecodable(
-                object,
-                RouteCondition::refused("InvalidSpec", object.error.clone()).conditions(),
-            );
+            scope.report_undecodable(object, RouteCondition::invalid_spec(object.error.clone()).conditions());
         }
     }
 
