@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use meitner_agent::stderr;
 use meitner_cli::LocalServer;
-use meitner_server::{Listening, Options, Places, backup};
+use meitner_server::{Listening, Locations, Options, backup};
 
 fn main() -> ExitCode {
     // The server starts itself again in these two ways. They must come before any thread exists.
@@ -69,7 +69,7 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
     match matches.subcommand() {
         Some(("serve", flags)) => {
             let text = |name| flags.get_one::<String>(name).cloned();
-            let places = Places {
+            let locations = Locations {
                 data_dir: data_dir(flags),
                 kubeconfig: text("kubeconfig").map(PathBuf::from),
                 kube_context: text("kube-context"),
@@ -78,7 +78,7 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
                     .or(text("meitner-namespace"))
                     .unwrap_or_default(),
             };
-            meitner_server::serve(Options::from_arg_matches(flags)?, places, announce).await
+            meitner_server::serve(Options::from_arg_matches(flags)?, locations, announce).await
         }
         Some(("backup", flags)) => {
             let from = meitner_cli::data_dir_of_target(flags).await?;

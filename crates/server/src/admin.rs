@@ -11,14 +11,14 @@ use axum::{
 };
 use tokio::{sync::Mutex, time::timeout};
 
-use crate::{control::Failure, metrics, seams::Caller, serve::Platform};
+use crate::{control::ControlError, metrics, seams::Principal, serve::Platform};
 
-const LONGEST_TURN_WAIT: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One scrape at a time for each kind of caller, so that neither strangers nor tenants hold up the monitor.
+/// One scrape at a time for each kind of caller, so that neither anonymous callers nor tenants hold up the monitor.
 #[derive(Default)]
-struct Turns {
-    strangers: Mutex<()>,
+struct ScrapeLocks {
+    anonymous: Mutex<()>,
     tenants: Mutex<()>,
     operators: Mutex<()>,
 }
@@ -27,7 +27,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(scrape).layer(Extension(Arc::new(Turns::default()))))
+        .route("/metrics", get(scrape).layer(Extension(Arc::new(ScrapeLocks::default()))))
         .with_state(platform)
 }
 
@@ -49,27 +49,27 @@ async fn readiness(State(platform): State<Arc<Platform>>) -> Response {
     (StatusCode::SERVICE_UNAVAILABLE, why_not + "\n").into_response()
 }
 
-/// Without credentials, only figures that name no tenant.
+/// Without credentials, only metrics that name no tenant.
 async fn scrape(
     State(platform): State<Arc<Platform>>,
-    Extension(turns): Extension<Arc<Turns>>,
+    Extension(locks): Extension<Arc<ScrapeLocks>>,
     headers: HeaderMap,
-) -> Result<Response, Failure> {
-    let caller = platform.host.identify(&headers).await?;
-    if caller.is_none() && headers.contains_key(header::AUTHORIZATION) {
-        return Err(Failure::unauthorized());
+) -> Result<Response, ControlError> {
+    let principal = platform.mode.identify(&headers).await?;
+    if principal.is_none() && headers.contains_key(header::AUTHORIZATION) {
+        return Err(ControlError::unauthorized());
     }
-    let turn = match caller {
-        Some(Caller::Operator | Caller::Monitor) => &turns.operators,
-        Some(Caller::Tenant(_)) => &turns.tenants,
-        None => &turns.strangers,
+    let lock = match principal {
+        Some(Principal::Operator | Principal::Monitor) => &locks.operators,
+        Some(Principal::Tenant(_)) => &locks.tenants,
+        None => &locks.anonymous,
     };
-    let _turn = timeout(LONGEST_TURN_WAIT, turn.lock())
-        .await
-        .map_err(|_| Failure::new(StatusCode::TOO_MANY_REQUESTS, "too many scrapes at once; try again"))?;
-    let is_shown = |tenant: &str| match &caller {
-        Some(Caller::Operator | Caller::Monitor) => true,
-        Some(Caller::Tenant(own)) => own == tenant,
+    let _guard = timeout(LOCK_TIMEOUT, lock.lock()).await.map_err(|_| {
+        ControlError::new(StatusCode::TOO_MANY_REQUESTS, "too many scrapes at once; try again")
+    })?;
+    let is_shown = |tenant: &str| match &principal {
+        Some(Principal::Operator | Principal::Monitor) => true,
+        Some(Principal::Tenant(own)) => own == tenant,
         None => false,
     };
     let text = metrics::render(&platform, is_shown).await;

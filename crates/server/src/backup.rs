@@ -23,9 +23,9 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// Adds what passes through it to a checksum.
-struct Summed<'a, R>(R, &'a mut digest::Context);
+struct HashingReader<'a, R>(R, &'a mut digest::Context);
 
-impl<R: Read> Read for Summed<'_, R> {
+impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.update(&buffer[..count]);
@@ -103,7 +103,7 @@ impl Packer<'_> {
         // The pruner goes by an archive's age.
         header.set_mtime(metadata.mtime().try_into().unwrap_or_default());
         self.sum.update(name.as_os_str().as_encoded_bytes());
-        self.tar.append_data(&mut header, name, Summed(file.take(metadata.len()), &mut self.sum))
+        self.tar.append_data(&mut header, name, HashingReader(file.take(metadata.len()), &mut self.sum))
     }
 
     fn add_folder(&mut self, root: &Path, folder: &Path) -> io::Result<()> {
@@ -171,7 +171,7 @@ fn unpack(file: &Path, folder: &Path) -> Result<()> {
         fs::create_dir_all(folder_of(&path))?;
         let mut copy = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         sum.update(name.as_os_str().as_encoded_bytes());
-        io::copy(&mut Summed(&mut entry, &mut sum), &mut copy)?;
+        io::copy(&mut HashingReader(&mut entry, &mut sum), &mut copy)?;
         let modified = UNIX_EPOCH.checked_add(Duration::from_secs(entry.header().mtime()?));
         copy.set_modified(modified.context(DAMAGED)?)?;
         for written in path.ancestors().take_while(|it| it.starts_with(folder)) {

@@ -12,5 +12,5 @@ mod seams;
 mod serve;
 mod traces;
 
-pub use options::{Options, Places};
+pub use options::{Locations, Options};
 pub use serve::{Listening, serve};

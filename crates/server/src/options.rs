@@ -125,7 +125,7 @@ impl Options {
 
 /// Where a server keeps what it stores, and where its cluster is.
 #[derive(Clone, Debug)]
-pub struct Places {
+pub struct Locations {
     pub data_dir: PathBuf,
     pub kubeconfig: Option<PathBuf>,
     pub kube_context: Option<String>,

@@ -21,7 +21,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 /// In every replica's certificate.
 const SERVER_NAME: &str = "replica.meitner.internal";
 const PEER_HEADER: &str = "x-meitner-peer";
-const ASK_DEADLINE: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Different after a restart in the same pod, which must not inherit the lead.
 pub fn identity(api: SocketAddr) -> String {
@@ -93,14 +93,15 @@ impl Leader {
         }
         let request = self.request(reqwest::Method::GET, &format!("/v1{}", uri.path_and_query()?)).ok()?;
         let request = request.header(TOKEN_HEADER, headers.get(TOKEN_HEADER)?);
-        let answer = tokio::time::timeout(ASK_DEADLINE, request.send()).await.ok()?.ok()?;
+        let answer = tokio::time::timeout(REQUEST_TIMEOUT, request.send()).await.ok()?.ok()?;
         Some(axum::http::Response::from(answer).map(Body::new))
     }
 
     async fn ask(&self, tenant: &str, request: &PeerRequest) -> Result<PeerResponse> {
         let holder = self.leadership.holder();
         let request = self.request(reqwest::Method::POST, &format!("/peer/v1/{tenant}"))?.json(request);
-        let answer = async { request.timeout(ASK_DEADLINE).send().await?.error_for_status()?.json().await };
+        let answer =
+            async { request.timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?.json().await };
         tokio::select! {
             answer = answer => Ok(answer?),
             () = self.leadership.holder_changed(holder.as_deref()) => Ok(PeerResponse::AskAgain),
@@ -118,7 +119,7 @@ impl Peers for Leader {
     }
 }
 
-impl meitner_triggers::Peers for Leader {
+impl meitner_triggers::RolloutPeers for Leader {
     fn send_calls<'a>(
         &'a self,
         tenant: &'a str,
@@ -128,7 +129,7 @@ impl meitner_triggers::Peers for Leader {
         Box::pin(async move {
             let request =
                 self.request(reqwest::Method::POST, &format!("/peer/v1/{tenant}/rollouts/{rollout}"))?;
-            request.json(&calls).timeout(ASK_DEADLINE).send().await?.error_for_status()?;
+            request.json(&calls).timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?;
             Ok(())
         })
     }

@@ -20,13 +20,13 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use crate::{
-    Options, Places, admin, control,
+    Locations, Options, admin, control,
     disk::Disk,
     logging,
-    metrics::Figures,
+    metrics::ServerMetrics,
     options::Role,
     peers::Leader,
-    seams::{Claim, Host, Seams},
+    seams::{DataDirLock, Mode, Seams},
     traces::Traces,
 };
 
@@ -58,12 +58,12 @@ pub(crate) struct Platform {
     pub executor: Executor,
     pub archives: Archives,
     pub disk: Arc<Disk>,
-    pub host: Arc<dyn Host>,
+    pub mode: Arc<dyn Mode>,
     pub leader: Option<Arc<Leader>>,
     pub default_limits: meitner_limits::Limits,
     pub version: meitner_control_api::Version,
     pub stopping: CancellationToken,
-    pub figures: Arc<Figures>,
+    pub metrics: Arc<ServerMetrics>,
     pub traces: Option<Arc<Traces>>,
 }
 
@@ -72,20 +72,20 @@ pub(crate) struct Platform {
 /// `on_ready` may block.
 pub async fn serve(
     options: Options,
-    places: Places,
+    locations: Locations,
     on_ready: impl FnOnce(&Listening) + Send + 'static,
 ) -> Result<()> {
     logging::start(options.log_format, options.log_level);
     raise_descriptor_limit();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
     let traces = Traces::from_environment();
-    let claim = Claim::new(&options, &places)?;
+    let lock = DataDirLock::new(&options, &locations)?;
     let functions = meitner_listener::bind(options.listen, "functions (--listen)")?;
     let api = meitner_listener::bind(options.api_listen, "the API (--api-listen)")?;
     let admin = meitner_listener::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
-    let seams = claim.open(&options, &places, api.local_addr()).await?;
+    let seams = lock.open(&options, &locations, api.local_addr()).await?;
     let listening = Listening {
         functions: functions.local_addr(),
         api: api.local_addr(),
@@ -106,25 +106,25 @@ pub async fn serve(
     let run = async {
         platform.tenancy.ready().await;
         let announcing = tokio::task::spawn_blocking(move || on_ready(&listening));
-        let _ = tokio::join!(announcing, pruning, platform.figures.keep_archives_counted(&platform.archives));
+        let _ = tokio::join!(announcing, pruning, platform.metrics.keep_archives_counted(&platform.archives));
     };
-    tokio::select! { () = run => (), () = platform.disk.keep_checked() => (), () = told_to_stop() => () }
+    tokio::select! { () = run => (), () = platform.disk.keep_checked() => (), () = stop_signal() => () }
 
     tracing::info!("stopping");
     let stop = async {
         platform.stopping.cancel();
         callers.join_all().await;
         // Only now: calls that are draining may need a cold start, and there may be no other replica.
-        platform.host.step_back().await;
+        platform.mode.resign().await;
         drained.cancel();
         helpers.join_all().await;
         platform.tenancy.shutdown().await;
-        platform.host.close().await;
+        platform.mode.close().await;
         if let Some(traces) = &platform.traces {
             traces.flush().await;
         }
     };
-    tokio::select! { () = stop => (), () = told_to_stop() => () }
+    tokio::select! { () = stop => (), () = stop_signal() => () }
     Ok(())
 }
 
@@ -196,10 +196,10 @@ fn assemble(
         sweep_interval: seams.leader.is_some().then_some(SWEEP_INTERVAL),
         ..Default::default()
     };
-    let figures = Arc::new(Figures::default());
-    let noted = figures.clone();
+    let metrics = Arc::new(ServerMetrics::default());
+    let recorder = metrics.clone();
     let tenancy = Tenancy::builder(seams.client.clone(), settings)
-        .on_phase(move |record| noted.note_phase(&record.events))
+        .on_phase(move |record| recorder.record_phase(&record.events))
         .leadership(seams.leadership.clone())
         .subscriber(router.clone())
         .subscriber(executor.clone())
@@ -208,7 +208,7 @@ fn assemble(
             invoker: Arc::new(router.clone()),
             peers: seams.leader.clone().map(|leader| leader as _),
         });
-    let tenancy = seams.host.add_subscribers(tenancy).start();
+    let tenancy = seams.mode.add_subscribers(tenancy).start();
     let readiness = tenancy.clone();
     public.is_ready = Arc::new(move || readiness.is_ready());
     Ok(Platform {
@@ -219,7 +219,7 @@ fn assemble(
         executor,
         archives,
         disk: Disk::new(written, seams.reserve.clone()),
-        host: seams.host.clone(),
+        mode: seams.mode.clone(),
         leader: seams.leader.clone(),
         default_limits,
         version: meitner_control_api::Version {
@@ -229,7 +229,7 @@ fn assemble(
                 .then(|| format!("http://{}", listening.functions)),
         },
         stopping: CancellationToken::new(),
-        figures,
+        metrics,
         traces,
     })
 }

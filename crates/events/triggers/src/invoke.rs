@@ -9,13 +9,13 @@ use meitner_dispatch::{Invocation, InvokeError, Invoker};
 use meitner_tenancy::{Backoff, Condition, Scope};
 use tokio_util::task::TaskTracker;
 
-use crate::{Peers, conditions::DELIVERED};
+use crate::{RolloutPeers, conditions::DELIVERED};
 
 const MAX_TRIES: u32 = 10;
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// Ends a call whose answer streams without end.
-const LONGEST_CALL: Duration = Duration::from_secs(3600);
+const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
 pub(crate) struct Call {
@@ -27,7 +27,7 @@ pub(crate) struct Call {
 }
 
 #[derive(Debug, PartialEq)]
-enum Outcome {
+enum CallResult {
     Succeeded,
     /// The function may have run.
     Failed(String),
@@ -36,14 +36,14 @@ enum Outcome {
 
 /// What all triggers of one tenant share.
 #[derive(Clone)]
-pub(crate) struct Caller {
+pub(crate) struct TriggerContext {
     pub scope: Scope,
     pub invoker: Arc<dyn Invoker>,
-    pub peers: Option<Arc<dyn Peers>>,
+    pub peers: Option<Arc<dyn RolloutPeers>>,
     pub in_flight: TaskTracker,
 }
 
-impl Caller {
+impl TriggerContext {
     /// Makes the call, and returns the trigger's `Delivered` condition unless it was never tried.
     /// `give_up` ends the retries, but never a call in flight.
     pub async fn deliver(&self, trigger: &str, call: &Call, give_up: impl Future) -> Option<Condition> {
@@ -53,17 +53,17 @@ impl Caller {
             if self.scope.is_removed() || !self.scope.leadership().is_leader() {
                 return None;
             }
-            let outcome = tokio::time::timeout(LONGEST_CALL, self.call(call)).await;
-            Some(outcome.unwrap_or_else(|_| Outcome::Failed("it did not end within an hour".into())))
+            let result = tokio::time::timeout(CALL_TIMEOUT, self.call(call)).await;
+            Some(result.unwrap_or_else(|_| CallResult::Failed("it did not end within an hour".into())))
         };
         let (tenant, function) = (self.scope.name(), &*call.function);
         // A cause may quote what the function printed, so only its owner sees it.
         let (reason, logged, what, verb) = match Box::pin(retry(attempt, give_up)).await? {
-            Outcome::Succeeded => {
+            CallResult::Succeeded => {
                 return Some(Condition::new(DELIVERED, true, DELIVERED, "the last call succeeded"));
             }
-            Outcome::Failed(why) => ("CallFailed", "call_failed", format!("failed: {why}"), "log"),
-            Outcome::NotReached(InvokeError { reason, cause, .. }) => {
+            CallResult::Failed(why) => ("CallFailed", "call_failed", format!("failed: {why}"), "log"),
+            CallResult::NotReached(InvokeError { reason, cause, .. }) => {
                 ("NotReached", reason.as_str(), format!("did not reach the function: {cause}"), "describe")
             }
         };
@@ -75,49 +75,49 @@ impl Caller {
         Some(Condition::new(DELIVERED, false, reason, message))
     }
 
-    async fn call(&self, call: &Call) -> Outcome {
+    async fn call(&self, call: &Call) -> CallResult {
         let mut request = Request::new(call.body.clone().into());
         (*request.method_mut(), *request.headers_mut()) = (call.method.clone(), call.headers.clone());
         let Invocation { response, error } =
             self.invoker.invoke(&self.scope, &call.function, &call.path, request).await;
         let (head, mut body) = response.into_parts();
         match error {
-            Some(failure) if failure.is_retryable() => return Outcome::NotReached(failure),
-            Some(failure) => return Outcome::Failed(failure.cause),
+            Some(failure) if failure.is_retryable() => return CallResult::NotReached(failure),
+            Some(failure) => return CallResult::Failed(failure.cause),
             None => {}
         }
-        // The function is at work until its answer ends.
+        // The function is running until its response ends.
         while let Some(frame) = body.frame().await {
             if let Err(error) = frame {
-                return Outcome::Failed(error.to_string());
+                return CallResult::Failed(error.to_string());
             }
         }
         if head.status.as_u16() >= 400 {
-            return Outcome::Failed(format!("the function answered {}", head.status));
+            return CallResult::Failed(format!("the function answered {}", head.status));
         }
-        Outcome::Succeeded
+        CallResult::Succeeded
     }
 }
 
 /// The outcome of the last try. An attempt returns `None` if it may not be made.
-async fn retry<F>(attempt: impl Fn() -> F, give_up: impl Future) -> Option<Outcome>
+async fn retry<F>(attempt: impl Fn() -> F, give_up: impl Future) -> Option<CallResult>
 where
-    F: Future<Output = Option<Outcome>>,
+    F: Future<Output = Option<CallResult>>,
 {
-    let (mut give_up, mut backoff) = (pin!(give_up), Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
-    let mut outcome = attempt().await?;
+    let (mut give_up, mut backoff) = (pin!(give_up), Backoff::new(MIN_BACKOFF, MAX_BACKOFF));
+    let mut result = attempt().await?;
     for _ in 1..MAX_TRIES {
-        let Outcome::NotReached(failure) = &outcome else { break };
-        let pause = backoff.next_delay().max(failure.retry_after.unwrap_or_default().min(LONGEST_PAUSE));
+        let CallResult::NotReached(failure) = &result else { break };
+        let delay = backoff.next_delay().max(failure.retry_after.unwrap_or_default().min(MAX_BACKOFF));
         tokio::select! {
             biased;
             _ = &mut give_up => break,
-            () = tokio::time::sleep(pause) => {}
+            () = tokio::time::sleep(delay) => {}
         }
         let Some(next) = attempt().await else { break };
-        outcome = next;
+        result = next;
     }
-    Some(outcome)
+    Some(result)
 }
 
 #[cfg(test)]
@@ -128,21 +128,21 @@ mod tests {
 
     use super::*;
 
-    fn busy() -> Option<Outcome> {
+    fn busy() -> Option<CallResult> {
         let failure = InvokeError { sent: false, ..Reason::CapacityExceeded.because("busy") };
-        Some(Outcome::NotReached(failure))
+        Some(CallResult::NotReached(failure))
     }
 
-    async fn tries(answer: fn(u32) -> Option<Outcome>, give_up: impl Future) -> (u32, Option<Outcome>) {
+    async fn tries(answer: fn(u32) -> Option<CallResult>, give_up: impl Future) -> (u32, Option<CallResult>) {
         let count = Cell::new(0);
-        let outcome = retry(|| async { answer(count.replace(count.get() + 1)) }, give_up).await;
-        (count.get(), outcome)
+        let result = retry(|| async { answer(count.replace(count.get() + 1)) }, give_up).await;
+        (count.get(), result)
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_call_that_never_arrived_is_tried_again() {
         assert_eq!(tries(|_| busy(), pending::<()>()).await, (MAX_TRIES, busy()));
-        let fails_third = |n| if n < 2 { busy() } else { Some(Outcome::Failed("500".into())) };
+        let fails_third = |n| if n < 2 { busy() } else { Some(CallResult::Failed("500".into())) };
         assert_eq!(tries(fails_third, pending::<()>()).await, (3, fails_third(2)));
     }
 

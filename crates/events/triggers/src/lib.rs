@@ -5,15 +5,15 @@
 mod canary;
 mod conditions;
 pub mod cron;
-mod deliveries;
 mod invoke;
+mod reporter;
 mod timer;
 mod watch;
 mod workers;
 
 use std::sync::Arc;
 
-pub use canary::{FollowerCalls, Peers};
+pub use canary::{FollowerCalls, RolloutPeers};
 use meitner_api_client::ApiClient;
 use meitner_dispatch::Invoker;
 use meitner_resources::{
@@ -22,14 +22,14 @@ use meitner_resources::{
 use meitner_tenancy::{BoxError, Feed, Scope, Snapshot, Stage, Subscriber};
 use tokio_util::task::TaskTracker;
 
-use crate::{conditions::Fault, invoke::Caller, workers::Workers};
+use crate::{conditions::NotReady, invoke::TriggerContext, workers::Workers};
 
 /// The tenancy subscriber that runs the triggers.
 #[derive(Clone)]
 pub struct Triggers {
     pub invoker: Arc<dyn Invoker>,
     /// `None` where there are no other replicas.
-    pub peers: Option<Arc<dyn Peers>>,
+    pub peers: Option<Arc<dyn RolloutPeers>>,
 }
 
 impl Subscriber for Triggers {
@@ -49,21 +49,21 @@ impl Subscriber for Triggers {
         let feeds = (scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed(), scope.feed());
         // Boxed, as each future around it would hold a copy of its size for as long as the tenant lasts.
         let objects = Box::new(Objects {
-            functions: Followed::start(feeds.0).await?,
-            routes: Followed::start(feeds.1).await?,
-            timers: Followed::start(feeds.2).await?,
-            watches: Followed::start(feeds.3).await?,
-            canaries: Followed::start(feeds.4).await?,
-            queues: Followed::start(feeds.5).await?,
+            functions: Cached::start(feeds.0).await?,
+            routes: Cached::start(feeds.1).await?,
+            timers: Cached::start(feeds.2).await?,
+            watches: Cached::start(feeds.3).await?,
+            canaries: Cached::start(feeds.4).await?,
+            queues: Cached::start(feeds.5).await?,
         });
         let in_flight = TaskTracker::new();
         let Self { invoker, peers } = self.clone();
-        let caller = Caller { scope: scope.clone(), invoker, peers, in_flight: in_flight.clone() };
+        let context = TriggerContext { scope: scope.clone(), invoker, peers, in_flight: in_flight.clone() };
         scope.spawn(async move {
             tokio::select! {
                 biased;
-                () = caller.scope.removed() => {}
-                () = objects.follow(&caller) => {}
+                () = context.scope.removed() => {}
+                () = objects.reconcile(&context) => {}
             }
         });
         Ok(in_flight)
@@ -76,12 +76,12 @@ impl Subscriber for Triggers {
     }
 }
 
-struct Followed<K> {
+struct Cached<K> {
     feed: Feed<K>,
     now: Arc<Snapshot<K>>,
 }
 
-impl<K: Send + Sync + 'static> Followed<K> {
+impl<K: Send + Sync + 'static> Cached<K> {
     async fn start(mut feed: Feed<K>) -> Result<Self, BoxError> {
         Ok(Self { now: feed.next_or_error().await?, feed })
     }
@@ -94,12 +94,12 @@ impl<K: Send + Sync + 'static> Followed<K> {
 }
 
 struct Objects {
-    functions: Followed<Function>,
-    routes: Followed<HttpTrigger>,
-    timers: Followed<TimeTrigger>,
-    watches: Followed<KubernetesWatchTrigger>,
-    canaries: Followed<CanaryConfig>,
-    queues: Followed<MessageQueueTrigger>,
+    functions: Cached<Function>,
+    routes: Cached<HttpTrigger>,
+    timers: Cached<TimeTrigger>,
+    watches: Cached<KubernetesWatchTrigger>,
+    canaries: Cached<CanaryConfig>,
+    queues: Cached<MessageQueueTrigger>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,23 +112,23 @@ enum Stale {
 }
 
 impl Objects {
-    async fn follow(mut self: Box<Self>, caller: &Caller) {
+    async fn reconcile(mut self: Box<Self>, context: &TriggerContext) {
         let (mut timers, mut watches, mut canaries) = (Workers::new(), Workers::new(), Workers::new());
         let mut stale = Stale::All;
         loop {
             let is_stale = |kind| stale == kind || stale == Stale::All;
             let functions = &self.functions.now;
             if is_stale(Stale::Timers) {
-                timer::reconcile(caller, &mut timers, &self.timers.now, functions);
+                timer::reconcile(context, &mut timers, &self.timers.now, functions);
             }
             if is_stale(Stale::Watches) {
-                watch::reconcile(caller, &mut watches, &self.watches.now, functions);
+                watch::reconcile(context, &mut watches, &self.watches.now, functions);
             }
             if is_stale(Stale::Canaries) {
-                canary::reconcile(caller, &mut canaries, &self.canaries.now, &self.routes.now, functions);
+                canary::reconcile(context, &mut canaries, &self.canaries.now, &self.routes.now, functions);
             }
             if is_stale(Stale::Queues) {
-                report_queues(&caller.scope, &self.queues.now);
+                report_queues(&context.scope, &self.queues.now);
             }
             stale = self.next_change().await;
         }
@@ -160,7 +160,7 @@ fn report_queues(scope: &Scope, triggers: &Snapshot<MessageQueueTrigger>) {
     let message = "Meitner stores message-queue triggers but reads no queue, so this never fires; \
         run a consumer that calls the function through an HTTP trigger";
     for trigger in triggers.iter() {
-        scope.report(&**trigger, Fault::new("NotActedOn", message).conditions(BINDING_READY));
+        scope.report(&**trigger, NotReady::new("NotActedOn", message).conditions(BINDING_READY));
     }
 }
 
@@ -174,10 +174,10 @@ mod tests {
 
     #[test]
     fn the_task_of_an_idle_tenant_is_small() {
-        fn size<F>(_: impl Fn(Box<Objects>, &'static Caller) -> F) -> usize {
+        fn size<F>(_: impl Fn(Box<Objects>, &'static TriggerContext) -> F) -> usize {
             size_of::<F>()
         }
-        let bytes = size(Objects::follow);
+        let bytes = size(Objects::reconcile);
         assert!(bytes < 2048, "{bytes}");
     }
 }

@@ -13,9 +13,13 @@ impl<P> Workers<P> {
         Self(HashMap::new())
     }
 
-    /// Starts a worker for each new key, hands the others their plan, and dismisses the rest.
-    pub fn keep<F>(&mut self, scope: &Scope, wanted: Vec<(String, P)>, work: impl Fn(watch::Receiver<P>) -> F)
-    where
+    /// Starts a worker for each new key, hands the others their plan, and stops the rest.
+    pub fn reconcile<F>(
+        &mut self,
+        scope: &Scope,
+        wanted: Vec<(String, P)>,
+        work: impl Fn(watch::Receiver<P>) -> F,
+    ) where
         F: Future<Output = ()> + Send + 'static,
     {
         let mut before = std::mem::take(&mut self.0);
@@ -33,11 +37,11 @@ impl<P> Workers<P> {
     }
 }
 
-pub(crate) fn is_dismissed<P>(plans: &watch::Receiver<P>) -> bool {
+pub(crate) fn is_stopped<P>(plans: &watch::Receiver<P>) -> bool {
     plans.has_changed().is_err()
 }
 
-pub(crate) async fn dismissed<P>(plans: &watch::Receiver<P>) {
+pub(crate) async fn stopped<P>(plans: &watch::Receiver<P>) {
     let mut plans = plans.clone();
     while plans.changed().await.is_ok() {}
 }

@@ -11,18 +11,18 @@ use meitner_archives::{ArchiveError, ArchiveId, Shelf, Stored};
 use meitner_control_api::StoredArchive;
 use serde::Deserialize;
 
-use super::{Answer, Failure, access::Allowed, functions::OPAQUE};
+use super::{ControlError, JsonResult, access::Authorized, functions::OPAQUE};
 
 /// Code may be uploaded before its namespace is a tenant.
-async fn shelf(allowed: &Allowed) -> Result<Shelf, ArchiveError> {
-    match allowed.tenant() {
-        Ok(tenant) => Ok(allowed.platform.archives.shelf(&tenant)),
-        Err(_) => allowed.platform.archives.shelf_of_namespace(&allowed.namespace).await,
+async fn shelf(access: &Authorized) -> Result<Shelf, ArchiveError> {
+    match access.tenant() {
+        Ok(tenant) => Ok(access.platform.archives.shelf(&tenant)),
+        Err(_) => access.platform.archives.shelf_of_namespace(&access.namespace).await,
     }
 }
 
-fn id(allowed: &Allowed) -> Result<ArchiveId, ArchiveError> {
-    ArchiveId::parse(&allowed.name).ok_or_else(|| ArchiveError::NotFound(allowed.name.clone()))
+fn id(access: &Authorized) -> Result<ArchiveId, ArchiveError> {
+    ArchiveId::parse(&access.name).ok_or_else(|| ArchiveError::NotFound(access.name.clone()))
 }
 
 fn view(stored: Stored) -> StoredArchive {
@@ -34,8 +34,8 @@ fn view(stored: Stored) -> StoredArchive {
     }
 }
 
-pub async fn list(allowed: Allowed) -> Answer<Vec<StoredArchive>> {
-    Ok(Json(shelf(&allowed).await?.list().await?.into_iter().map(view).collect()))
+pub async fn list(access: Authorized) -> JsonResult<Vec<StoredArchive>> {
+    Ok(Json(shelf(&access).await?.list().await?.into_iter().map(view).collect()))
 }
 
 #[derive(Deserialize)]
@@ -43,22 +43,26 @@ pub struct Upload {
     size: Option<u64>,
 }
 
-pub async fn upload(allowed: Allowed, Query(upload): Query<Upload>, body: Body) -> Answer<StoredArchive> {
+pub async fn upload(
+    access: Authorized,
+    Query(upload): Query<Upload>,
+    body: Body,
+) -> JsonResult<StoredArchive> {
     let chunks = body.into_data_stream().map_err(std::io::Error::other);
-    Ok(Json(view(shelf(&allowed).await?.put(chunks, upload.size).await?)))
+    Ok(Json(view(shelf(&access).await?.put(chunks, upload.size).await?)))
 }
 
-pub async fn download(allowed: Allowed) -> Result<Response, Failure> {
-    Ok((OPAQUE, Body::from_stream(shelf(&allowed).await?.read(&id(&allowed)?).await?)).into_response())
+pub async fn download(access: Authorized) -> Result<Response, ControlError> {
+    Ok((OPAQUE, Body::from_stream(shelf(&access).await?.read(&id(&access)?).await?)).into_response())
 }
 
-pub async fn delete(allowed: Allowed) -> Result<(), Failure> {
-    Ok(shelf(&allowed).await?.delete(&id(&allowed)?).await?)
+pub async fn delete(access: Authorized) -> Result<(), ControlError> {
+    Ok(shelf(&access).await?.delete(&id(&access)?).await?)
 }
 
-pub async fn build_log(allowed: Allowed) -> Result<Response, Failure> {
-    let tenant = allowed.tenant()?;
-    let lines = meitner_builder::live_log(&tenant, &allowed.name)
-        .ok_or_else(|| Failure::not_found("no build is running"))?;
-    Ok((OPAQUE, allowed.lines(tenant, lines)).into_response())
+pub async fn build_log(access: Authorized) -> Result<Response, ControlError> {
+    let tenant = access.tenant()?;
+    let lines = meitner_builder::live_log(&tenant, &access.name)
+        .ok_or_else(|| ControlError::not_found("no build is running"))?;
+    Ok((OPAQUE, access.lines(tenant, lines)).into_response())
 }

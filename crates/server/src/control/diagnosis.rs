@@ -13,11 +13,11 @@ use meitner_tenancy::{Phase, Record};
 use rustix::io::Errno;
 use serde_json::Value;
 
-use super::{Answer, access::Allowed};
-use crate::seams::Caller;
+use super::{JsonResult, access::Authorized};
+use crate::seams::Principal;
 
 const LOG_LINES: usize = 10;
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+const EXECUTOR_TIMEOUT: Duration = Duration::from_secs(20);
 /// At 0, each of these stops every call.
 const CALL_LIMITS: [Limit; 3] = [Limit::Instances, Limit::InFlight, Limit::RequestsPerSecond];
 const ARCHIVE_REASONS: [Reason; 6] = [
@@ -29,25 +29,25 @@ const ARCHIVE_REASONS: [Reason; 6] = [
     Reason::FetchFailed,
 ];
 
-pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
-    let (platform, tenant, name) = (&allowed.platform, allowed.tenant()?, &allowed.name);
-    let record = platform.tenancy.record(tenant.name()).ok_or_else(|| allowed.no_tenant())?;
+pub async fn diagnose(access: Authorized) -> JsonResult<Vec<Link>> {
+    let (platform, tenant, name) = (&access.platform, access.tenant()?, &access.name);
+    let record = platform.tenancy.record(tenant.name()).ok_or_else(|| access.no_tenant())?;
     let (workloads, router) = (platform.executor.workloads(&tenant), TenantRouter::of(&tenant));
     let mut chain = Chain {
         namespace: tenant.name(),
-        is_operator: allowed.caller == Caller::Operator,
+        is_operator: access.principal == Principal::Operator,
         links: Vec::new(),
     };
     chain.tenant(&record, &TenantLimits::of(&tenant, &platform.default_limits));
     let mut routes = router.routes();
     routes.retain(|route| route.functions.contains(name));
-    let stored = allowed.get(&Function::KIND, name).await?;
+    let stored = access.get(&Function::KIND, name).await?;
     // A route to a missing function is broken too, but is not the cause.
     if stored.is_some() {
         chain.routes(name, &routes);
     }
     let asked = async { (workloads.function(name).await.unwrap_or_default(), workloads.pools().await) };
-    let (running, pools) = tokio::time::timeout(LONGEST_WAIT, asked)
+    let (running, pools) = tokio::time::timeout(EXECUTOR_TIMEOUT, asked)
         .await
         .map_err(|_| anyhow::anyhow!("the tenant's executor does not answer; tell the operator"))?;
     let Some(function) = chain.function(name, stored, &running) else {
@@ -55,9 +55,9 @@ pub async fn diagnose(allowed: Allowed) -> Answer<Vec<Link>> {
     };
     if function.executor_type() != ExecutorType::Container {
         let (package, environment) = (function.package_name(), function.environment_name());
-        let stored_environment = allowed.get(&Environment::KIND, environment).await?;
+        let stored_environment = access.get(&Environment::KIND, environment).await?;
         let pool = pools.into_iter().find(|pool| pool.environment == environment);
-        chain.package(package, allowed.get(&Package::KIND, package).await?, running.problem.as_ref());
+        chain.package(package, access.get(&Package::KIND, package).await?, running.problem.as_ref());
         chain.environment(environment, stored_environment, pool.unwrap_or_default());
     }
     chain.instances(name, &running, statuses(name, &router.metrics()));

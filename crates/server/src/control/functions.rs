@@ -21,15 +21,15 @@ use meitner_router::TenantRouter;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::{Answer, Failure, access::Allowed};
+use super::{ControlError, JsonResult, access::Authorized};
 
-const MOST_LOG_LINES: usize = 10_000;
+const MAX_LOG_LINES: usize = 10_000;
 /// A header must hold it, also on its way through an API server.
-const LONGEST_CAUSE: usize = 16_000;
+const MAX_CAUSE_BYTES: usize = 16_000;
 /// How far a watch may lag behind a write before we stop waiting for it.
-const LONGEST_LAG: Duration = Duration::from_secs(10);
+const WATCH_LAG_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long after a broken connection an instance's death may become known.
-const LONGEST_INQUEST: Duration = Duration::from_secs(6);
+const EXIT_REPORT_TIMEOUT: Duration = Duration::from_secs(6);
 /// So that no proxy or browser takes a tenant's bytes for a page.
 pub const OPAQUE: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/octet-stream")];
 
@@ -39,13 +39,14 @@ pub struct Generation {
     generation: i64,
 }
 
-pub async fn prepare(allowed: Allowed, Query(wanted): Query<Generation>) -> Answer<Prepared> {
-    let tenant = allowed.tenant()?;
-    let workloads = allowed.platform.executor.workloads(&tenant);
-    if let Some(version) = package_version(&allowed).await? {
-        wait_until(LONGEST_LAG, || has_package(&workloads, &allowed.name, wanted.generation, version)).await;
+pub async fn prepare(access: Authorized, Query(wanted): Query<Generation>) -> JsonResult<Prepared> {
+    let tenant = access.tenant()?;
+    let workloads = access.platform.executor.workloads(&tenant);
+    if let Some(version) = package_version(&access).await? {
+        wait_until(WATCH_LAG_TIMEOUT, || has_package(&workloads, &access.name, wanted.generation, version))
+            .await;
     }
-    let problem = workloads.prepare(&allowed.name, wanted.generation).await.err();
+    let problem = workloads.prepare(&access.name, wanted.generation).await.err();
     Ok(Json(Prepared {
         problem: problem
             .map(|problem| ProblemView { reason: problem.reason.to_string(), message: problem.message }),
@@ -53,10 +54,10 @@ pub async fn prepare(allowed: Allowed, Query(wanted): Query<Generation>) -> Answ
 }
 
 /// The Function and its Package come by different watches, so one's generation says nothing of the other.
-async fn package_version(allowed: &Allowed) -> Result<Option<u64>, Failure> {
-    let function = allowed.get(&Function::KIND, &allowed.name).await?.unwrap_or_default();
+async fn package_version(access: &Authorized) -> Result<Option<u64>, ControlError> {
+    let function = access.get(&Function::KIND, &access.name).await?.unwrap_or_default();
     let name = function["spec"]["package"]["packageref"]["name"].as_str().unwrap_or_default();
-    Ok(allowed
+    Ok(access
         .get(&Package::KIND, name)
         .await?
         .and_then(|package| package["metadata"]["resourceVersion"].as_str()?.parse().ok()))
@@ -77,12 +78,12 @@ async fn wait_until<F: Future<Output = bool>>(limit: Duration, holds: impl Fn() 
     }
 }
 
-pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failure> {
-    let tenant = allowed.tenant()?;
-    let (router, workloads) = (TenantRouter::of(&tenant), allowed.platform.executor.workloads(&tenant));
+pub async fn invoke(access: Authorized, outer: Request) -> Result<Response, ControlError> {
+    let tenant = access.tenant()?;
+    let (router, workloads) = (TenantRouter::of(&tenant), access.platform.executor.workloads(&tenant));
     let call = outer.headers().get(CALL_HEADER).and_then(|call| decode_header::<Call>(call.as_bytes()));
     let call = call.ok_or_else(|| {
-        Failure::bad_request(format!("the header {CALL_HEADER} is missing or cannot be read"))
+        ControlError::bad_request(format!("the header {CALL_HEADER} is missing or cannot be read"))
     })?;
     let mut request = Request::builder().method(call.method.as_str());
     for (name, value) in call.headers.iter().filter(|(name, _)| !is_framing(name)) {
@@ -93,19 +94,19 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
     }
     let request = request
         .body(meitner_dispatch::Body::stream(outer.into_body()))
-        .map_err(|error| Failure::bad_request(format!("the call is not valid: {error}")))?;
-    if !router.has_function(&allowed.name) {
-        let name = &allowed.name;
-        let stored = allowed.get(&Function::KIND, name).await?;
-        stored.ok_or_else(|| Failure::not_found(format!("function {name:?} not found")))?;
-        wait_until(LONGEST_LAG, || std::future::ready(router.has_function(name))).await;
+        .map_err(|error| ControlError::bad_request(format!("the call is not valid: {error}")))?;
+    if !router.has_function(&access.name) {
+        let name = &access.name;
+        let stored = access.get(&Function::KIND, name).await?;
+        stored.ok_or_else(|| ControlError::not_found(format!("function {name:?} not found")))?;
+        wait_until(WATCH_LAG_TIMEOUT, || std::future::ready(router.has_function(name))).await;
     }
     let began = Instant::now();
     let Invocation { response, error } =
-        allowed.platform.router.invoke(&tenant, &allowed.name, &call.path, request).await;
+        access.platform.router.invoke(&tenant, &access.name, &call.path, request).await;
     let (head, body) = response.into_parts();
     let cause = match &error {
-        Some(failure) => Some(explain(failure, &allowed, &workloads, began).await),
+        Some(failure) => Some(explain(failure, &access, &workloads, began).await),
         None => None,
     };
     let answer =
@@ -114,13 +115,18 @@ pub async fn invoke(allowed: Allowed, outer: Request) -> Result<Response, Failur
 }
 
 /// The router knows what happened to the connection. The executor knows why.
-async fn explain(failure: &InvokeError, allowed: &Allowed, workloads: &Workloads, began: Instant) -> String {
-    let (namespace, name) = (&allowed.namespace, &allowed.name);
+async fn explain(
+    failure: &InvokeError,
+    access: &Authorized,
+    workloads: &Workloads,
+    began: Instant,
+) -> String {
+    let (namespace, name) = (&access.namespace, &access.name);
     let why = match failure.reason {
         Reason::FunctionError | Reason::ConnectionRefused | Reason::DialError => {
             let death =
                 || async { workloads.function(name).await?.death.filter(|it| it.ago <= began.elapsed()) };
-            wait_until(LONGEST_INQUEST, || async { death().await.is_some() }).await;
+            wait_until(EXIT_REPORT_TIMEOUT, || async { death().await.is_some() }).await;
             death().await.map(|death| death.problem.message)
         }
         // A call gives up just before the load that it waits for does.
@@ -131,7 +137,7 @@ async fn explain(failure: &InvokeError, allowed: &Allowed, workloads: &Workloads
                     .await
                     .is_some_and(|it| it.problem.is_none() && it.slow_load.is_some())
             };
-            wait_until(LONGEST_INQUEST, || async { !is_loading().await }).await;
+            wait_until(EXIT_REPORT_TIMEOUT, || async { !is_loading().await }).await;
             let problem = workloads.function(name).await.and_then(|it| it.problem.or(it.slow_load));
             problem.map(|problem| problem.message).filter(|message| *message != failure.cause)
         }
@@ -141,7 +147,7 @@ async fn explain(failure: &InvokeError, allowed: &Allowed, workloads: &Workloads
         _ => None,
     };
     let mut cause = why.map_or_else(|| failure.cause.clone(), |why| format!("{}\n{why}", failure.cause));
-    cause.truncate(cause.floor_char_boundary(LONGEST_CAUSE));
+    cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
     cause
 }
 
@@ -166,21 +172,18 @@ pub struct Lines {
     follow: bool,
 }
 
-pub async fn logs(allowed: Allowed, Query(lines): Query<Lines>) -> Result<Response, Failure> {
-    let tenant = allowed.tenant()?;
-    meitner_resources::is_subdomain(&allowed.name)
+pub async fn logs(access: Authorized, Query(lines): Query<Lines>) -> Result<Response, ControlError> {
+    let tenant = access.tenant()?;
+    meitner_resources::is_subdomain(&access.name)
         .then_some(())
-        .ok_or_else(|| Failure::bad_request("that is no function's name"))?;
-    let query = LogQuery {
-        function: allowed.name.clone(),
-        tail: lines.tail.min(MOST_LOG_LINES),
-        follow: lines.follow,
-    };
-    let lines = allowed.platform.executor.workloads(&tenant).logs(query).await;
+        .ok_or_else(|| ControlError::bad_request("that is no function's name"))?;
+    let query =
+        LogQuery { function: access.name.clone(), tail: lines.tail.min(MAX_LOG_LINES), follow: lines.follow };
+    let lines = access.platform.executor.workloads(&tenant).logs(query).await;
     let lines =
-        lines.map_err(|problem| Failure::new(StatusCode::SERVICE_UNAVAILABLE, problem))?.map(|line| {
+        lines.map_err(|problem| ControlError::new(StatusCode::SERVICE_UNAVAILABLE, problem))?.map(|line| {
             serde_json::to_string(&LogEntry { time: line.time, instance: line.instance, text: line.text })
                 .unwrap_or_default()
         });
-    Ok((OPAQUE, allowed.lines(tenant, lines)).into_response())
+    Ok((OPAQUE, access.lines(tenant, lines)).into_response())
 }

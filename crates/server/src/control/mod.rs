@@ -1,4 +1,4 @@
-//! The control API. Its routes are listed in `meitner_protocol`.
+//! The control API. Its routes are listed in `meitner_control_api`.
 
 mod access;
 mod archives;
@@ -23,18 +23,18 @@ use serde::de::DeserializeOwned;
 use crate::serve::Platform;
 
 type Shared = State<Arc<Platform>>;
-type Answer<T> = Result<Json<T>, Failure>;
+type JsonResult<T> = Result<Json<T>, ControlError>;
 
 pub fn routes(platform: Arc<Platform>) -> Router {
-    let known_to_the_leader = Router::new()
+    let leader_only = Router::new()
         .route("/tenants", get(tenants::list))
         .route("/tenants/{tenant}", get(tenants::status))
         .route("/tenants/{tenant}/activity", get(tenants::activity))
         .route("/tenants/{tenant}/functions/{name}/logs", get(functions::logs))
         .route("/tenants/{tenant}/functions/{name}/diagnosis", get(diagnosis::diagnose))
         .route("/tenants/{tenant}/packages/{name}/log", get(archives::build_log))
-        .route_layer(from_fn_with_state(platform.clone(), ask_the_leader));
-    let control = known_to_the_leader
+        .route_layer(from_fn_with_state(platform.clone(), forward_to_leader));
+    let control = leader_only
         .route(
             "/problems",
             get(async |State(platform): Shared| Json(Vec::from_iter(platform.disk.problem()))),
@@ -59,7 +59,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .with_state(platform)
 }
 
-async fn ask_the_leader(State(platform): Shared, request: Request, next: Next) -> Response {
+async fn forward_to_leader(State(platform): Shared, request: Request, next: Next) -> Response {
     if let Some(leader) = &platform.leader
         && let Some(answer) = leader.forward(request.uri(), request.headers()).await
     {
@@ -68,20 +68,23 @@ async fn ask_the_leader(State(platform): Shared, request: Request, next: Next) -
     next.run(request).await
 }
 
-async fn read_from_peer<T: DeserializeOwned>(platform: &Platform, request: Request) -> Result<T, Failure> {
+async fn read_from_peer<T: DeserializeOwned>(
+    platform: &Platform,
+    request: Request,
+) -> Result<T, ControlError> {
     if !platform.leader.as_ref().is_some_and(|leader| leader.is_from_peer(request.headers())) {
-        return Err(Failure::unauthorized());
+        return Err(ControlError::unauthorized());
     }
-    // Only now, so that a stranger's body takes no memory.
-    let body = bytes::Bytes::from_request(request, &()).await.map_err(Failure::bad_request)?;
-    serde_json::from_slice(&body).map_err(Failure::bad_request)
+    // Only now, so that an unauthenticated body takes no memory.
+    let body = bytes::Bytes::from_request(request, &()).await.map_err(ControlError::bad_request)?;
+    serde_json::from_slice(&body).map_err(ControlError::bad_request)
 }
 
 async fn count_calls(
     State(platform): Shared,
     Path((tenant, rollout)): Path<(String, String)>,
     request: Request,
-) -> Result<(), Failure> {
+) -> Result<(), ControlError> {
     let calls = read_from_peer(&platform, request).await?;
     if let Some(tenant) = platform.tenancy.tenant(&tenant) {
         FollowerCalls::of(&tenant).add(&rollout, calls);
@@ -93,7 +96,7 @@ async fn answer_peer(
     State(platform): Shared,
     Path(tenant): Path<String>,
     request: Request,
-) -> Answer<PeerResponse> {
+) -> JsonResult<PeerResponse> {
     let request: PeerRequest = read_from_peer(&platform, request).await?;
     Ok(Json(match platform.tenancy.tenant_even_if_leaving(&tenant) {
         Some(tenant) => platform.executor.handle_peer(&tenant, request).await,
@@ -102,12 +105,12 @@ async fn answer_peer(
 }
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct ControlError {
     status: StatusCode,
     message: String,
 }
 
-impl Failure {
+impl ControlError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string() }
     }
@@ -125,19 +128,19 @@ impl Failure {
     }
 }
 
-impl From<anyhow::Error> for Failure {
+impl From<anyhow::Error> for ControlError {
     fn from(error: anyhow::Error) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}"))
     }
 }
 
-impl From<meitner_archives::ArchiveError> for Failure {
+impl From<meitner_archives::ArchiveError> for ControlError {
     fn from(error: meitner_archives::ArchiveError) -> Self {
         Self::new(error.status(), error)
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ControlError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
         (self.status, retry, Json(meitner_control_api::Failure { error: self.message })).into_response()

@@ -15,32 +15,31 @@ use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
 use serde::Deserialize;
 
-use super::{Answer, Failure, Shared, access::Allowed};
-use crate::{seams::Caller, serve::Platform};
+use super::{ControlError, JsonResult, Shared, access::Authorized};
+use crate::{seams::Principal, serve::Platform};
 
-const LONGEST_COUNT: std::time::Duration = std::time::Duration::from_secs(3);
+const LIST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 
-pub async fn list(State(platform): Shared, caller: Caller) -> Json<Vec<TenantView>> {
-    let records = match &caller {
-        Caller::Tenant(own) => platform.tenancy.record(own).into_iter().collect(),
+pub async fn list(State(platform): Shared, principal: Principal) -> Json<Vec<TenantView>> {
+    let records = match &principal {
+        Principal::Tenant(own) => platform.tenancy.record(own).into_iter().collect(),
         _ => platform.tenancy.records(),
     };
     Json(records.into_iter().map(|record| view(&platform, record)).collect())
 }
 
-pub async fn status(allowed: Allowed) -> Answer<TenantView> {
-    let record = allowed.platform.tenancy.record(&allowed.namespace).ok_or_else(|| allowed.no_tenant())?;
+pub async fn status(access: Authorized) -> JsonResult<TenantView> {
+    let record = access.platform.tenancy.record(&access.namespace).ok_or_else(|| access.no_tenant())?;
     let mut problem = None;
-    if let Ok(tenant) = allowed.tenant() {
+    if let Ok(tenant) = access.tenant() {
         // Listing measures the archives, of which a new process knows nothing.
-        problem = match tokio::time::timeout(LONGEST_COUNT, allowed.platform.archives.shelf(&tenant).list())
-            .await
-        {
-            Ok(listed) => listed.err().map(|error| error.to_string()),
-            Err(_) => Some("the archive store does not answer".to_owned()),
-        };
+        problem =
+            match tokio::time::timeout(LIST_TIMEOUT, access.platform.archives.shelf(&tenant).list()).await {
+                Ok(listed) => listed.err().map(|error| error.to_string()),
+                Err(_) => Some("the archive store does not answer".to_owned()),
+            };
     }
-    let mut view = view(&allowed.platform, record);
+    let mut view = view(&access.platform, record);
     view.problems.extend(problem);
     Ok(Json(view))
 }
@@ -89,10 +88,10 @@ fn view(platform: &Platform, record: Record) -> TenantView {
     view
 }
 
-pub async fn activity(allowed: Allowed) -> Answer<Activity> {
-    let tenant = allowed.tenant()?;
+pub async fn activity(access: Authorized) -> JsonResult<Activity> {
+    let tenant = access.tenant()?;
     let (workloads, traffic) =
-        (allowed.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
+        (access.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
     let pool = |pool: meitner_executor::PoolSnapshot| PoolActivity {
         environment: pool.environment,
         warm: instances(pool.warm),
@@ -135,31 +134,31 @@ fn instances(snapshots: Vec<InstanceSnapshot>) -> Vec<InstanceView> {
 }
 
 #[derive(Deserialize)]
-pub struct Question {
+pub struct ExplainQuery {
     method: String,
     url: String,
 }
 
 pub async fn explain(
     State(platform): Shared,
-    caller: Caller,
-    Query(question): Query<Question>,
-) -> Answer<Explanation> {
-    let method = Method::from_bytes(question.method.as_bytes())
-        .map_err(|_| Failure::bad_request("that is no HTTP method"))?;
-    let url = match question.url {
+    principal: Principal,
+    Query(query): Query<ExplainQuery>,
+) -> JsonResult<Explanation> {
+    let method = Method::from_bytes(query.method.as_bytes())
+        .map_err(|_| ControlError::bad_request("that is no HTTP method"))?;
+    let url = match query.url {
         path if path.starts_with('/') => format!("http://localhost{path}"),
         url if url.contains("://") => url,
         bare => format!("http://{bare}"),
     };
     let url: Uri =
-        url.parse().map_err(|error| Failure::bad_request(format!("cannot read the URL: {error}")))?;
-    let viewer = match &caller {
-        Caller::Tenant(own) => Some(
+        url.parse().map_err(|error| ControlError::bad_request(format!("cannot read the URL: {error}")))?;
+    let viewer = match &principal {
+        Principal::Tenant(own) => Some(
             platform
                 .tenancy
                 .tenant(own)
-                .ok_or_else(|| Failure::not_found(meitner_control_api::not_a_tenant(own)))?,
+                .ok_or_else(|| ControlError::not_found(meitner_control_api::not_a_tenant(own)))?,
         ),
         _ => None,
     };
@@ -169,9 +168,9 @@ pub async fn explain(
     let mut lines = vec![explanation.summary];
     for miss in &explanation.near_misses {
         let host = if miss.host.is_empty() { "any host" } else { &miss.host };
-        let verdict = if miss.admitted { String::new() } else { format!(": {}", miss.message) };
+        let problem = if miss.admitted { String::new() } else { format!(": {}", miss.message) };
         lines.push(format!(
-            "Route {} fits the path too, for {} at {host}{verdict}",
+            "Route {} fits the path too, for {} at {host}{problem}",
             miss.name,
             miss.methods.join(",")
         ));
@@ -179,12 +178,12 @@ pub async fn explain(
     Ok(Json(Explanation { matched: explanation.route.is_some(), lines }))
 }
 
-pub async fn issue_credentials(allowed: Allowed) -> Result<String, Failure> {
-    allowed.require_operator()?;
-    allowed.platform.host.issue_kubeconfig(&allowed.namespace).await
+pub async fn issue_credentials(access: Authorized) -> Result<String, ControlError> {
+    access.require_operator()?;
+    access.platform.mode.issue_kubeconfig(&access.namespace).await
 }
 
-pub async fn revoke_credentials(allowed: Allowed) -> Result<(), Failure> {
-    allowed.require_operator()?;
-    allowed.platform.host.revoke_kubeconfigs(&allowed.namespace).await
+pub async fn revoke_credentials(access: Authorized) -> Result<(), ControlError> {
+    access.require_operator()?;
+    access.platform.mode.revoke_kubeconfigs(&access.namespace).await
 }

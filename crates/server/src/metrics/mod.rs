@@ -35,28 +35,28 @@ const TRACES_DROPPED: Family =
     counter("meitner_traces_dropped_total", "Sampled requests that did not reach the collector.");
 
 const LIFECYCLE_BOUNDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0];
-const LISTING_PAUSE: Duration = Duration::from_secs(60);
+const LISTING_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The figures that no tenant's state holds.
+/// The metrics that no tenant's state holds.
 #[derive(Default)]
-pub struct Figures {
-    onboarding: Mutex<Times>,
-    offboarding: Mutex<Times>,
+pub struct ServerMetrics {
+    onboarding: Mutex<Durations>,
+    offboarding: Mutex<Durations>,
     /// Their number and bytes.
     archives: Mutex<Option<(usize, u64)>>,
     scraped: Notify,
 }
 
 #[derive(Default)]
-struct Times {
+struct Durations {
     buckets: [u64; LIFECYCLE_BOUNDS.len()],
     count: u64,
     sum: f64,
 }
 
-impl Figures {
+impl ServerMetrics {
     /// Takes a tenant's latest events, whenever it has a new one.
-    pub fn note_phase(&self, events: &[LifecycleEvent]) {
+    pub fn record_phase(&self, events: &[LifecycleEvent]) {
         let is_trying = |event: &LifecycleEvent| matches!(event.phase, Phase::Registering | Phase::Failed);
         let (times, spent) = match events {
             [first, between @ .., last]
@@ -85,14 +85,14 @@ impl Figures {
             let totals = archives.totals().await;
             *self.archives.lock() =
                 totals.inspect_err(|error| tracing::warn!(%error, "cannot count the archives")).ok();
-            tokio::time::sleep(LISTING_PAUSE).await;
+            tokio::time::sleep(LISTING_INTERVAL).await;
             self.scraped.notified().await;
         }
     }
 
     fn add_to(&self, out: &mut Exposition) {
         for (family, times) in [(ONBOARDING, &self.onboarding), (OFFBOARDING, &self.offboarding)] {
-            let Times { ref buckets, count, sum } = *times.lock();
+            let Durations { ref buckets, count, sum } = *times.lock();
             out.observe(family, &[], &Distribution { bounds: &LIFECYCLE_BOUNDS, buckets, count, sum });
         }
         if let Some((count, bytes)) = *self.archives.lock() {
@@ -127,7 +127,7 @@ pub async fn render(platform: &Platform, is_shown: impl Fn(&str) -> bool) -> Str
         totals.push((TRACES_DROPPED, traces.counts.dropped.load(Relaxed)));
     }
     totals.into_iter().for_each(|(family, value)| out.add(family, &[], value as f64));
-    platform.figures.add_to(&mut out);
+    platform.metrics.add_to(&mut out);
     process::add_to(&mut out);
     tenants::add_to(&mut out, platform, is_shown).await;
     out.finish()
@@ -149,9 +149,9 @@ mod tests {
             duration_micros: 1_000_000,
             message: String::new(),
         });
-        let figures = Figures::default();
-        (1..=events.len()).for_each(|count| figures.note_phase(&events[..count]));
-        let (onboarding, offboarding) = (figures.onboarding.lock(), figures.offboarding.lock());
+        let metrics = ServerMetrics::default();
+        (1..=events.len()).for_each(|count| metrics.record_phase(&events[..count]));
+        let (onboarding, offboarding) = (metrics.onboarding.lock(), metrics.offboarding.lock());
         assert_eq!(
             [(onboarding.count, onboarding.sum), (offboarding.count, offboarding.sum)],
             [(1, 2.0), (1, 1.0)]

@@ -11,7 +11,7 @@ const RESIDENT: Family = gauge("process_resident_memory_bytes", "Resident memory
 const VIRTUAL: Family = gauge("process_virtual_memory_bytes", "Virtual memory.");
 const STARTED: Family = gauge("process_start_time_seconds", "When the process started, since 1970.");
 const OPEN: Family = gauge("process_open_fds", "Open file descriptors.");
-const MOST_OPEN: Family = gauge("process_max_fds", "The limit on open file descriptors.");
+const MAX_OPEN: Family = gauge("process_max_fds", "The limit on open file descriptors.");
 
 /// Leaves out what `/proc` does not tell.
 pub fn add_to(out: &mut Exposition) {
@@ -26,7 +26,7 @@ pub fn add_to(out: &mut Exposition) {
         (VIRTUAL, field(23)),
         (RESIDENT, field(24).map(|pages| pages * param::page_size() as f64)),
         (OPEN, fs::read_dir("/proc/self/fd").ok().map(|entries| entries.count() as f64)),
-        (MOST_OPEN, process::getrlimit(process::Resource::Nofile).current.map(|most| most as f64)),
+        (MAX_OPEN, process::getrlimit(process::Resource::Nofile).current.map(|most| most as f64)),
     ];
     for (family, value) in values {
         value.into_iter().for_each(|value| out.add(family, &[], value));

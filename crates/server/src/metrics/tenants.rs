@@ -1,4 +1,4 @@
-//! The figures in tenants' routers and executors.
+//! The metrics in tenants' routers and executors.
 //!
 //! No counter is a sum over tenants or triggers, since it would go down when one of them goes.
 
@@ -29,7 +29,7 @@ const REQUEST_TIME: Family = histogram("http_requests_duration_seconds", "Time t
 const OPEN_REQUESTS: Family =
     gauge("http_requests_in_flight", "Requests that wait for a response's headers.");
 
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const EXECUTOR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Marks a tenant that has had instances or calls, so that its counters outlast them.
 struct HasRun;
@@ -38,7 +38,7 @@ pub async fn add_to(out: &mut Exposition, platform: &Platform, is_shown: impl Fn
     for (code, count) in platform.public.unrouted() {
         out.add(REQUESTS, &[("code", code)], count as f64);
     }
-    let (mut all_in_flight, mut all_instances, mut questions) = (0, 0, Vec::new());
+    let (mut all_in_flight, mut all_instances, mut queries) = (0, 0, Vec::new());
     for tenant in platform.tenancy.tenants() {
         // A scrape of many tenants shares its thread with requests.
         tokio::task::consume_budget().await;
@@ -54,11 +54,11 @@ pub async fn add_to(out: &mut Exposition, platform: &Platform, is_shown: impl Fn
         // An idle tenant's executor is not woken.
         if in_flight > 0 || is_shown && tenant.get::<HasRun>().is_some() {
             let workloads = platform.executor.workloads(&tenant);
-            questions.push(async move { (is_shown.then_some(tenant), workloads.functions().await) });
+            queries.push(async move { (is_shown.then_some(tenant), workloads.functions().await) });
         }
     }
-    let (asked, mut queued) = (questions.len(), 0);
-    let answers = in_time(questions).await;
+    let (asked, mut queued) = (queries.len(), 0);
+    let answers = join_with_timeout(queries).await;
     out.add(SILENT, &[], (asked - answers.len()) as f64);
     for (shown, functions) in answers {
         tokio::task::consume_budget().await;
@@ -73,8 +73,8 @@ pub async fn add_to(out: &mut Exposition, platform: &Platform, is_shown: impl Fn
 }
 
 /// Asks all at once, and leaves out those that are late.
-async fn in_time<F: Future>(questions: Vec<F>) -> Vec<F::Output> {
-    FuturesUnordered::from_iter(questions).take_until(tokio::time::sleep(LONGEST_WAIT)).collect().await
+async fn join_with_timeout<F: Future>(queries: Vec<F>) -> Vec<F::Output> {
+    FuturesUnordered::from_iter(queries).take_until(tokio::time::sleep(EXECUTOR_TIMEOUT)).collect().await
 }
 
 fn add_function(out: &mut Exposition, tenant: &str, function: &FunctionSnapshot) {
@@ -131,9 +131,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn stuck_tenants_hold_up_neither_the_scrape_nor_the_others() {
-        let question = async |tenant: u32| if tenant < 500 { std::future::pending().await } else { tenant };
+        let query = async |tenant: u32| if tenant < 500 { std::future::pending().await } else { tenant };
         let began = tokio::time::Instant::now();
-        assert_eq!(in_time((0..10_000).map(question).collect()).await.len(), 9500);
-        assert_eq!(began.elapsed(), LONGEST_WAIT);
+        assert_eq!(join_with_timeout((0..10_000).map(query).collect()).await.len(), 9500);
+        assert_eq!(began.elapsed(), EXECUTOR_TIMEOUT);
     }
 }

@@ -13,21 +13,21 @@ use meitner_tenancy::{Election, Leadership, LeaseSettings};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret, token_review::Reviewer};
+use super::{Mode, Principal, STORAGE_SECRET, Seams, new_secret, token_review::TokenReviewer};
 use crate::{
-    Options, Places,
-    control::Failure,
+    Locations, Options,
+    control::ControlError,
     options::Role,
     peers::{self, Leader},
     serve::API_TIMEOUT,
 };
 
 /// A stream outlives the check of its token by no more than this.
-const LONGEST_STREAM: Duration = Duration::from_secs(4 * 3600);
+const MAX_STREAM_DURATION: Duration = Duration::from_secs(4 * 3600);
 
-pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -> Result<Seams> {
-    let client = meitner_tenancy::client(config(places).await?)?;
-    let namespace = &places.namespace;
+pub async fn open(options: &Options, locations: &Locations, api_address: SocketAddr) -> Result<Seams> {
+    let client = meitner_tenancy::client(config(locations).await?)?;
+    let namespace = &locations.namespace;
     let api = ApiClient::new(client.clone(), API_TIMEOUT);
     let storage_secret = storage_secret(&api, namespace)
         .await
@@ -62,21 +62,22 @@ pub async fn open(options: &Options, places: &Places, api_address: SocketAddr) -
         own_hosts: ["router", "meitner", "storagesvc"]
             .map(|service| format!("{service}.{namespace}.svc"))
             .into(),
-        data_dir: places.data_dir.clone(),
+        data_dir: locations.data_dir.clone(),
         reserve: None,
         storage_secret,
-        host: Arc::new(InCluster {
+        mode: Arc::new(InCluster {
             cluster,
-            reviewer: Reviewer::new(api, namespace),
+            reviewer: TokenReviewer::new(api, namespace),
             election: Mutex::new(Some(election)),
         }),
         client,
     })
 }
 
-async fn config(places: &Places) -> Result<Config> {
-    let options = KubeConfigOptions { context: places.kube_context.clone(), ..KubeConfigOptions::default() };
-    let config = match &places.kubeconfig {
+async fn config(locations: &Locations) -> Result<Config> {
+    let options =
+        KubeConfigOptions { context: locations.kube_context.clone(), ..KubeConfigOptions::default() };
+    let config = match &locations.kubeconfig {
         Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
         None if options.context.is_some() => Config::from_kubeconfig(&options).await?,
         None => Config::infer().await.context("no cluster found; run in a pod, or give --kubeconfig")?,
@@ -99,40 +100,43 @@ async fn storage_secret(api: &ApiClient, namespace: &str) -> Result<Vec<u8>> {
 
 struct InCluster {
     cluster: Pods,
-    reviewer: Reviewer,
+    reviewer: TokenReviewer,
     election: Mutex<Option<Election>>,
 }
 
-fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, Failure>> {
+fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, ControlError>> {
     let cure =
         format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
     Box::pin(async move {
-        Err(Failure::new(StatusCode::NOT_IMPLEMENTED, format!("on a cluster, RBAC gives access: {cure}")))
+        Err(ControlError::new(
+            StatusCode::NOT_IMPLEMENTED,
+            format!("on a cluster, RBAC gives access: {cure}"),
+        ))
     })
 }
 
-impl Host for InCluster {
+impl Mode for InCluster {
     fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
         tenancy.subscriber(self.cluster.rights()).subscriber(self.cluster.exposure())
     }
 
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>> {
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>> {
         Box::pin(self.reviewer.identify(headers))
     }
 
     fn revoked(&self, _: &HeaderMap) -> BoxFuture<'static, ()> {
-        Box::pin(tokio::time::sleep(LONGEST_STREAM))
+        Box::pin(tokio::time::sleep(MAX_STREAM_DURATION))
     }
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>> {
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
         use_rbac(namespace)
     }
 
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
         use_rbac(namespace)
     }
 
-    fn step_back(&self) -> BoxFuture<'_, ()> {
+    fn resign(&self) -> BoxFuture<'_, ()> {
         let election = self.election.lock().take();
         Box::pin(async move {
             if let Some(election) = election {

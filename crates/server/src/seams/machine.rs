@@ -1,4 +1,4 @@
-//! One machine: the embedded resource API, and processes.
+//! One machine: the local API server, and processes.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -19,15 +19,15 @@ use meitner_tenancy::Leadership;
 use rustix::io::Errno;
 use serde_json::json;
 
-use super::{Caller, Host, STORAGE_SECRET, Seams, new_secret};
-use crate::{Options, control::Failure};
+use super::{Mode, Principal, STORAGE_SECRET, Seams, new_secret};
+use crate::{Options, control::ControlError};
 
 const STORAGE_SECRET_FILE: &str = "storage-secret";
 
 pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -> Result<Seams> {
     folder.reserve().top_up();
-    let api = with_room(&folder, async || Ok(Embedded::open(&folder)?)).await?;
-    let processes = with_room(&folder, async || start_processes(options, &folder).await).await?;
+    let api = retry_with_reserve(&folder, async || Ok(Embedded::open(&folder)?)).await?;
+    let processes = retry_with_reserve(&folder, async || start_processes(options, &folder).await).await?;
     match processes.isolation() {
         isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
         isolation => tracing::warn!("{isolation}"),
@@ -36,7 +36,7 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         folder.subdir(crate::serve::SCRATCH)?;
         Ok((storage_secret(&folder)?, api.publish(api_address)?))
     };
-    let (storage_secret, tls) = with_room(&folder, write_files).await?;
+    let (storage_secret, tls) = retry_with_reserve(&folder, write_files).await?;
     let for_fission =
         from_fn_with_state((api.clone(), Arc::<str>::from(storage_secret.as_str())), answer_fission_cli);
     Ok(Seams {
@@ -55,13 +55,13 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         data_dir: folder.path().to_owned(),
         reserve: Some(folder.reserve().clone()),
         storage_secret: storage_secret.into_bytes(),
-        host: Arc::new(Machine(api)),
+        mode: Arc::new(Machine(api)),
     })
 }
 
 /// Repeats a step that fails on a full disk, with space from the reserve. Each step has a loan of its own,
 /// and several tries, since whatever filled the disk may still be writing.
-async fn with_room<T>(folder: &DataDir, step: impl AsyncFn() -> Result<T>) -> Result<T> {
+async fn retry_with_reserve<T>(folder: &DataDir, step: impl AsyncFn() -> Result<T>) -> Result<T> {
     const LOANS: usize = 4;
     let mut outcome = step().await;
     for _ in 0..LOANS {
@@ -133,38 +133,38 @@ async fn answer_fission_cli(
 
 struct Machine(Embedded);
 
-impl From<meitner_local_apiserver::StatusError> for Failure {
+impl From<meitner_local_apiserver::StatusError> for ControlError {
     fn from(error: meitner_local_apiserver::StatusError) -> Self {
         Self::new(error.code, error.message)
     }
 }
 
-impl Host for Machine {
+impl Mode for Machine {
     fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
         tenancy.subscriber(super::no_exposure::NoExposure)
     }
 
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>> {
-        let caller = self.0.authenticate(headers).map(|identity| match identity {
-            Identity::Admin => Caller::Operator,
-            Identity::Tenant(name) => Caller::Tenant(name),
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>> {
+        let principal = self.0.authenticate(headers).map(|identity| match identity {
+            Identity::Admin => Principal::Operator,
+            Identity::Tenant(name) => Principal::Tenant(name),
         });
-        Box::pin(async { Ok(caller) })
+        Box::pin(async { Ok(principal) })
     }
 
     fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()> {
         Box::pin(self.0.revoked(headers))
     }
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>> {
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
         Box::pin(async { Ok(self.0.issue_kubeconfig(namespace).await?) })
     }
 
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>> {
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
         Box::pin(async { Ok(self.0.revoke(namespace).await.map(drop)?) })
     }
 
-    fn step_back(&self) -> BoxFuture<'_, ()> {
+    fn resign(&self) -> BoxFuture<'_, ()> {
         Box::pin(async { self.0.end_network_watches() })
     }
 

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use meitner_backend::{Backend, BuildBackend};
 use meitner_tenancy::Leadership;
 
-use crate::{Options, Places, control::Failure, peers::Leader};
+use crate::{Locations, Options, control::ControlError, peers::Leader};
 
 /// The Secret whose key `secret` signs the storage requests of Fission's CLI.
 const STORAGE_SECRET: &str = "fission-internal-auth";
@@ -40,12 +40,12 @@ pub struct Seams {
     /// Space in `data_dir` for a full disk, where the resources are stored there.
     pub reserve: Option<meitner_local_apiserver::Reserve>,
     pub storage_secret: Vec<u8>,
-    pub host: Arc<dyn Host>,
+    pub mode: Arc<dyn Mode>,
 }
 
 /// Who is calling.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Caller {
+pub enum Principal {
     Operator,
     /// Acts for the namespace of this name alone.
     Tenant(String),
@@ -53,44 +53,45 @@ pub enum Caller {
     Monitor,
 }
 
-pub trait Host: Send + Sync + 'static {
+/// What the server does differently on one machine and on a cluster.
+pub trait Mode: Send + Sync + 'static {
     fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder;
 
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Caller>>>;
+    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>>;
 
     /// Resolves when a stream opened with these credentials must end.
     fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()>;
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, Failure>>;
+    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>>;
 
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Failure>>;
+    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>>;
 
-    /// The first step of a shutdown, before requests drain.
-    fn step_back(&self) -> BoxFuture<'_, ()>;
+    /// Gives up the lead or ends watches, once calls have drained.
+    fn resign(&self) -> BoxFuture<'_, ()>;
 
     /// The last step.
     fn close(&self) -> BoxFuture<'_, ()>;
 }
 
-/// The data folder, claimed before any port so that a second server is told of the folder.
-pub enum Claim {
+/// The data folder, locked before any port is bound, so that a second server is told of the folder.
+pub enum DataDirLock {
     Machine(meitner_local_apiserver::DataDir),
     Cluster,
 }
 
-impl Claim {
-    pub fn new(options: &Options, places: &Places) -> Result<Self> {
+impl DataDirLock {
+    pub fn new(options: &Options, locations: &Locations) -> Result<Self> {
         Ok(if options.kubernetes {
             Self::Cluster
         } else {
-            Self::Machine(meitner_local_apiserver::DataDir::open(&places.data_dir)?)
+            Self::Machine(meitner_local_apiserver::DataDir::open(&locations.data_dir)?)
         })
     }
 
-    pub async fn open(self, options: &Options, places: &Places, api: SocketAddr) -> Result<Seams> {
+    pub async fn open(self, options: &Options, locations: &Locations, api: SocketAddr) -> Result<Seams> {
         match self {
             Self::Machine(folder) => machine::open(options, folder, api).await,
-            Self::Cluster => cluster::open(options, places, api).await,
+            Self::Cluster => cluster::open(options, locations, api).await,
         }
     }
 }

@@ -23,7 +23,7 @@ impl Subscriber for NoExposure {
         scope.spawn(async move {
             loop {
                 for trigger in triggers.next().await.iter() {
-                    if let Some((reason, message)) = verdict(trigger) {
+                    if let Some((reason, message)) = not_exposed(trigger) {
                         reporter.report(&**trigger, [Condition::new(EXPOSED, false, reason, message)]);
                     }
                 }
@@ -35,7 +35,7 @@ impl Subscriber for NoExposure {
     async fn offboard(&self, (): &()) {}
 }
 
-fn verdict(trigger: &HttpTrigger) -> Option<(&'static str, &'static str)> {
+fn not_exposed(trigger: &HttpTrigger) -> Option<(&'static str, &'static str)> {
     if trigger.spec.create_ingress || trigger.spec.route_config.is_some() {
         let message = "No Ingress or HTTPRoute is made without a cluster. The route answers at --listen.";
         return Some(("NeedsCluster", message));

@@ -26,8 +26,8 @@ use self::settings::{Protocol, Sampler, Settings};
 
 const QUEUE: usize = 4096;
 const BATCH: usize = 512;
-const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
-const LONGEST_FLUSH: Duration = Duration::from_secs(5);
+const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Of sampled requests.
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl Traces {
     /// Sends what is queued, and ends the export.
     pub async fn flush(&self) {
         self.closing.cancel();
-        if timeout(LONGEST_FLUSH, self.flushed.cancelled()).await.is_err() {
+        if timeout(FLUSH_TIMEOUT, self.flushed.cancelled()).await.is_err() {
             tracing::warn!("the collector did not take the last traces in time");
         }
     }
@@ -143,10 +143,10 @@ impl Exporter {
             Protocol::Json => ("application/json", serde_json::to_vec(&message)?.into()),
         };
         drop(message);
-        let mut pauses = RETRY_PAUSES.into_iter();
+        let mut delays = RETRY_DELAYS.into_iter();
         loop {
             let request = self.client.post(self.settings.endpoint.clone()).header(CONTENT_TYPE, kind);
-            let (error, may_pass) = match request.body(body.clone()).send().await {
+            let (error, is_retryable) = match request.body(body.clone()).send().await {
                 Ok(response) if response.status().is_success() => return Ok(()),
                 Ok(response) => (
                     anyhow::anyhow!("the collector answered {}", response.status()),
@@ -155,7 +155,7 @@ impl Exporter {
                 // The URL may hold credentials.
                 Err(error) => (error.without_url().into(), true),
             };
-            sleep(pauses.next().filter(|_| may_pass).ok_or(error)?).await;
+            sleep(delays.next().filter(|_| is_retryable).ok_or(error)?).await;
         }
     }
 }
@@ -212,7 +212,7 @@ mod tests {
         assert_eq!(traces.counts.dropped.load(Relaxed), 7);
         let began = Instant::now();
         traces.flush().await;
-        assert_eq!((began.elapsed(), traces.counts.exported.load(Relaxed)), (LONGEST_FLUSH, 0));
+        assert_eq!((began.elapsed(), traces.counts.exported.load(Relaxed)), (FLUSH_TIMEOUT, 0));
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,7 +7,7 @@ use meitner_router::TraceContext;
 use reqwest::Url;
 
 const DEFAULT_ENDPOINT: &str = "http://localhost:4318";
-const LONGEST_SETTING: Duration = Duration::from_secs(3600);
+const MAX_DURATION: Duration = Duration::from_secs(3600);
 const MILLISECONDS: &str = "a number of milliseconds";
 const PAIRS: &str = "like key=value,key=value, in printable characters, with %2C for a comma in a value";
 
@@ -144,7 +144,7 @@ impl Settings {
             resource: variables.resource(),
             sampler: variables.sampler(),
             // In the specification, 0 is no limit.
-            timeout: if timeout.is_zero() { LONGEST_SETTING } else { timeout },
+            timeout: if timeout.is_zero() { MAX_DURATION } else { timeout },
             delay: variables
                 .take("OTEL_BSP_SCHEDULE_DELAY", MILLISECONDS, milliseconds)
                 .unwrap_or(Duration::from_secs(1)),
@@ -189,7 +189,7 @@ fn headers(list: &str) -> Option<HeaderMap> {
 }
 
 fn milliseconds(text: &str) -> Option<Duration> {
-    Some(Duration::from_millis(text.parse().ok()?).min(LONGEST_SETTING))
+    Some(Duration::from_millis(text.parse().ok()?).min(MAX_DURATION))
 }
 
 #[cfg(test)]

@@ -9,13 +9,13 @@ use meitner_resources::CanaryConfig;
 use meitner_tenancy::{BoxError, Tenant};
 use parking_lot::Mutex;
 
-use super::judge::{since, sum};
-use crate::invoke::Caller;
+use super::decide::{since, sum};
+use crate::invoke::TriggerContext;
 
 const SEND_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How a follower reaches the leader.
-pub trait Peers: Send + Sync + 'static {
+pub trait RolloutPeers: Send + Sync + 'static {
     /// Has the leader call [`FollowerCalls::add`]. It must end by itself if there is no answer.
     fn send_calls<'a>(
         &'a self,
@@ -55,10 +55,10 @@ impl FollowerCalls {
 }
 
 /// Never ends. Calls that cannot be sent are dropped: later they would count for the wrong step.
-pub(super) async fn keep_sending(caller: &Caller, config: &CanaryConfig) {
-    let Some(peers) = &caller.peers else { return std::future::pending().await };
-    let (tenant, rollout) = (&caller.scope, config.uid().unwrap_or_default());
-    let totals = || caller.invoker.totals(tenant, &config.spec.trigger, &config.spec.new_function);
+pub(super) async fn send_to_leader(context: &TriggerContext, config: &CanaryConfig) {
+    let Some(peers) = &context.peers else { return std::future::pending().await };
+    let (tenant, rollout) = (&context.scope, config.uid().unwrap_or_default());
+    let totals = || context.invoker.totals(tenant, &config.spec.trigger, &config.spec.new_function);
     let mut before = totals();
     loop {
         tokio::time::sleep(SEND_INTERVAL).await;

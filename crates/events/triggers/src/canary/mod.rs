@@ -1,7 +1,7 @@
 //! Canary rollouts: which of them can run, and the conditions of the others.
 
+mod decide;
 mod followers;
-mod judge;
 mod rollout;
 
 use std::{
@@ -9,28 +9,28 @@ use std::{
     sync::Arc,
 };
 
-pub use followers::{FollowerCalls, Peers};
-use judge::Weights;
+use decide::Weights;
+pub use followers::{FollowerCalls, RolloutPeers};
 use kube::ResourceExt;
 use meitner_resources::{CanaryConfig, Function, HttpTrigger, find_condition};
 use meitner_tenancy::{Condition, Snapshot};
 
 use crate::{
-    conditions::{self, Fault, READY},
-    invoke::Caller,
+    conditions::{self, NotReady, READY},
+    invoke::TriggerContext,
     workers::Workers,
 };
 
 const PROGRESSING: &str = "Progressing";
 
 pub(crate) fn reconcile(
-    caller: &Caller,
+    context: &TriggerContext,
     workers: &mut Workers<Arc<CanaryConfig>>,
     configs: &Snapshot<CanaryConfig>,
     routes: &Snapshot<HttpTrigger>,
     functions: &Snapshot<Function>,
 ) {
-    let scope = &caller.scope;
+    let scope = &context.scope;
     conditions::report_undecodable(scope, configs, PROGRESSING);
     let mut oldest_first: Vec<_> = configs.iter().collect();
     oldest_first.sort_by_key(|config| config.metadata.creation_timestamp.as_ref().map(|time| time.0));
@@ -38,12 +38,12 @@ pub(crate) fn reconcile(
     for config in oldest_first {
         if !config.is_pending() {
             scope.report(&**config, as_stored(config));
-        } else if let Err(fault) = check(config, routes, functions) {
-            scope.report(&**config, fault.conditions(PROGRESSING));
+        } else if let Err(not_ready) = check(config, routes, functions) {
+            scope.report(&**config, not_ready.conditions(PROGRESSING));
         } else if let Some(owner) = owners.get(&config.spec.trigger) {
             let message =
                 format!("rollout {owner:?} is moving this trigger's weights; wait for it, or delete it");
-            scope.report(&**config, Fault::new("TriggerInUse", message).conditions(PROGRESSING));
+            scope.report(&**config, NotReady::new("TriggerInUse", message).conditions(PROGRESSING));
         } else {
             owners.insert(&config.spec.trigger, config.name_any());
             let key = format!("{:?} {:?}", config.metadata.uid, config.metadata.generation);
@@ -53,25 +53,25 @@ pub(crate) fn reconcile(
     let running: HashSet<_> =
         wanted.iter().filter_map(|(_, config)| config.metadata.uid.as_deref()).collect();
     FollowerCalls::of(scope).retain(|rollout| running.contains(rollout));
-    workers.keep(scope, wanted, |configs| rollout::run(caller.clone(), configs));
+    workers.reconcile(scope, wanted, |configs| rollout::run(context.clone(), configs));
 }
 
 fn check(
     config: &CanaryConfig,
     routes: &Snapshot<HttpTrigger>,
     functions: &Snapshot<Function>,
-) -> Result<(), Fault> {
+) -> Result<(), NotReady> {
     let (spec, name) = (&config.spec, &config.spec.trigger);
     conditions::require_valid(&config.validate())?;
     let route = routes.get(name).ok_or_else(|| {
         let message =
             format!("there is no HTTP trigger {name:?} in this namespace; create it, or name another");
-        Fault::new("TriggerNotFound", message)
+        NotReady::new("TriggerNotFound", message)
     })?;
     if Weights::of(route, spec).is_none() {
         let (old, new) = (&spec.old_function, &spec.new_function);
         let message = format!("HTTP trigger {name:?} needs function weights; give {old:?} 100 and {new:?} 0");
-        return Err(Fault::new("TriggerNotWeighted", message));
+        return Err(NotReady::new("TriggerNotWeighted", message));
     }
     conditions::require_function(functions, &spec.old_function)?;
     conditions::require_function(functions, &spec.new_function)

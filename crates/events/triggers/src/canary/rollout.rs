@@ -11,42 +11,43 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{
-    PROGRESSING, ended,
+    PROGRESSING,
+    decide::{Decision, Weights, decide, since, sum},
+    ended,
     followers::{self, FollowerCalls},
-    judge::{Verdict, Weights, judge, since, sum},
 };
 use crate::{
     api,
-    conditions::{Fault, READY},
-    invoke::Caller,
-    workers::dismissed,
+    conditions::{NotReady, READY},
+    invoke::TriggerContext,
+    workers::stopped,
 };
 
 /// Each step reads from the API server, which a `duration` of 1ns would flood.
-const SHORTEST_STEP: Duration = Duration::from_secs(1);
+const MIN_STEP: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(caller: Caller, configs: watch::Receiver<Arc<CanaryConfig>>) {
-    let (leadership, config) = (caller.scope.leadership(), configs.borrow().clone());
-    let terms = async {
+pub(super) async fn run(context: TriggerContext, configs: watch::Receiver<Arc<CanaryConfig>>) {
+    let (leadership, config) = (context.scope.leadership(), configs.borrow().clone());
+    let running = async {
         loop {
             tokio::select! {
                 biased;
                 () = leadership.acquired() => {}
-                () = followers::keep_sending(&caller, &config) => {}
+                () = followers::send_to_leader(&context, &config) => {}
             }
-            let (scope, invoker) = (&caller.scope, &*caller.invoker);
-            let rollout = Rollout { scope, invoker, config: &config, window: None, ending: None };
+            let (scope, invoker) = (&context.scope, &*context.invoker);
+            let rollout = Rollout { scope, invoker, config: &config, window: None, final_state: None };
             tokio::select! {
                 biased;
                 () = leadership.lost() => {}
-                () = rollout.roll() => {}
+                () = rollout.run() => {}
             }
         }
     };
     tokio::select! {
         biased;
-        () = dismissed(&configs) => {}
-        _ = terms => {}
+        () = stopped(&configs) => {}
+        _ = running => {}
     }
 }
 
@@ -57,34 +58,35 @@ struct Rollout<'a> {
     /// The weights that are being evaluated, and the counts when they began.
     window: Option<(Weights, Totals)>,
     /// Kept until it is written, so that a write that fails cannot change the decision.
-    ending: Option<Ending>,
+    final_state: Option<FinalState>,
 }
 
-struct Ending {
+struct FinalState {
     weights: Weights,
     status: &'static str,
     message: String,
 }
 
 impl Rollout<'_> {
-    async fn roll(mut self) {
+    async fn run(mut self) {
         let interval = self.config.interval().unwrap_or(LONGEST_DURATION);
         let mut backoff = Backoff::default();
         loop {
-            let Err(error) = Box::pin(self.round()).await else {
+            let Err(error) = Box::pin(self.step()).await else {
                 backoff.reset();
-                tokio::time::sleep(interval.max(SHORTEST_STEP)).await;
+                tokio::time::sleep(interval.max(MIN_STEP)).await;
                 continue;
             };
             if !error.downcast_ref::<ApiError>().is_some_and(|error| error.is(409)) {
                 let message = format!("cannot move the rollout on: {error}; it is being retried");
-                self.scope.report(self.config, Fault::new("UpdateFailed", message).conditions(PROGRESSING));
+                self.scope
+                    .report(self.config, NotReady::new("UpdateFailed", message).conditions(PROGRESSING));
             }
             backoff.wait().await;
         }
     }
 
-    async fn round(&mut self) -> Result<(), BoxError> {
+    async fn step(&mut self) -> Result<(), BoxError> {
         // Feeds lag behind our own writes, and acting on an old state would restart a failed rollout.
         let Some(stored) = self.read_if_pending().await? else { return Ok(()) };
         if stored.status.status.is_empty() {
@@ -93,40 +95,40 @@ impl Rollout<'_> {
         let spec = &self.config.spec;
         let route: HttpTrigger = serde_json::from_value(api(self.scope).get(&self.route_path()).await?)?;
         let weights = Weights::of(&route, spec).ok_or("the trigger has no weights for these functions")?;
-        let window = self.window.filter(|(judged, _)| *judged == weights);
+        let window = self.window.filter(|(counted, _)| *counted == weights);
         let seen = window.map(|(_, before)| self.calls_since(before)).unwrap_or_default();
         let (new, old) = (&spec.new_function, &spec.old_function);
-        let ending = match (self.ending.take(), judge(spec, weights, seen)) {
-            (Some(ending), _) => ending,
-            (None, Verdict::Wait) => {
-                self.watch(weights, "the next step needs calls to it");
+        let final_state = match (self.final_state.take(), decide(spec, weights, seen)) {
+            (Some(final_state), _) => final_state,
+            (None, Decision::Wait) => {
+                self.start_window(weights, "the next step needs calls to it");
                 return Ok(());
             }
-            (None, Verdict::Step(next)) => {
+            (None, Decision::Step(next)) => {
                 self.write_weights(&route, next).await?;
-                self.watch(next, "its calls are being counted");
+                self.start_window(next, "its calls are being counted");
                 return Ok(());
             }
-            (None, Verdict::Succeed) => {
+            (None, Decision::Succeed) => {
                 let message = format!("{new:?} has weight 100");
-                Ending { weights: Weights::ALL_NEW, status: "succeeded", message }
+                FinalState { weights: Weights::ALL_NEW, status: "succeeded", message }
             }
-            (None, Verdict::Fail) => {
+            (None, Decision::Fail) => {
                 let (Totals { calls, errors }, limit) = (seen, spec.failure_threshold);
                 let message = format!(
                     "{errors} of {calls} calls to {new:?} failed, over the threshold of {limit}%; \
                     {old:?} has weight 100 again"
                 );
-                Ending { weights: Weights::ALL_OLD, status: "failed", message }
+                FinalState { weights: Weights::ALL_OLD, status: "failed", message }
             }
         };
-        let written = self.end(&route, &ending).await;
-        self.ending = written.is_err().then_some(ending);
+        let written = self.end(&route, &final_state).await;
+        self.final_state = written.is_err().then_some(final_state);
         written
     }
 
     /// Starts counting at these weights.
-    fn watch(&mut self, weights: Weights, note: &str) {
+    fn start_window(&mut self, weights: Weights, note: &str) {
         self.window = Some((weights, self.totals()));
         FollowerCalls::of(self.scope).restart(self.config.uid().unwrap_or_default());
         let message = format!("{:?} has weight {}; {note}", self.config.spec.new_function, weights.new);
@@ -137,10 +139,10 @@ impl Rollout<'_> {
     }
 
     /// Weights first: a status that says "failed" must never leave traffic on the new function.
-    async fn end(&self, route: &HttpTrigger, ending: &Ending) -> Result<(), BoxError> {
-        self.write_weights(route, ending.weights).await?;
+    async fn end(&self, route: &HttpTrigger, final_state: &FinalState) -> Result<(), BoxError> {
+        self.write_weights(route, final_state.weights).await?;
         let Some(stored) = self.read_if_pending().await? else { return Ok(()) };
-        let own = ended(ending.status, &ending.message);
+        let own = ended(final_state.status, &final_state.message);
         let mut all = stored.status.conditions.clone();
         all.retain(|other| own.iter().all(|it| it.type_ != other.type_));
         all.extend(own.iter().map(|it| meitner_resources::StoredCondition {
@@ -149,7 +151,7 @@ impl Rollout<'_> {
         }));
         // Or the conditions that were reported earlier would be written back.
         self.scope.report(&stored, own);
-        self.write_status(&stored, json!({"status": ending.status, "conditions": all})).await
+        self.write_status(&stored, json!({"status": final_state.status, "conditions": all})).await
     }
 
     fn calls_since(&self, before: Totals) -> Totals {

@@ -14,7 +14,7 @@
 mod calendar;
 mod field;
 
-use std::str::FromStr;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -44,6 +44,12 @@ impl Schedule {
         parse(text.trim()).map(Self).map_err(|problem| CronError { text: text.to_owned(), problem })
     }
 
+    /// Of an `@every` schedule.
+    pub(crate) fn interval(&self) -> Option<Duration> {
+        let Form::Every { seconds } = self.0 else { return None };
+        Some(Duration::from_secs(seconds.unsigned_abs()))
+    }
+
     /// The first firing later than `time`. `None` if there is none, as for February 30.
     pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
         let second = time.as_second() - i64::from(time.subsec_nanosecond() < 0);
@@ -53,14 +59,6 @@ impl Schedule {
                 calendar.first_from(Timestamp::from_second(second + 1).ok()?, zone)
             }
         }
-    }
-}
-
-impl FromStr for Schedule {
-    type Err = CronError;
-
-    fn from_str(text: &str) -> Result<Self, CronError> {
-        Self::parse(text)
     }
 }
 

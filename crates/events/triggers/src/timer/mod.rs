@@ -9,14 +9,15 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use meitner_resources::{Function, TimeTrigger};
 use meitner_tenancy::{Condition, Snapshot};
-use ticks::{Rhythm, Ticks};
+use ticks::Ticks;
 use tokio::sync::watch;
 
 use crate::{
-    conditions::{self, DELIVERED, Fault},
-    deliveries::Deliveries,
-    invoke::{Call, Caller},
-    workers::{Workers, dismissed, is_dismissed},
+    conditions::{self, DELIVERED, NotReady},
+    cron::Schedule,
+    invoke::{Call, TriggerContext},
+    reporter::DeliveryReporter,
+    workers::{Workers, is_stopped, stopped},
 };
 
 const SCHEDULED: &str = "Scheduled";
@@ -26,27 +27,31 @@ const RETRY_MARGIN: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub(crate) struct Plan {
     trigger: Arc<TimeTrigger>,
-    rhythm: Rhythm,
+    schedule: Schedule,
     method: Method,
 }
 
 impl Plan {
-    fn of(trigger: &Arc<TimeTrigger>) -> Result<Self, Fault> {
+    fn of(trigger: &Arc<TimeTrigger>) -> Result<Self, NotReady> {
         let cron = &trigger.spec.cron;
-        let rhythm = Rhythm::parse(cron).map_err(|error| Fault::new("InvalidCron", error.to_string()))?;
-        if !rhythm.ever_fires() {
-            return Err(Fault::new("InvalidCron", format!("{cron:?} never fires; check its day and month")));
+        let schedule =
+            Schedule::parse(cron).map_err(|error| NotReady::new("InvalidCron", error.to_string()))?;
+        if schedule.next_after(Timestamp::now()).is_none() {
+            return Err(NotReady::new(
+                "InvalidCron",
+                format!("{cron:?} never fires; check its day and month"),
+            ));
         }
         conditions::require_valid(&trigger.validate())?;
         conditions::require_one_function(&trigger.spec.function_ref)?;
         let method = trigger.method().to_ascii_uppercase().parse();
-        let method = method.map_err(|_| Fault::invalid("spec.method: must be a method such as POST"))?;
+        let method = method.map_err(|_| NotReady::invalid("spec.method: must be a method such as POST"))?;
         if format!("/{}", trigger.subpath()).parse::<PathAndQuery>().is_err() {
-            return Err(Fault::invalid(
+            return Err(NotReady::invalid(
                 "spec.subpath: must be a URL path; percent-encode spaces and the like",
             ));
         }
-        Ok(Self { trigger: trigger.clone(), rhythm, method })
+        Ok(Self { trigger: trigger.clone(), schedule, method })
     }
 
     fn call(&self, due: Timestamp) -> Call {
@@ -66,12 +71,12 @@ impl Plan {
 }
 
 pub(crate) fn reconcile(
-    caller: &Caller,
+    context: &TriggerContext,
     workers: &mut Workers<Plan>,
     triggers: &Snapshot<TimeTrigger>,
     functions: &Snapshot<Function>,
 ) {
-    let (scope, mut wanted) = (&caller.scope, Vec::new());
+    let (scope, mut wanted) = (&context.scope, Vec::new());
     conditions::report_undecodable(scope, triggers, SCHEDULED);
     for trigger in triggers.iter() {
         match Plan::of(trigger) {
@@ -86,33 +91,37 @@ pub(crate) fn reconcile(
                 );
                 wanted.push((trigger.uid().unwrap_or_default(), plan));
             }
-            Err(fault) => scope.report(&**trigger, fault.conditions(SCHEDULED)),
+            Err(not_ready) => scope.report(&**trigger, not_ready.conditions(SCHEDULED)),
         }
     }
-    workers.keep(scope, wanted, |plans| run(caller.clone(), plans));
+    workers.reconcile(scope, wanted, |plans| run(context.clone(), plans));
 }
 
-async fn run(caller: Caller, plans: watch::Receiver<Plan>) {
-    let deliveries = Deliveries::new();
+async fn run(context: TriggerContext, plans: watch::Receiver<Plan>) {
+    let reporter = DeliveryReporter::new();
     tokio::select! {
-        () = fire(&caller, plans, &deliveries) => {}
-        () = deliveries.keep_reported(|trigger, delivered| caller.scope.report(trigger, [delivered])) => {}
+        () = fire(&context, plans, &reporter) => {}
+        () = reporter.run(|trigger, delivered| context.scope.report(trigger, [delivered])) => {}
     }
 }
 
-async fn fire(caller: &Caller, mut plans: watch::Receiver<Plan>, deliveries: &Deliveries<TimeTrigger>) {
-    let leadership = caller.scope.leadership();
-    while !is_dismissed(&plans) {
+async fn fire(
+    context: &TriggerContext,
+    mut plans: watch::Receiver<Plan>,
+    reporter: &DeliveryReporter<TimeTrigger>,
+) {
+    let leadership = context.scope.leadership();
+    while !is_stopped(&plans) {
         tokio::select! {
             biased;
-            () = dismissed(&plans) => return,
+            () = stopped(&plans) => return,
             () = leadership.acquired() => {}
         }
-        // Every tick up to this moment was another leader's, or an earlier life's, to fire.
-        let mut ticks = Ticks::new(plans.borrow().rhythm.clone(), Timestamp::now);
+        // Every tick up to this moment was for an earlier leader to fire, or fell before this onboarding.
+        let mut ticks = Ticks::new(plans.borrow().schedule.clone(), Timestamp::now);
         loop {
             let plan = plans.borrow_and_update().clone();
-            ticks.follow(&plan.rhythm);
+            ticks.set_schedule(&plan.schedule);
             let due = tokio::select! {
                 biased;
                 () = leadership.lost() => break,
@@ -123,13 +132,13 @@ async fn fire(caller: &Caller, mut plans: watch::Receiver<Plan>, deliveries: &De
             let give_up = async {
                 tokio::select! {
                     () = next_tick => {}
-                    () = dismissed(&plans) => {}
+                    () = stopped(&plans) => {}
                     () = leadership.lost() => {}
                 }
             };
-            let delivered = caller.deliver(&plan.trigger.name_any(), &plan.call(due), give_up).await;
+            let delivered = context.deliver(&plan.trigger.name_any(), &plan.call(due), give_up).await;
             if let Some(delivered) = delivered {
-                deliveries.note(&plan.trigger, delivered);
+                reporter.record(&plan.trigger, delivered);
             }
             ticks.skip_missed();
         }

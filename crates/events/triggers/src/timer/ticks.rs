@@ -2,39 +2,22 @@
 
 use std::time::Duration;
 
-use crate::cron::{CronError, Schedule};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::cron::Schedule;
+
 /// Sleep does not follow the wall clock, so that is read at least this often.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+const MAX_SLEEP: Duration = Duration::from_secs(10);
 /// A tick that is noticed later than this is missed.
 const GRACE: SignedDuration = SignedDuration::from_secs(60);
 /// A clock that goes back further was wrong before, and waiting for it could silence a timer for years.
-const LONGEST_HOLD: SignedDuration = SignedDuration::from_hours(3);
+const MAX_CLOCK_SETBACK: SignedDuration = SignedDuration::from_hours(3);
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Rhythm {
-    /// Follows elapsed time, whatever the wall clock does.
-    Every(Duration),
-    Calendar(Schedule),
-}
-
-impl Rhythm {
-    pub fn parse(text: &str) -> Result<Self, CronError> {
-        let schedule = Schedule::parse(text)?;
-        let interval = text.contains("@every").then(|| schedule.next_after(Timestamp::UNIX_EPOCH)).flatten();
-        Ok(interval.map_or(Self::Calendar(schedule), |it| Self::Every(it.as_duration().unsigned_abs())))
-    }
-
-    pub fn ever_fires(&self) -> bool {
-        !matches!(self, Self::Calendar(schedule) if schedule.next_after(Timestamp::now()).is_none())
-    }
-}
-
-/// The ticks of a rhythm that lie after the moment when this was made.
+/// The ticks of a schedule that lie after the moment when this was made. An interval follows elapsed
+/// time, whatever the wall clock does.
 pub(super) struct Ticks<C> {
-    rhythm: Rhythm,
+    schedule: Schedule,
     clock: C,
     /// Intervals count from here.
     last_interval: Instant,
@@ -43,14 +26,14 @@ pub(super) struct Ticks<C> {
 }
 
 impl<C: Fn() -> Timestamp> Ticks<C> {
-    pub fn new(rhythm: Rhythm, clock: C) -> Self {
-        Self { rhythm, last_interval: Instant::now(), passed: clock(), clock }
+    pub fn new(schedule: Schedule, clock: C) -> Self {
+        Self { schedule, last_interval: Instant::now(), passed: clock(), clock }
     }
 
-    /// Starts anew if the rhythm is another.
-    pub fn follow(&mut self, rhythm: &Rhythm) {
-        if self.rhythm != *rhythm {
-            (self.rhythm, self.last_interval) = (rhythm.clone(), Instant::now());
+    /// Restarts if the schedule has changed.
+    pub fn set_schedule(&mut self, schedule: &Schedule) {
+        if self.schedule != *schedule {
+            (self.schedule, self.last_interval) = (schedule.clone(), Instant::now());
             self.skip_missed();
         }
     }
@@ -58,7 +41,7 @@ impl<C: Fn() -> Timestamp> Ticks<C> {
     /// Forgets the ticks that have come due by now.
     pub fn skip_missed(&mut self) {
         self.passed = self.passed.max((self.clock)());
-        if let Rhythm::Every(interval) = self.rhythm {
+        if let Some(interval) = self.schedule.interval() {
             let seconds = self.last_interval.elapsed().as_secs();
             self.last_interval += Duration::from_secs(seconds - seconds % interval.as_secs().max(1));
         }
@@ -66,23 +49,23 @@ impl<C: Fn() -> Timestamp> Ticks<C> {
 
     /// Waits for a tick, and returns the time that it was due. Cancel-safe.
     pub async fn next(&mut self) -> Timestamp {
-        if let Rhythm::Every(interval) = self.rhythm {
+        if let Some(interval) = self.schedule.interval() {
             sleep_until(self.last_interval + interval).await;
             self.skip_missed();
             return (self.clock)();
         }
         loop {
             let now = (self.clock)();
-            if self.passed.duration_since(now) > LONGEST_HOLD {
+            if self.passed.duration_since(now) > MAX_CLOCK_SETBACK {
                 self.passed = now;
             }
             self.passed = self.passed.max(now.checked_sub(GRACE).unwrap_or(now));
-            match self.calendar_due() {
+            match self.schedule.next_after(self.passed) {
                 Some(due) if due <= now => {
                     self.passed = now;
                     return due;
                 }
-                Some(due) => sleep(due.duration_since(now).unsigned_abs().min(LONGEST_SLEEP)).await,
+                Some(due) => sleep(due.duration_since(now).unsigned_abs().min(MAX_SLEEP)).await,
                 None => std::future::pending().await,
             }
         }
@@ -90,17 +73,12 @@ impl<C: Fn() -> Timestamp> Ticks<C> {
 
     /// How long it is until the next tick.
     pub fn time_left(&self) -> Duration {
-        match self.rhythm {
-            Rhythm::Every(interval) => interval.saturating_sub(self.last_interval.elapsed()),
-            Rhythm::Calendar(_) => self.calendar_due().map_or(Duration::MAX, |due| {
+        match self.schedule.interval() {
+            Some(interval) => interval.saturating_sub(self.last_interval.elapsed()),
+            None => self.schedule.next_after(self.passed).map_or(Duration::MAX, |due| {
                 due.duration_since((self.clock)()).try_into().unwrap_or_default()
             }),
         }
-    }
-
-    fn calendar_due(&self) -> Option<Timestamp> {
-        let Rhythm::Calendar(schedule) = &self.rhythm else { return None };
-        schedule.next_after(self.passed)
     }
 }
 
@@ -115,7 +93,7 @@ mod tests {
         let (start, jump) = (Instant::now(), Rc::new(Cell::new(0)));
         let (noon, minutes) = ("2030-01-02T12:00:30Z".parse::<Timestamp>().unwrap(), jump.clone());
         let clock = move || noon + start.elapsed() + SignedDuration::from_mins(minutes.get());
-        (Ticks::new(Rhythm::parse(cron).unwrap(), clock), jump)
+        (Ticks::new(Schedule::parse(cron).unwrap(), clock), jump)
     }
 
     async fn next(ticks: &mut Ticks<impl Fn() -> Timestamp>) -> String {
@@ -162,12 +140,12 @@ mod tests {
     async fn an_interval_is_reset_only_by_another_schedule() {
         let (mut ticks, jump) = ticks("@every 1m");
         sleep(Duration::from_secs(40)).await;
-        ticks.follow(&Rhythm::parse("@every 60s").unwrap());
+        ticks.set_schedule(&Schedule::parse("@every 60s").unwrap());
         jump.set(-60);
         assert_eq!(ticks.time_left().as_secs(), 20);
         assert_eq!(next(&mut ticks).await, "11:01:30");
         sleep(Duration::from_secs(40)).await;
-        ticks.follow(&Rhythm::parse("@every 2m").unwrap());
+        ticks.set_schedule(&Schedule::parse("@every 2m").unwrap());
         assert_eq!(next(&mut ticks).await, "11:04:10");
     }
 }

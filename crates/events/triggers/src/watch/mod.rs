@@ -11,10 +11,10 @@ use meitner_tenancy::{ApiError, Backoff, Condition, EventType, Snapshot, Watched
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    conditions::{self, DELIVERED, Fault},
-    deliveries::Deliveries,
-    invoke::{Call, Caller},
-    workers::{Workers, dismissed, is_dismissed},
+    conditions::{self, DELIVERED, NotReady},
+    invoke::{Call, TriggerContext},
+    reporter::DeliveryReporter,
+    workers::{Workers, is_stopped, stopped},
 };
 
 const SUBSCRIBED: &str = "Subscribed";
@@ -27,15 +27,16 @@ pub(crate) struct Plan {
     trigger: Arc<KubernetesWatchTrigger>,
     resource: Arc<ApiResource>,
     selector: String,
-    function: Result<(), Fault>,
+    function: Result<(), NotReady>,
 }
 
 impl Plan {
-    fn of(trigger: &Arc<KubernetesWatchTrigger>, functions: &Snapshot<Function>) -> Result<Self, Fault> {
+    fn of(trigger: &Arc<KubernetesWatchTrigger>, functions: &Snapshot<Function>) -> Result<Self, NotReady> {
         let spec = &trigger.spec;
         conditions::require_valid(&trigger.validate())?;
         conditions::require_one_function(&spec.function_ref)?;
-        let resource = kinds::find(&spec.type_).ok_or_else(|| Fault::invalid("spec.type: is not a kind"))?;
+        let resource =
+            kinds::find(&spec.type_).ok_or_else(|| NotReady::invalid("spec.type: is not a kind"))?;
         let labels: Vec<_> =
             spec.label_selector.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let function = conditions::require_function(functions, &spec.function_ref.name);
@@ -60,12 +61,12 @@ struct Event {
 }
 
 pub(crate) fn reconcile(
-    caller: &Caller,
+    context: &TriggerContext,
     workers: &mut Workers<Plan>,
     triggers: &Snapshot<KubernetesWatchTrigger>,
     functions: &Snapshot<Function>,
 ) {
-    let (scope, mut wanted) = (&caller.scope, Vec::new());
+    let (scope, mut wanted) = (&context.scope, Vec::new());
     conditions::report_undecodable(scope, triggers, SUBSCRIBED);
     for trigger in triggers.iter() {
         match Plan::of(trigger, functions) {
@@ -74,35 +75,35 @@ pub(crate) fn reconcile(
                 let uid = trigger.uid().unwrap_or_default();
                 wanted.push((format!("{uid} {} {}", plan.resource.kind, plan.selector), plan));
             }
-            Err(fault) => scope.report(&**trigger, fault.conditions(SUBSCRIBED)),
+            Err(not_ready) => scope.report(&**trigger, not_ready.conditions(SUBSCRIBED)),
         }
     }
-    workers.keep(scope, wanted, |plans| {
-        Worker { caller: caller.clone(), plans, deliveries: Deliveries::new() }.run()
+    workers.reconcile(scope, wanted, |plans| {
+        Worker { context: context.clone(), plans, reporter: DeliveryReporter::new() }.run()
     });
 }
 
 struct Worker {
-    caller: Caller,
+    context: TriggerContext,
     plans: watch::Receiver<Plan>,
-    deliveries: Deliveries<KubernetesWatchTrigger>,
+    reporter: DeliveryReporter<KubernetesWatchTrigger>,
 }
 
 impl Worker {
     async fn run(self) {
-        let scope = &self.caller.scope;
+        let scope = &self.context.scope;
         tokio::select! {
             () = self.work() => {}
-            () = self.deliveries.keep_reported(|trigger, delivered| scope.report(trigger, [delivered])) => {}
+            () = self.reporter.run(|trigger, delivered| scope.report(trigger, [delivered])) => {}
         }
     }
 
     async fn work(&self) {
-        let leadership = self.caller.scope.leadership();
-        while !is_dismissed(&self.plans) {
+        let leadership = self.context.scope.leadership();
+        while !is_stopped(&self.plans) {
             tokio::select! {
                 biased;
-                () = dismissed(&self.plans) => return,
+                () = stopped(&self.plans) => return,
                 () = leadership.acquired() => {}
             }
             let (queue, events) = mpsc::channel(QUEUE);
@@ -110,7 +111,7 @@ impl Worker {
             let reading = async {
                 tokio::select! {
                     biased;
-                    () = self.term_ended() => {}
+                    () = self.stopped_or_demoted() => {}
                     () = self.read(queue, &health) => {}
                     () = self.report(health.subscribe()) => {}
                 }
@@ -119,18 +120,18 @@ impl Worker {
         }
     }
 
-    async fn term_ended(&self) {
-        let leadership = self.caller.scope.leadership();
+    async fn stopped_or_demoted(&self) {
+        let leadership = self.context.scope.leadership();
         tokio::select! {
-            () = dismissed(&self.plans) => {}
+            () = stopped(&self.plans) => {}
             () = leadership.lost() => {}
         }
     }
 
-    async fn read(&self, queue: mpsc::Sender<Event>, health: &watch::Sender<Option<Result<(), Fault>>>) {
+    async fn read(&self, queue: mpsc::Sender<Event>, health: &watch::Sender<Option<Result<(), NotReady>>>) {
         let Plan { resource, selector, .. } = self.plans.borrow().clone();
-        let (scope, plural) = (&self.caller.scope, &resource.plural);
-        let tell = |news| drop(health.send_replace(Some(news)));
+        let (scope, plural) = (&self.context.scope, &resource.plural);
+        let set_health = |state| drop(health.send_replace(Some(state)));
         let mut backoff = Backoff::default();
         loop {
             match kinds::can_exist(scope, &resource).await {
@@ -140,41 +141,43 @@ impl Worker {
                         "this server runs without a cluster and has no {plural}, so this trigger will \
                         never fire; run Meitner on Kubernetes to watch them"
                     );
-                    tell(Err(Fault::new("KindNotServed", message)));
+                    set_health(Err(NotReady::new("KindNotServed", message)));
                     return std::future::pending().await;
                 }
                 Err(error) => {
-                    tell(Err(Fault::new(START_FAILED, format!("cannot look up {plural}: {error}"))));
+                    set_health(Err(NotReady::new(START_FAILED, format!("cannot look up {plural}: {error}"))));
                     backoff.wait().await;
                 }
             }
         }
         let mut events = scope.watch_events(&resource, selector);
-        while let Ok(place) = queue.reserve().await {
+        while let Ok(permit) = queue.reserve().await {
             match events.next().await {
-                Watched::Connected => tell(Ok(())),
-                Watched::Failed(error) => tell(Err(broken(plural, &error))),
+                Watched::Connected => set_health(Ok(())),
+                Watched::Failed(error) => set_health(Err(watch_failed(plural, &error))),
                 Watched::Event(event) => {
-                    place.send(Event { event_type: event.event_type, json: format!("{:#}", event.object) });
+                    permit.send(Event { event_type: event.event_type, json: format!("{:#}", event.object) });
                 }
             }
         }
     }
 
-    async fn report(&self, mut health: watch::Receiver<Option<Result<(), Fault>>>) {
+    async fn report(&self, mut health: watch::Receiver<Option<Result<(), NotReady>>>) {
         let mut plans = self.plans.clone();
         loop {
             let Plan { trigger, resource, function, .. } = plans.borrow_and_update().clone();
-            let news = health.borrow_and_update().clone();
-            match news {
+            let state = health.borrow_and_update().clone();
+            match state {
                 Some(Ok(())) => {
                     let own =
                         Condition::new(SUBSCRIBED, true, SUBSCRIBED, format!("watching {}", resource.plural));
                     let delivered = trigger.status.condition(DELIVERED);
                     let conditions = conditions::running(own, &function, &trigger.metadata, delivered);
-                    self.caller.scope.report(&*trigger, conditions);
+                    self.context.scope.report(&*trigger, conditions);
                 }
-                Some(Err(fault)) => self.caller.scope.report(&*trigger, fault.conditions(SUBSCRIBED)),
+                Some(Err(not_ready)) => {
+                    self.context.scope.report(&*trigger, not_ready.conditions(SUBSCRIBED))
+                }
                 None => {}
             }
             let changed = tokio::select! {
@@ -194,22 +197,22 @@ impl Worker {
             // Events wait for a function that is still to be made.
             let plan = tokio::select! {
                 biased;
-                () = self.term_ended() => None,
+                () = self.stopped_or_demoted() => None,
                 plan = plans.wait_for(|plan| plan.function.is_ok()) => plan.ok().map(|plan| plan.clone()),
             };
             let Some(plan) = plan.filter(|_| !events.is_closed()) else { return };
             let (name, call) = (plan.trigger.name_any(), plan.call(event));
-            if let Some(delivered) = self.caller.deliver(&name, &call, self.term_ended()).await {
-                self.deliveries.note(&plan.trigger, delivered);
+            if let Some(delivered) = self.context.deliver(&name, &call, self.stopped_or_demoted()).await {
+                self.reporter.record(&plan.trigger, delivered);
             }
         }
     }
 }
 
-fn broken(plural: &str, error: &ApiError) -> Fault {
+fn watch_failed(plural: &str, error: &ApiError) -> NotReady {
     let cure = match error.code {
         Some(401 | 403) => format!("let Meitner's service account list and watch {plural} in this namespace"),
         _ => "it is being retried".to_owned(),
     };
-    Fault::new(START_FAILED, format!("cannot watch {plural}: {error}; {cure}"))
+    NotReady::new(START_FAILED, format!("cannot watch {plural}: {error}; {cure}"))
 }

@@ -26,9 +26,9 @@ async fn weights(world: &World) -> Value {
     world.get("HTTPTrigger", "cart").await["spec"]["functionref"]["functionweights"].take()
 }
 
-async fn visit_until_it_ends(world: &World, visit: impl AsyncFn(&str)) -> Value {
+async fn visit_until_it_ends(world: &World, get: impl AsyncFn(&str)) -> Value {
     until("end", async || {
-        visit("/cart").await;
+        get("/cart").await;
         Some(world.get(CANARY, "first").await["status"]["status"].take())
             .filter(|it| it == "succeeded" || it == "failed")
     })
@@ -52,8 +52,8 @@ async fn a_healthy_rollout_waits_for_traffic_and_goes_on_after_a_restart() {
     assert_eq!(weights(&world).await, json!({"old": 60, "new": 40}));
     assert_eq!(world.get(CANARY, "first").await["status"]["status"], "pending");
 
-    let visit = world.visitor(&server);
-    assert_eq!(visit_until_it_ends(&world, visit).await, "succeeded");
+    let get = world.http_client(&server);
+    assert_eq!(visit_until_it_ends(&world, get).await, "succeeded");
     assert_eq!(weights(&world).await, json!({"old": 0, "new": 100}));
     world.condition(CANARY, "first", "Ready=True/Succeeded").await;
     world.condition(CANARY, "first", "Progressing=False/Succeeded").await;
@@ -65,8 +65,8 @@ async fn a_failing_function_is_rolled_back() {
     route(&world, all_old("bad")).await;
     canary(&world, "first", "bad").await;
     let server = world.serve(Leadership::always());
-    let visit = world.visitor(&server);
-    assert_eq!(visit_until_it_ends(&world, visit).await, "failed");
+    let get = world.http_client(&server);
+    assert_eq!(visit_until_it_ends(&world, get).await, "failed");
     assert_eq!(weights(&world).await, json!({"old": 100, "bad": 0}));
     world.condition(CANARY, "first", "Ready=False/Failed").await;
 }
@@ -88,7 +88,7 @@ async fn a_rollout_that_cannot_run_says_why_and_starts_once_it_can() {
 }
 
 #[tokio::test]
-async fn a_leader_without_traffic_judges_the_calls_of_its_followers() {
+async fn a_leader_without_traffic_counts_the_calls_of_its_followers() {
     let ending = async |new| {
         let mut world = World::new(&["old", new]).await;
         route(&world, all_old(new)).await;
@@ -96,8 +96,8 @@ async fn a_leader_without_traffic_judges_the_calls_of_its_followers() {
         let (following, _switch) = Leadership::manual(false);
         let leader = world.serve(Leadership::always());
         let follower = world.follow(&leader, following);
-        let visit = world.visitor(&follower);
-        visit_until_it_ends(&world, visit).await
+        let get = world.http_client(&follower);
+        visit_until_it_ends(&world, get).await
     };
     assert_eq!(tokio::join!(ending("new"), ending("bad")), (json!("succeeded"), json!("failed")));
 }

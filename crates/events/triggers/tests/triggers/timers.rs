@@ -130,7 +130,7 @@ async fn a_timer_whose_calls_fail_is_not_ready_until_one_succeeds() {
     assert_ticks_once_each(&world).await;
     assert_eq!(world.get(TIMER, "tick").await, stored);
 
-    world.mend();
+    world.fix();
     world.condition(TIMER, "tick", "Ready=True/CronRegistered").await;
 }
 

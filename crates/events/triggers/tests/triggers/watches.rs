@@ -81,7 +81,7 @@ async fn a_watch_whose_calls_fail_is_not_ready_until_one_succeeds() {
     let _server = world.serve_as_on_a_cluster();
     pod(&world, TENANT, "first", "cart").await;
     assert!(world.condition(WATCH, "pod", "Ready=False/CallFailed").await.contains("500"));
-    world.mend();
+    world.fix();
     pod(&world, TENANT, "second", "cart").await;
     world.condition(WATCH, "pod", "Ready=True/Subscribed").await;
 }

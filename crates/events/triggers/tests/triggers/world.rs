@@ -21,7 +21,7 @@ use meitner_listener::TowerToHyperService;
 use meitner_local_apiserver::Embedded;
 use meitner_router::{Public, Router, Serving};
 use meitner_tenancy::{BoxError, Leadership, Scope, Stage, Subscriber, Tenancy, Tenant};
-use meitner_triggers::{FollowerCalls, Peers, Triggers};
+use meitner_triggers::{FollowerCalls, RolloutPeers, Triggers};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -59,7 +59,7 @@ impl Received {
 struct Instance {
     endpoint: Endpoint,
     refuse_once: AtomicBool,
-    is_mended: Arc<AtomicBool>,
+    is_fixed: Arc<AtomicBool>,
 }
 
 impl Lender for Instance {
@@ -102,7 +102,7 @@ impl Instances for OneInstance {
 
 struct Leader(Tenancy);
 
-impl Peers for Leader {
+impl RolloutPeers for Leader {
     fn send_calls<'a>(
         &'a self,
         tenant: &'a str,
@@ -116,9 +116,9 @@ impl Peers for Leader {
     }
 }
 
-struct Late(Router, CancellationToken);
+struct DelayedRouter(Router, CancellationToken);
 
-impl Subscriber for Late {
+impl Subscriber for DelayedRouter {
     type State = Serving;
 
     fn name(&self) -> &'static str {
@@ -148,16 +148,16 @@ pub struct Server {
 }
 
 impl World {
-    /// The function `bad` answers 500 until it is mended, and all others 200.
+    /// The function `bad` answers 500 until it is fixed, and all others 200.
     pub async fn new(functions: &[&str]) -> Self {
         let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "the functions").unwrap();
         let endpoint = Endpoint::new(Address::Tcp(listener.local_addr()));
         let received = Arc::new(Mutex::new(Vec::new()));
-        let is_mended = Arc::new(AtomicBool::new(false));
-        let (log, mended) = (received.clone(), is_mended.clone());
+        let is_fixed = Arc::new(AtomicBool::new(false));
+        let (log, fixed) = (received.clone(), is_fixed.clone());
         let service = axum::Router::new().fallback(
             async move |Parts { method, uri, headers, .. }: Parts, body: Bytes| {
-                let is_bad = headers["x-fission-function-name"] == "bad" && !mended.load(SeqCst);
+                let is_bad = headers["x-fission-function-name"] == "bad" && !fixed.load(SeqCst);
                 log.lock().push(Received { method: method.to_string(), uri: uri.to_string(), headers, body });
                 if is_bad { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK }
             },
@@ -166,7 +166,7 @@ impl World {
         listeners.spawn(
             listener.serve(move |_| TowerToHyperService::new(service.clone()), std::future::pending()),
         );
-        let instance = OneInstance(Arc::new(Instance { endpoint, refuse_once: false.into(), is_mended }));
+        let instance = OneInstance(Arc::new(Instance { endpoint, refuse_once: false.into(), is_fixed }));
         let world = Self { api: Embedded::temporary().unwrap(), instance, received, listeners };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": TENANT}});
         world.send("POST", "/api/v1/namespaces", namespace).await;
@@ -181,8 +181,8 @@ impl World {
         self.instance.0.refuse_once.store(true, SeqCst);
     }
 
-    pub fn mend(&self) {
-        self.instance.0.is_mended.store(true, SeqCst);
+    pub fn fix(&self) {
+        self.instance.0.is_fixed.store(true, SeqCst);
     }
 
     /// The router onboards no tenant until `go` is cancelled.
@@ -191,7 +191,7 @@ impl World {
         let builder = Tenancy::builder(self.api.client(), Default::default());
         Server {
             tenancy: builder
-                .subscriber(Late(router.clone(), go))
+                .subscriber(DelayedRouter(router.clone(), go))
                 .subscriber(Triggers { invoker: Arc::new(router.clone()), peers: None })
                 .start(),
             router,
@@ -230,7 +230,7 @@ impl World {
         &self,
         client: kube::Client,
         leadership: Leadership,
-        peers: Option<Arc<dyn Peers>>,
+        peers: Option<Arc<dyn RolloutPeers>>,
     ) -> Server {
         let router = Router::new(Default::default(), Arc::new(self.instance.clone()));
         let builder = Tenancy::builder(client, Default::default()).leadership(leadership);
@@ -239,7 +239,7 @@ impl World {
     }
 
     /// Opens the server's public listener, and returns what sends a GET to it.
-    pub fn visitor(&mut self, server: &Server) -> impl AsyncFn(&str) + use<> {
+    pub fn http_client(&mut self, server: &Server) -> impl AsyncFn(&str) + use<> {
         let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "the public port").unwrap();
         let (address, public) = (listener.local_addr(), Public::new(server.router.clone()));
         self.listeners.spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));

@@ -7,23 +7,23 @@ use meitner_tenancy::Condition;
 use tokio::{sync::watch, time::Instant};
 
 /// A failure is reported no sooner than this after the call before it was, and not if a success follows by then.
-const SETTLING: Duration = Duration::from_secs(10);
+const DEBOUNCE: Duration = Duration::from_secs(10);
 
 /// The last call, and the trigger as it was then.
-pub(crate) struct Deliveries<K>(watch::Sender<Option<(Arc<K>, Condition)>>);
+pub(crate) struct DeliveryReporter<K>(watch::Sender<Option<(Arc<K>, Condition)>>);
 
-impl<K: Resource> Deliveries<K> {
+impl<K: Resource> DeliveryReporter<K> {
     pub fn new() -> Self {
         Self(watch::Sender::new(None))
     }
 
-    pub fn note(&self, trigger: &Arc<K>, delivered: Condition) {
+    pub fn record(&self, trigger: &Arc<K>, delivered: Condition) {
         self.0.send_replace(Some((trigger.clone(), delivered)));
     }
 
-    /// Never ends. Only a change is written, so there are at most two writes in each [`SETTLING`].
-    pub async fn keep_reported(&self, report: impl Fn(&K, Condition)) {
-        let (mut calls, mut generation, mut settled) = (self.0.subscribe(), None, Instant::now());
+    /// Never ends. Only a change is written, so there are at most two writes in each [`DEBOUNCE`].
+    pub async fn run(&self, report: impl Fn(&K, Condition)) {
+        let (mut calls, mut generation, mut debounce_until) = (self.0.subscribe(), None, Instant::now());
         calls.mark_changed();
         while calls.changed().await.is_ok() {
             let is_urgent = calls.wait_for(|call| {
@@ -31,9 +31,9 @@ impl<K: Resource> Deliveries<K> {
                     delivered.status == Some(true) || trigger.meta().generation != generation
                 })
             });
-            drop(tokio::time::timeout_at(settled, is_urgent).await);
+            drop(tokio::time::timeout_at(debounce_until, is_urgent).await);
             let Some((trigger, delivered)) = calls.borrow_and_update().clone() else { continue };
-            (generation, settled) = (trigger.meta().generation, Instant::now() + SETTLING);
+            (generation, debounce_until) = (trigger.meta().generation, Instant::now() + DEBOUNCE);
             report(&trigger, delivered);
         }
     }
@@ -49,19 +49,19 @@ mod tests {
 
     /// The changes that are reported for one call a second, each with its second. `x` fails, with a new message.
     async fn changes(calls: &str) -> Vec<(u64, bool)> {
-        let (deliveries, trigger) = (Deliveries::new(), Arc::new(TimeTrigger::default()));
+        let (reporter, trigger) = (DeliveryReporter::new(), Arc::new(TimeTrigger::default()));
         let (start, reports) = (Instant::now(), RefCell::new(Vec::new()));
         let calling = async {
             for (number, call) in calls.chars().enumerate() {
                 let message = if call == 'x' { number.to_string() } else { String::new() };
-                deliveries.note(&trigger, Condition::new("Delivered", call != 'x', "", message));
+                reporter.record(&trigger, Condition::new("Delivered", call != 'x', "", message));
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            tokio::time::sleep(SETTLING * 2).await;
+            tokio::time::sleep(DEBOUNCE * 2).await;
         };
         tokio::select! {
             () = calling => {}
-            () = deliveries.keep_reported(|_, it| reports.borrow_mut().push((start.elapsed().as_secs(), it))) => {}
+            () = reporter.run(|_, it| reports.borrow_mut().push((start.elapsed().as_secs(), it))) => {}
         }
         let mut reports = reports.take();
         reports.dedup_by(|a, b| a.1 == b.1);

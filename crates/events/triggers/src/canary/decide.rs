@@ -22,7 +22,7 @@ impl Weights {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum Decision {
     Wait,
     Step(Weights),
     Succeed,
@@ -30,20 +30,20 @@ pub(super) enum Verdict {
 }
 
 /// `seen` holds the new function's calls at these weights.
-pub(super) fn judge(spec: &CanaryConfigSpec, weights: Weights, seen: Totals) -> Verdict {
+pub(super) fn decide(spec: &CanaryConfigSpec, weights: Weights, seen: Totals) -> Decision {
     if weights.new > 0 {
         match seen.errors.saturating_mul(100).checked_div(seen.calls) {
             Some(percent) if i128::from(percent) > i128::from(spec.failure_threshold) => {
-                return Verdict::Fail;
+                return Decision::Fail;
             }
             // With all the weight moved, only the status is left to write.
-            None if weights != Weights::ALL_NEW => return Verdict::Wait,
+            None if weights != Weights::ALL_NEW => return Decision::Wait,
             _ => {}
         }
     }
     match weights.new.saturating_add(spec.weight_increment) {
-        100.. => Verdict::Succeed,
-        new => Verdict::Step(Weights { new, old: weights.old.saturating_sub(spec.weight_increment).max(0) }),
+        100.. => Decision::Succeed,
+        new => Decision::Step(Weights { new, old: weights.old.saturating_sub(spec.weight_increment).max(0) }),
     }
 }
 
@@ -65,20 +65,20 @@ mod tests {
 
     #[test]
     fn steps_waits_and_ends() {
-        let step = |old, new| Verdict::Step(Weights { old, new });
+        let step = |old, new| Decision::Step(Weights { old, new });
         for (increment, (old, new), (calls, errors), expected) in [
             (30, (100, 0), (0, 0), step(70, 30)),
-            (30, (70, 30), (0, 0), Verdict::Wait),
+            (30, (70, 30), (0, 0), Decision::Wait),
             (30, (70, 30), (1000, 109), step(40, 60)),
-            (30, (70, 30), (1000, 110), Verdict::Fail),
+            (30, (70, 30), (1000, 110), Decision::Fail),
             (30, (10, 30), (1, 0), step(0, 60)),
-            (30, (10, 90), (1, 0), Verdict::Succeed),
-            (30, (0, 100), (0, 0), Verdict::Succeed),
-            (i64::MAX, (70, 30), (1, 0), Verdict::Succeed),
+            (30, (10, 90), (1, 0), Decision::Succeed),
+            (30, (0, 100), (0, 0), Decision::Succeed),
+            (i64::MAX, (70, 30), (1, 0), Decision::Succeed),
         ] {
             let spec =
                 CanaryConfigSpec { weight_increment: increment, failure_threshold: 10, ..Default::default() };
-            assert_eq!(judge(&spec, Weights { old, new }, Totals { calls, errors }), expected);
+            assert_eq!(decide(&spec, Weights { old, new }, Totals { calls, errors }), expected);
         }
     }
 
