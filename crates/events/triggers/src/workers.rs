@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use meitner_tenancy::Scope;
+use meitner_tenancy::{Leadership, Scope};
 use tokio::sync::watch;
 
 /// A worker reads its latest plan from a channel, and must end when that closes.
@@ -37,8 +37,18 @@ impl<P> Workers<P> {
     }
 }
 
-pub(crate) fn is_stopped<P>(plans: &watch::Receiver<P>) -> bool {
-    plans.has_changed().is_err()
+/// Waits until this replica leads. False if the worker is stopped first.
+pub(crate) async fn next_term<P>(leadership: &Leadership, plans: &watch::Receiver<P>) -> bool {
+    tokio::select! {
+        biased;
+        () = stopped(plans) => false,
+        () = leadership.acquired() => plans.has_changed().is_ok(),
+    }
+}
+
+/// Waits until this replica no longer leads, or the worker is stopped.
+pub(crate) async fn term_ended<P>(leadership: &Leadership, plans: &watch::Receiver<P>) {
+    tokio::select! { () = stopped(plans) => (), () = leadership.lost() => () }
 }
 
 pub(crate) async fn stopped<P>(plans: &watch::Receiver<P>) {

@@ -98,15 +98,9 @@ pub async fn activity(access: Authorized) -> JsonResult<Activity> {
         starting: pool.starting as u64,
         problem: pool.problem.map(|problem| problem.message),
     };
-    Ok(Json(Activity {
-        functions: workloads
-            .functions()
-            .await
-            .into_iter()
-            .map(|function| function_activity(function, &traffic))
-            .collect(),
-        pools: workloads.pools().await.into_iter().map(pool).collect(),
-    }))
+    let functions =
+        workloads.functions().await.into_iter().map(|it| function_activity(it, &traffic)).collect();
+    Ok(Json(Activity { functions, pools: workloads.pools().await.into_iter().map(pool).collect() }))
 }
 
 fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionActivity {

@@ -1,7 +1,6 @@
 //! The bodies of requests and responses.
 
 use std::{
-    fmt,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -40,12 +39,6 @@ impl Body {
 impl From<Bytes> for Body {
     fn from(ready: Bytes) -> Self {
         Self { ready, stream: None }
-    }
-}
-
-impl fmt::Debug for Body {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Body").finish_non_exhaustive()
     }
 }
 

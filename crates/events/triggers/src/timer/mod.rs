@@ -17,7 +17,7 @@ use crate::{
     cron::Schedule,
     invoke::{Call, TriggerContext},
     reporter::DeliveryReporter,
-    workers::{Workers, is_stopped, stopped},
+    workers::{Workers, next_term, term_ended},
 };
 
 const SCHEDULED: &str = "Scheduled";
@@ -34,13 +34,10 @@ pub(crate) struct Plan {
 impl Plan {
     fn of(trigger: &Arc<TimeTrigger>) -> Result<Self, NotReady> {
         let cron = &trigger.spec.cron;
-        let schedule =
-            Schedule::parse(cron).map_err(|error| NotReady::new("InvalidCron", error.to_string()))?;
+        let invalid = |message| NotReady::new("InvalidCron", message);
+        let schedule = Schedule::parse(cron).map_err(|error| invalid(error.to_string()))?;
         if schedule.next_after(Timestamp::now()).is_none() {
-            return Err(NotReady::new(
-                "InvalidCron",
-                format!("{cron:?} never fires; check its day and month"),
-            ));
+            return Err(invalid(format!("{cron:?} never fires; check its day and month")));
         }
         conditions::require_valid(&trigger.validate())?;
         conditions::require_one_function(&trigger.spec.function_ref)?;
@@ -111,12 +108,7 @@ async fn fire(
     reporter: &DeliveryReporter<TimeTrigger>,
 ) {
     let leadership = context.scope.leadership();
-    while !is_stopped(&plans) {
-        tokio::select! {
-            biased;
-            () = stopped(&plans) => return,
-            () = leadership.acquired() => {}
-        }
+    while next_term(&leadership, &plans).await {
         // Every tick up to this moment was for an earlier leader to fire, or fell before this onboarding.
         let mut ticks = Ticks::new(plans.borrow().schedule.clone(), Timestamp::now);
         loop {
@@ -132,8 +124,7 @@ async fn fire(
             let give_up = async {
                 tokio::select! {
                     () = next_tick => {}
-                    () = stopped(&plans) => {}
-                    () = leadership.lost() => {}
+                    () = term_ended(&leadership, &plans) => {}
                 }
             };
             let delivered = context.deliver(&plan.trigger.name_any(), &plan.call(due), give_up).await;

@@ -14,7 +14,7 @@ use crate::{
     conditions::{self, DELIVERED, NotReady},
     invoke::{Call, TriggerContext},
     reporter::DeliveryReporter,
-    workers::{Workers, is_stopped, stopped},
+    workers::{Workers, next_term, term_ended},
 };
 
 const SUBSCRIBED: &str = "Subscribed";
@@ -100,31 +100,18 @@ impl Worker {
 
     async fn work(&self) {
         let leadership = self.context.scope.leadership();
-        while !is_stopped(&self.plans) {
-            tokio::select! {
-                biased;
-                () = stopped(&self.plans) => return,
-                () = leadership.acquired() => {}
-            }
+        while next_term(&leadership, &self.plans).await {
             let (queue, events) = mpsc::channel(QUEUE);
             let health = watch::Sender::new(None);
             let reading = async {
                 tokio::select! {
                     biased;
-                    () = self.stopped_or_demoted() => {}
+                    () = term_ended(&leadership, &self.plans) => {}
                     () = self.read(queue, &health) => {}
                     () = self.report(health.subscribe()) => {}
                 }
             };
             tokio::join!(reading, self.deliver(events));
-        }
-    }
-
-    async fn stopped_or_demoted(&self) {
-        let leadership = self.context.scope.leadership();
-        tokio::select! {
-            () = stopped(&self.plans) => {}
-            () = leadership.lost() => {}
         }
     }
 
@@ -192,17 +179,19 @@ impl Worker {
 
     /// Ends with the reader, after the call in flight.
     async fn deliver(&self, mut events: mpsc::Receiver<Event>) {
-        let mut plans = self.plans.clone();
+        let (leadership, mut plans) = (self.context.scope.leadership(), self.plans.clone());
         while let Some(event) = events.recv().await {
             // Events wait for a function that is still to be made.
             let plan = tokio::select! {
                 biased;
-                () = self.stopped_or_demoted() => None,
+                () = term_ended(&leadership, &self.plans) => None,
                 plan = plans.wait_for(|plan| plan.function.is_ok()) => plan.ok().map(|plan| plan.clone()),
             };
             let Some(plan) = plan.filter(|_| !events.is_closed()) else { return };
             let (name, call) = (plan.trigger.name_any(), plan.call(event));
-            if let Some(delivered) = self.context.deliver(&name, &call, self.stopped_or_demoted()).await {
+            if let Some(delivered) =
+                self.context.deliver(&name, &call, term_ended(&leadership, &self.plans)).await
+            {
                 self.reporter.record(&plan.trigger, delivered);
             }
         }
