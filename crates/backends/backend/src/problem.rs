@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 /// Why something does not work, for its owner: a condition's reason, then the cause and the cure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -59,10 +59,11 @@ impl Problem {
 macro_rules! reasons {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {
         /// A condition's reason. It is stored and sent as the variant's name.
-        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum Reason {
             $($(#[$doc])* $name,)*
             /// Text from Kubernetes or storage that names no variant. Make it with `From`.
+            #[serde(untagged)]
             Other(String),
         }
 
@@ -119,14 +120,16 @@ impl fmt::Display for Reason {
     }
 }
 
-impl Serialize for Reason {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.as_str())
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'de> Deserialize<'de> for Reason {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(String::deserialize(deserializer)?.as_str().into())
+    #[test]
+    fn a_reason_is_a_plain_string_whether_or_not_it_is_known() {
+        for (text, reason) in [("Crashed", Reason::Crashed), ("Newer", Reason::Other("Newer".into()))] {
+            assert_eq!((reason.as_str(), &Reason::from(text)), (text, &reason));
+            assert_eq!(serde_json::to_value(&reason).unwrap(), text);
+            assert_eq!(serde_json::from_value::<Reason>(text.into()).unwrap(), reason);
+        }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use meitner_agent::wire::{self, Content, Holder, Order, Phase, Report, State};
-use meitner_backend::{Claim, Code, Files, Problem, Reason};
+use meitner_agent::wire::{self, Holder, Order, Phase, Report, State};
+use meitner_backend::{Claim, Code, Problem, Reason};
+use meitner_env_servers::specialize::Load;
 use meitner_resources::Environment;
 use parking_lot::Mutex;
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -186,12 +187,6 @@ pub(crate) fn failure(phase: &Phase) -> Option<Problem> {
 
 pub(crate) fn order(loading: Loading, claim: &Claim, ticket: u64) -> Order {
     let metadata = &claim.function.metadata;
-    let files = |objects: &Files| {
-        let object = |(name, files): (&String, &std::collections::BTreeMap<String, _>)| {
-            (name.clone(), files.clone().into_iter().map(|(key, bytes)| (key, Content(bytes))).collect())
-        };
-        objects.iter().map(object).collect()
-    };
     Order::Claim(Box::new(wire::Claim {
         holder: Holder {
             ticket,
@@ -199,7 +194,7 @@ pub(crate) fn order(loading: Loading, claim: &Claim, ticket: u64) -> Order {
             function_uid: metadata.uid().to_owned(),
             claim_key: claim.key.clone(),
         },
-        load: wire::Load {
+        load: Load {
             environment_version: loading.version,
             entry_point: claim.function.entry_point().to_owned(),
             function_metadata: serde_json::json!(metadata),
@@ -207,8 +202,8 @@ pub(crate) fn order(loading: Loading, claim: &Claim, ticket: u64) -> Order {
         },
         namespace: metadata.namespace.clone().unwrap_or_default(),
         keep_archive: loading.keep_archive,
-        secrets: files(&claim.secrets),
-        config_maps: files(&claim.config_maps),
+        secrets: claim.secrets.clone(),
+        config_maps: claim.config_maps.clone(),
         size: claim.code.size,
     }))
 }

@@ -10,7 +10,12 @@ use std::{
 
 use futures::future::BoxFuture;
 use meitner_backend::{BuildJob, Code, Problem, Reason, TenantBuilders};
-use meitner_packaging::{build_command, pack::pack, source::place_source, unpack::UnpackError};
+use meitner_packaging::{
+    build_command,
+    pack::pack,
+    source::place_source,
+    unpack::{Limits, UnpackError},
+};
 use meitner_sandbox::protocol::{Ending, Plan};
 use tokio::sync::RwLock;
 
@@ -27,6 +32,8 @@ const PACKAGES: &str = "packages";
 const SOURCE: &str = "packages/source";
 const RESULT: &str = "packages/deploy";
 const SANDBOX_HOME: &str = "/home/builder";
+/// Processes and threads of one build.
+const MAX_PROCESSES: u64 = 2048;
 /// Where Fission's builder images keep, or are taken to keep, their script.
 const STOCK_SCRIPTS: [&str; 3] = ["build", "/build", "/usr/local/bin/build"];
 
@@ -104,7 +111,7 @@ impl Builders {
                 let own = [PACKAGES, "tmp"].map(|name| (folder.path.join(name), Path::new("/").join(name)));
                 confinement.writable.extend(own);
                 confinement.writable.push((self.home.clone(), SANDBOX_HOME.into()));
-                confinement.processes = self.machine.settings.build_processes;
+                confinement.processes = MAX_PROCESSES;
                 (Path::new("/"), Path::new(SANDBOX_HOME))
             }
             None => (folder.path.as_path(), self.home.as_path()),
@@ -156,11 +163,10 @@ impl TenantBuilders for Builders {
             if ending != Ending::Exited(0) {
                 return Err(self.ended_badly(&job, &ending));
             }
-            let (keep_archive, limits) =
-                (job.environment.spec.keep_archive, self.machine.settings.archive_limits);
+            let keep_archive = job.environment.spec.keep_archive;
             let packed = blocking(move || {
                 let folder = folder;
-                pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, limits)
+                pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, Limits::default())
             });
             packed.await.map_err(machine_problem)?.map_err(build_failed)
         })
@@ -194,7 +200,7 @@ fn prepare(
     // Marks the cache as in use, for the clearing at start.
     File::open(home)?.set_modified(SystemTime::now())?;
     let target = folder.join(SOURCE);
-    let enclosing = place_source(&source.path, &target, program, arguments, machine.settings.archive_limits)?;
+    let enclosing = place_source(&source.path, &target, program, arguments, Limits::default())?;
     folders::hand_over(&target, user)?;
     Ok((target.is_dir(), enclosing))
 }

@@ -2,13 +2,15 @@
 
 use std::{
     collections::VecDeque,
-    path::{Path, PathBuf},
-    sync::Arc,
-    sync::OnceLock,
+    path::Path,
+    sync::{Arc, OnceLock},
 };
 
 use meitner_backend::{Code, Problem, Reason};
-use meitner_packaging::{enclosing, place::place_code, unpack::UnpackError};
+use meitner_packaging::{
+    place::place_code,
+    unpack::{Limits, UnpackError},
+};
 use parking_lot::Mutex;
 
 use crate::{
@@ -30,22 +32,10 @@ pub struct CodeCache {
 pub struct Unpacked {
     sha256: String,
     keep_archive: bool,
-    place: Scratch,
+    pub place: Scratch,
     /// Set once it is complete.
     bytes: OnceLock<u64>,
     unpacking: Arc<tokio::sync::Mutex<()>>,
-}
-
-impl Unpacked {
-    pub fn name(&self) -> &str {
-        &self.place.id
-    }
-
-    /// What to load, for an instance that sees this code at `seen_at`.
-    pub fn to_load(&self, mut seen_at: PathBuf, entry_point: &str) -> PathBuf {
-        seen_at.extend(&enclosing::of_deployment(&self.place.path, entry_point));
-        seen_at
-    }
 }
 
 impl CodeCache {
@@ -67,12 +57,12 @@ impl CodeCache {
         let turn = entry.unpacking.clone().lock_owned().await;
         if entry.bytes.get().is_none() {
             let (entry, code) = (entry.clone(), code.clone());
-            let (limits, user) = (machine.settings.archive_limits, machine.user());
+            let user = machine.user();
             // The work holds the turn, so a caller that gives up leaves its result to the next.
             let unpack = move || {
                 let (_turn, code, path) = (turn, code, &entry.place.path);
                 folders::remove_or_warn(path);
-                let size = place_code(&code.path, path, keep_archive, limits)?;
+                let size = place_code(&code.path, path, keep_archive, Limits::default())?;
                 folders::hand_over(path, user)?;
                 entry.bytes.get_or_init(|| size.bytes.saturating_add(size.entries.saturating_mul(4096)));
                 Ok(())

@@ -9,13 +9,13 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use meitner_backend::{Claim, Files, Instance, Problem, Progress, Reason};
+use meitner_backend::{Claim, Instance, Problem, Progress, Reason};
 use meitner_dispatch::Address;
-use meitner_env_servers::specialize::{Specialize, SpecializeError, specialize};
+use meitner_env_servers::specialize::{Load, SpecializeError, specialize};
 use meitner_env_servers::{Kind, MISSING_LIBRARY_HEADER, SOCKET_VARIABLE};
-use meitner_packaging::place::{USERFUNC, code_path};
+use meitner_packaging::place::USERFUNC;
 use meitner_resources::Environment;
-use meitner_sandbox::protocol::{Content, Ending, Placement};
+use meitner_sandbox::protocol::{Ending, Placement};
 use tokio::{net::UnixStream, time::timeout};
 
 use crate::{
@@ -138,45 +138,34 @@ impl ProcessInstance {
         })
     }
 
-    async fn place(&self, claim: &Claim) -> Result<(), Problem> {
+    /// Returns where the code lies on the host.
+    async fn place(&self, claim: &Claim) -> Result<&Path, Problem> {
         let spec = &self.environment.spec;
         let code = self.tenant.code.get(&self.tenant.machine, &claim.code, spec.keep_archive).await?;
-        let contents = |files: &Files| {
-            let of_object = |keys: &std::collections::BTreeMap<String, _>| {
-                keys.iter().map(|(key, bytes)| (key.clone(), Content(Clone::clone(bytes)))).collect()
-            };
-            files.iter().map(|(name, keys)| (name.clone(), of_object(keys))).collect()
-        };
+        let code = &self.code.get_or_init(|| code).place;
         let placement = Placement {
-            code: self.code.get_or_init(|| code).name().to_owned(),
+            code: code.id.clone(),
             environment_version: spec.version,
-            secrets: contents(&claim.secrets),
-            config_maps: contents(&claim.config_maps),
+            secrets: claim.secrets.clone(),
+            config_maps: claim.config_maps.clone(),
         };
         match self.process.place(&placement).await {
-            Some(Ok(())) => Ok(()),
+            Some(Ok(())) => Ok(&code.path),
             Some(Err(why)) => Err(load_failed(format!("cannot place the function's files: {why}"))),
             None => Err(self.lost().await),
         }
     }
 
     /// The outer error is for a server that was gone before it was asked.
-    async fn specialize(&self, claim: &Claim) -> Result<Result<(), SpecializeError>, Problem> {
+    async fn specialize(&self, claim: &Claim, code: &Path) -> Result<Result<(), SpecializeError>, Problem> {
         let Ok(stream) = UnixStream::connect(&self.socket).await else { return Err(self.lost().await) };
-        let version = self.environment.spec.version;
-        let entry_point = if version < 2 { "" } else { claim.function.entry_point() };
-        let mut path = code_path(&self.root, version);
-        if let Some(code) = self.code.get() {
-            path = code.to_load(path, entry_point);
-        }
-        let call = Specialize {
-            // Version 1's call names no path, so it serves only where the code is at `/userfunc`.
-            environment_version: if self.root == Path::new("/") { version } else { version.max(2) },
-            code_path: &path,
-            entry_point,
-            function_metadata: &serde_json::to_value(&claim.function.metadata).unwrap_or_default(),
+        let load = Load {
+            environment_version: self.environment.spec.version,
+            entry_point: claim.function.entry_point().to_owned(),
+            function_metadata: serde_json::json!(claim.function.metadata),
+            timeout: claim.function.specialization_timeout(),
         };
-        Ok(specialize(stream, &call).await)
+        Ok(specialize(stream, &load, &self.root, code).await)
     }
 
     async fn lost(&self) -> Problem {
@@ -199,14 +188,14 @@ impl Instance for ProcessInstance {
             if !self.log.claim(claim.function.metadata.name.as_deref().unwrap_or_default()) {
                 return Err(Problem::new(Reason::InstanceLost, "the instance already holds a function"));
             }
-            self.place(claim).await?;
-            let mut answer = self.specialize(claim).await?;
+            let code = self.place(claim).await?;
+            let mut answer = self.specialize(claim, code).await?;
             if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
             {
                 let installed =
                     self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
                 installed.map_err(|error| Problem::new(Reason::LibrariesMissing, error.to_string()))?;
-                answer = self.specialize(claim).await?;
+                answer = self.specialize(claim, code).await?;
             }
             match answer {
                 Ok(()) => Ok(()),

@@ -1,8 +1,6 @@
 //! What the operator chooses, and what the system could give.
 
-use std::{fmt, path::PathBuf, str::FromStr};
-
-use meitner_packaging::unpack::Limits;
+use std::{fmt, path::PathBuf};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SandboxMode {
@@ -12,19 +10,6 @@ pub enum SandboxMode {
     /// Refuse to start without it.
     Required,
     Off,
-}
-
-impl FromStr for SandboxMode {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "required" => Ok(Self::Required),
-            "off" => Ok(Self::Off),
-            _ => Err(format!("{text:?} is not a sandbox mode; use auto, required or off")),
-        }
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -40,8 +25,6 @@ pub struct Settings {
     pub user: u32,
     /// Processes and threads of one instance.
     pub instance_processes: u64,
-    pub build_processes: u64,
-    pub archive_limits: Limits,
     /// Unpacked code that no instance uses, for each tenant.
     pub idle_code_bytes: u64,
     /// A tenant's download cache is emptied after a build that leaves it larger.
@@ -59,8 +42,6 @@ impl Settings {
             hidden: std::env::home_dir().into_iter().filter(|home| !system.contains(home)).collect(),
             user: 65_123,
             instance_processes: 512,
-            build_processes: 2048,
-            archive_limits: Limits::default(),
             idle_code_bytes: 2 << 30,
             build_cache_bytes: 4 << 30,
         }

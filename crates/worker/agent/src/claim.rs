@@ -17,12 +17,11 @@ use tokio::{
 
 use crate::{
     Mode, STATE_FOLDER,
-    wire::{self, Claim, Holder, Load, Phase, State},
+    wire::{self, Claim, Holder, Phase, State},
 };
-use meitner_env_servers::specialize::{Specialize, SpecializeError, specialize};
+use meitner_env_servers::specialize::{Load, SpecializeError, specialize};
 use meitner_packaging::{
-    enclosing,
-    place::{CONFIGS, SECRETS, code_path, place_code, place_files},
+    place::{code_path, place_code, place_files},
     unpack::Limits,
 };
 
@@ -137,16 +136,7 @@ impl Function {
         };
         let _ = stream.set_nodelay(true);
         let code = code_path(&self.root, load.environment_version);
-        let call = Specialize {
-            environment_version: load.environment_version,
-            code_path: &code
-                .iter()
-                .chain(&enclosing::of_deployment(&code, &load.entry_point))
-                .collect::<PathBuf>(),
-            entry_point: &load.entry_point,
-            function_metadata: &load.function_metadata,
-        };
-        match timeout(load.timeout, specialize(stream, &call)).await {
+        match timeout(load.timeout, specialize(stream, load, &self.root, &code)).await {
             Ok(Ok(())) => Phase::Loaded,
             Ok(Err(SpecializeError::Refused { status, .. })) if may_hold_it && status.is_client_error() => {
                 Phase::Loaded
@@ -197,7 +187,6 @@ fn place(root: &Path, archive: &Path, claim: &Claim) -> Result<(), String> {
     // An agent that was killed half way has left part of it.
     let _ = fs::remove_dir_all(&target).or_else(|_| fs::remove_file(&target));
     place_code(archive, &target, claim.keep_archive, Limits::default()).map_err(|error| error.to_string())?;
-    place_files(&root.join(SECRETS), &claim.namespace, &claim.secrets)
-        .and_then(|()| place_files(&root.join(CONFIGS), &claim.namespace, &claim.config_maps))
+    place_files(root, &claim.namespace, &claim.secrets, &claim.config_maps)
         .map_err(|error| format!("cannot write the function's Secrets and ConfigMaps: {error}"))
 }

@@ -2,12 +2,11 @@
 //!
 //! A message is a format version, a length and JSON. One that names a `size` is followed by that many bytes.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{io, time::Duration};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use bytes::Bytes;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
-use serde_json::Value;
+use meitner_env_servers::specialize::Load;
+use meitner_packaging::files::{self, Files};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     time::timeout,
@@ -46,7 +45,9 @@ pub struct Claim {
     pub load: Load,
     pub namespace: String,
     pub keep_archive: bool,
+    #[serde(with = "files")]
     pub secrets: Files,
+    #[serde(with = "files")]
     pub config_maps: Files,
     /// Of the code.
     pub size: u64,
@@ -59,15 +60,6 @@ pub struct Holder {
     pub function: String,
     pub function_uid: String,
     pub claim_key: String,
-}
-
-/// What the runtime is told.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Load {
-    pub environment_version: i64,
-    pub entry_point: String,
-    pub function_metadata: Value,
-    pub timeout: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,30 +88,6 @@ pub enum Phase {
     LoadFailed(String),
     /// This pod is at fault.
     Lost(String),
-}
-
-/// File contents by object name, then by key.
-pub type Files = BTreeMap<String, BTreeMap<String, Content>>;
-
-pub struct Content(pub Bytes);
-
-impl AsRef<[u8]> for Content {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Serialize for Content {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&STANDARD.encode(&self.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Content {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = STANDARD.decode(String::deserialize(deserializer)?);
-        bytes.map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
-    }
 }
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -172,4 +140,26 @@ pub async fn copy(
 
 fn too_long(limit: u32) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("the message is over the limit of {limit} bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// A new server adopts pods whose agent is of an earlier release.
+    #[test]
+    fn a_claim_keeps_its_format() {
+        let timeout = json!({"secs": 120, "nanos": 0});
+        let message = json!({"Claim": {
+            "holder": {"ticket": 1, "function": "f", "function_uid": "u", "claim_key": "k"},
+            "load": {"environment_version": 3, "entry_point": "main", "function_metadata": {}, "timeout": timeout},
+            "namespace": "shop", "keep_archive": false, "size": 2,
+            "secrets": {"db": {"key": "/wA="}}, "config_maps": {},
+        }});
+        let decoded: Order = serde_json::from_value(message.clone()).unwrap();
+        assert!(matches!(&decoded, Order::Claim(claim) if claim.secrets["db"]["key"] == b"\xff\0"[..]));
+        assert_eq!(json!(decoded), message);
+    }
 }

@@ -1,25 +1,29 @@
 //! Telling an environment server to load a function.
 
-use std::{path::Path, pin::pin};
+use std::{path::Path, pin::pin, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
+use meitner_packaging::{enclosing, place::code_path};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 const MAX_ANSWER_BYTES: usize = 16 << 10;
 
-pub struct Specialize<'a> {
+/// What a server is told. It is also part of the agent's wire format.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Load {
     /// The Environment's `spec.version`.
     pub environment_version: i64,
-    /// Where the server sees the code.
-    pub code_path: &'a Path,
     /// The Function's `spec.package.functionName`.
-    pub entry_point: &'a str,
+    pub entry_point: String,
     /// The Function's whole `metadata`.
-    pub function_metadata: &'a Value,
+    pub function_metadata: Value,
+    /// For the caller of [`specialize`] to enforce.
+    pub timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -31,12 +35,16 @@ pub enum SpecializeError {
     Broken(String),
 }
 
-/// Makes the call over a connected Unix or TCP stream. The caller sets the deadline.
+/// Loads the placed code, over a connected Unix or TCP stream.
+///
+/// `root` is the instance's root as the server sees it, and `code` is where this process sees the code.
 pub async fn specialize(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    call: &Specialize<'_>,
+    load: &Load,
+    root: &Path,
+    code: &Path,
 ) -> Result<(), SpecializeError> {
-    let request = request(call).map_err(broken)?;
+    let request = request(load, root, code).map_err(broken)?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(broken)?;
     let mut exchange = pin!(async {
@@ -62,16 +70,21 @@ pub async fn specialize(
     exchange.await
 }
 
-fn request(call: &Specialize<'_>) -> http::Result<Request<Full<Bytes>>> {
-    let (path, content_type, body) = if call.environment_version < 2 {
+fn request(load: &Load, root: &Path, code: &Path) -> http::Result<Request<Full<Bytes>>> {
+    let version = load.environment_version;
+    // Version 1's call names no path, so it serves only where the code is at `/userfunc`.
+    let (path, content_type, body) = if version < 2 && root == Path::new("/") {
         ("/specialize", "text/plain", String::new())
     } else {
+        let entry_point = if version < 2 { "" } else { &load.entry_point };
+        let mut file = code_path(root, version);
+        file.extend(&enclosing::of_deployment(code, entry_point));
         let body = json!({
-            "filepath": call.code_path.to_string_lossy(),
-            "functionName": call.entry_point,
+            "filepath": file.to_string_lossy(),
+            "functionName": entry_point,
             "url": "",
-            "FunctionMetadata": call.function_metadata,
-            "envVersion": call.environment_version,
+            "FunctionMetadata": load.function_metadata,
+            "envVersion": version.max(2),
         });
         ("/v2/specialize", "application/json", body.to_string())
     };

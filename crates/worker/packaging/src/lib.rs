@@ -2,6 +2,7 @@
 
 pub mod build_command;
 pub mod enclosing;
+pub mod files;
 pub mod pack;
 pub mod place;
 pub mod source;

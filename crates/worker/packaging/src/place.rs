@@ -1,14 +1,16 @@
 //! Putting code, Secrets and ConfigMaps where Fission's environments look for them.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File, Permissions},
     io::{self, BufReader, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use crate::unpack::{Limits, UnpackError, Unpacked, is_zip, unpack};
+use crate::{
+    files::Files,
+    unpack::{Limits, UnpackError, Unpacked, is_zip, unpack},
+};
 
 /// Folders below an instance's root.
 pub const USERFUNC: &str = "userfunc";
@@ -47,18 +49,16 @@ pub fn place_code(
     Ok(Unpacked { bytes: size, entries: 1 })
 }
 
-/// Writes `<folder>/<namespace>/<name>/<key>` from contents by object name, then by key.
+/// Writes `<root>/secrets/<namespace>/<name>/<key>`, and the same below `configs`.
 ///
-/// Any user may read them, since an image chooses its own; `folder` is private to the instance.
-pub fn place_files(
-    folder: &Path,
-    namespace: &str,
-    objects: &BTreeMap<String, BTreeMap<String, impl AsRef<[u8]>>>,
-) -> io::Result<()> {
-    for (name, files) in objects {
-        let object = subfolder(&subfolder(folder, namespace)?, name)?;
-        for (key, content) in files {
-            write_readable(&object.join(file_name(key)?), content.as_ref())?;
+/// Any user may read them, since an image chooses its own; those folders are private to the instance.
+pub fn place_files(root: &Path, namespace: &str, secrets: &Files, config_maps: &Files) -> io::Result<()> {
+    for (folder, objects) in [(SECRETS, secrets), (CONFIGS, config_maps)] {
+        for (name, files) in objects {
+            let object = subfolder(&subfolder(&root.join(folder), namespace)?, name)?;
+            for (key, content) in files {
+                write_readable(&object.join(file_name(key)?), content)?;
+            }
         }
     }
     Ok(())
@@ -122,8 +122,8 @@ mod tests {
     #[test]
     fn a_key_cannot_be_a_path() {
         let folder = tempfile::tempdir().unwrap();
-        let objects = [("db".to_owned(), [("../key".to_owned(), "value")].into())].into();
-        let error = place_files(folder.path(), "shop", &objects).unwrap_err();
+        let objects = [("db".to_owned(), [("../key".to_owned(), "value".into())].into())].into();
+        let error = place_files(folder.path(), "shop", &objects, &Files::new()).unwrap_err();
         assert!(error.to_string().contains("\"../key\" cannot be a file name"), "{error}");
     }
 }

@@ -28,7 +28,7 @@ use crate::{
     protocol::{CgroupKind, Confinement, Ending, Placement, Plan},
     restrict,
 };
-use meitner_packaging::place::{CONFIGS, SECRETS, code_path, place_files};
+use meitner_packaging::place::{code_path, place_files};
 
 /// A data limit counts what is reserved, such as thread stacks, where a cgroup counts what is used.
 const RESERVED_BYTES: u64 = 128 << 20;
@@ -125,8 +125,7 @@ impl Enclosure for Confined<'_> {
         let target = code_path(Path::new("/"), placement.environment_version);
         filesystem::mount_code(&placement.code, &target, self.confinement.user)?;
         // Relative to the stage: the program's own view of these folders is read-only.
-        place_files(Path::new(SECRETS), &self.plan.namespace, &placement.secrets)?;
-        place_files(Path::new(CONFIGS), &self.plan.namespace, &placement.config_maps)
+        place_files(Path::new(""), &self.plan.namespace, &placement.secrets, &placement.config_maps)
     }
 
     fn end(&mut self, init: Pid) -> bool {

@@ -3,9 +3,8 @@
 
 use std::{collections::BTreeMap, io, path::PathBuf};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::Bytes;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use meitner_packaging::files::{self, Files};
+use serde::{Deserialize, Serialize};
 
 /// Names the descriptor to which the program writes one byte once it listens.
 pub const READY_VARIABLE: &str = "MEITNER_READY_FD";
@@ -68,8 +67,10 @@ pub struct Placement {
     /// A file or folder in the plan's `code_cache`.
     pub code: String,
     pub environment_version: i64,
-    pub secrets: BTreeMap<String, BTreeMap<String, Content>>,
-    pub config_maps: BTreeMap<String, BTreeMap<String, Content>>,
+    #[serde(with = "files")]
+    pub secrets: Files,
+    #[serde(with = "files")]
+    pub config_maps: Files,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,25 +96,4 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(line)
-}
-
-pub struct Content(pub Bytes);
-
-impl AsRef<[u8]> for Content {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Serialize for Content {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&BASE64_STANDARD.encode(&self.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Content {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = BASE64_STANDARD.decode(String::deserialize(deserializer)?);
-        bytes.map(|bytes| Self(bytes.into())).map_err(serde::de::Error::custom)
-    }
 }

@@ -37,8 +37,7 @@ impl Enclosure for Unconfined<'_> {
         // With no mounts to be had, only a copy keeps one instance's writes from the next.
         copy_tree(&cache.join(&placement.code), &code_path(folder, placement.environment_version))
             .step("copy the code")?;
-        place_files(&folder.join(SECRETS), namespace, &placement.secrets)?;
-        place_files(&folder.join(CONFIGS), namespace, &placement.config_maps)
+        place_files(folder, namespace, &placement.secrets, &placement.config_maps)
     }
 
     fn end(&mut self, init: Pid) -> bool {

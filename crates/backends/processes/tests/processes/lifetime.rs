@@ -48,8 +48,12 @@ pub async fn stopping_a_tenant_spares_its_neighbour() {
 /// Runs two instances until it is killed, or the test that started it is.
 pub async fn serve(folder: &str, mode: &str) {
     let folder = Path::new(folder);
-    let processes =
-        start(Settings { sandbox: mode.parse().unwrap(), ..Settings::new(folder) }).await.unwrap();
+    let processes = start(Settings {
+        sandbox: if mode == "off" { SandboxMode::Off } else { SandboxMode::Required },
+        ..Settings::new(folder)
+    })
+    .await
+    .unwrap();
     let (tenant, code) = (processes.functions_of("shop"), file_in(folder, DAEMONIZE.as_bytes()));
     let _started = loaded(&*tenant, json!({}), code.clone()).await;
     let _forked = loaded(&*tenant, json!({}), code).await;
