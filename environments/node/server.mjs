@@ -41,15 +41,15 @@ function handle(request, response) {
  * @param {Response} response
  */
 async function specialize(request, response) {
-  let wish = { filepath: "/userfunc/user", functionName: "" };
+  let spec = { filepath: "/userfunc/user", functionName: "" };
   try {
-    if (request.path !== "/specialize") wish = JSON.parse(String(await readBody(request, MAX_SPECIALIZE_BODY)));
-    if (typeof wish.filepath !== "string") throw new TypeError("no filepath");
+    if (request.path !== "/specialize") spec = JSON.parse(String(await readBody(request, MAX_SPECIALIZE_BODY)));
+    if (typeof spec.filepath !== "string") throw new TypeError("no filepath");
   } catch (error) {
     return response.status(400).send(`bad specialize request: ${error}\n`);
   }
   try {
-    userFunction = await load(wish.filepath, wish.functionName ?? "");
+    userFunction = await load(spec.filepath, spec.functionName ?? "");
     return response.send();
   } catch (error) {
     const cause = describe(error);

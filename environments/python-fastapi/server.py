@@ -58,8 +58,8 @@ class Environment:
     def _forget_libraries(self) -> None:
         """A vendored FastAPI brings its own dependencies, which must not mix with the preloaded ones."""
         self.server = None
-        family = (*PREINSTALLED, "pydantic_core", "annotated_types", "typing_inspection")
-        for name in [name for name in sys.modules if name.partition(".")[0] in family]:
+        packages = (*PREINSTALLED, "pydantic_core", "annotated_types", "typing_inspection")
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
             del sys.modules[name]
 
     def wait_for_function(self, listener: socket.socket) -> None:

@@ -15,12 +15,12 @@ def fork_instances() -> None:
 
 if __name__ == "__main__":
     warming.prepare()
-    if sys.argv[1:] == ["--parent"]:
+    if sys.argv[1:] == ["--zygote"]:
         sys.argv.pop()
         fork_instances()
     environment = calling.Environment()
     server = serving.Server(serving.listen(), environment.handle, environment.may_overlap)
-    server.serve_for(warming.patience())
+    server.serve_for(warming.claim_wait_seconds())
     if not environment.is_claimed:
-        warming.rehearse()
+        warming.warm_up()
     server.run()

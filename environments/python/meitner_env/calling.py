@@ -15,8 +15,8 @@ from typing import Any
 from . import flask_app, loading, overlap, results, serving, websocket
 from .wire import OWN_THREAD, Exchange, Steps
 
-FLASK_FAMILY = {"flask", "werkzeug", "jinja2", "markupsafe", "itsdangerous", "click", "blinker"}
-PREINSTALLED = FLASK_FAMILY | {
+FLASK_PACKAGES = {"flask", "werkzeug", "jinja2", "markupsafe", "itsdangerous", "click", "blinker"}
+PREINSTALLED = FLASK_PACKAGES | {
     *("requests", "urllib3", "certifi", "idna", "charset_normalizer", "chardet", "httplib2", "pyparsing"),
     *("redis", "hiredis", "dateutil", "six", "gevent", "greenlet", "sentry_sdk"),
 }
@@ -26,9 +26,9 @@ _real_import = builtins.__import__
 
 def _prefer_vendored_flask(path: str) -> None:
     """Forgets all of the preloaded Flask if the package has any part of it, so that versions never mix."""
-    if os.path.isdir(path) and not FLASK_FAMILY.isdisjoint(os.listdir(path)):
+    if os.path.isdir(path) and not FLASK_PACKAGES.isdisjoint(os.listdir(path)):
         flask_app.spares.clear()
-        for name in [name for name in sys.modules if name.partition(".")[0] in FLASK_FAMILY]:
+        for name in [name for name in sys.modules if name.partition(".")[0] in FLASK_PACKAGES]:
             del sys.modules[name]
 
 
@@ -90,7 +90,7 @@ class Environment:
 
     def handle(self, exchange: Exchange) -> None:
         if self._function is None:
-            return loading.specialize(exchange, lambda *wish: self._install(exchange, *wish), PREINSTALLED)
+            return loading.specialize(exchange, lambda *args: self._install(exchange, *args), PREINSTALLED)
         # Streams take turns on one thread, and each may keep Flask's request.
         exchange.context = self._imported_context.copy()
         try:
@@ -158,17 +158,17 @@ class Environment:
             yield OWN_THREAD
             return self._serve_socket(exchange, None)
 
-        def give_way(need: int) -> None:
+        def yield_for(need: int) -> None:
             if self._greenlet.getcurrent() is handler:
                 handler.parent.switch(need)
 
-        handler = self._greenlet.greenlet(lambda: self._serve_socket(exchange, give_way))
+        handler = self._greenlet.greenlet(lambda: self._serve_socket(exchange, yield_for))
         handler.gr_context = contextvars.copy_context()
         while (need := handler.switch()) is not None:
             yield need
 
-    def _serve_socket(self, exchange: Exchange, give_way: Callable[[int], None] | None) -> None:
-        client = websocket.WebSocket(exchange, give_way)
+    def _serve_socket(self, exchange: Exchange, yield_for: Callable[[int], None] | None) -> None:
+        client = websocket.WebSocket(exchange, yield_for)
         websocket.handled.set(client)
         self._clients.append(client)
         try:

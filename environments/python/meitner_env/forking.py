@@ -1,9 +1,9 @@
-"""The parent from which one tenant's instances are forked, so that each need not start Python and Flask.
+"""The zygote from which one tenant's instances are forked, so that each need not start Python and Flask.
 
 It runs outside any sandbox, and so never reads a request itself and never runs a function's code. The
-first process of a new sandbox connects and sends the way in (`Admission` in the agent's sandbox module):
+first process of a new sandbox connects and sends the steps to enter it (`ForkRequest` in the sandbox crate):
 
-    parent ── waiter ── instance
+    zygote ── waiter ── instance
 
 The waiter is needed because only a child enters a PID namespace. It says how the instance ended.
 """
@@ -22,7 +22,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-MOST_DESCRIPTORS = 32
+MAX_DESCRIPTORS = 32
 PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS = 4, 38
 CAPABILITIES_V3 = 0x20080522
 
@@ -52,56 +52,56 @@ def serve(listener: socket.socket, prepare: Callable[[], None]) -> None:
 
 def _become_instance(sandbox: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    start, descriptors, _, _ = socket.recv_fds(sandbox, 1, MOST_DESCRIPTORS)
+    start, descriptors, _, _ = socket.recv_fds(sandbox, 1, MAX_DESCRIPTORS)
     with sandbox.makefile("rb") as rest:
-        admission = json.loads(start + rest.readline())
-    _join(admission["namespaces_before_fork"], descriptors)
+        request = json.loads(start + rest.readline())
+    _join(request["namespaces_before_fork"], descriptors)
     if instance := os.fork():
         for descriptor in descriptors:
             os.close(descriptor)
         code = os.waitstatus_to_exitcode(os.waitpid(instance, 0)[1])
         _end(sandbox, {"Exited": code} if code >= 0 else {"Signalled": -code})
-    _enter(admission, descriptors)
+    _enter(request, descriptors)
     for standard in (1, 2):
-        os.dup2(descriptors[admission["output"]], standard)
-    ready = descriptors[admission["ready"]]
+        os.dup2(descriptors[request["output"]], standard)
+    ready = descriptors[request["ready"]]
     _close_all_but({0, 1, 2, ready, sandbox.fileno()})
     if platform := sys.modules.get("platform"):
         vars(platform)["_uname_cache"] = None  # It holds the host's name.
     os.environ.clear()
-    os.environ.update(admission["variables"], MEITNER_READY_FD=str(ready))
+    os.environ.update(request["variables"], MEITNER_READY_FD=str(ready))
 
 
-def _enter(admission: dict[str, Any], descriptors: list[int]) -> None:
+def _enter(request: dict[str, Any], descriptors: list[int]) -> None:
     """The steps that the sandbox's first process took, in its order."""
     os.setsid()
     os.umask(0o022)
-    for cgroup in admission["cgroups"]:
+    for cgroup in request["cgroups"]:
         os.write(descriptors[cgroup], b"0")
-    _join(admission["namespaces"], descriptors)
-    if (user := admission["user"]) is not None:
+    _join(request["namespaces"], descriptors)
+    if (user := request["user"]) is not None:
         os.setgroups([])
         os.setresgid(user, user, user)
         os.setresuid(user, user, user)
-    _join(admission["namespaces_as_user"], descriptors)
-    for limit, value in admission["limits"]:
+    _join(request["namespaces_as_user"], descriptors)
+    for limit, value in request["limits"]:
         resource.setrlimit(limit, (value, value))
     _call(_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     _call(_capset, struct.pack("II", CAPABILITIES_V3, 0), bytes(24))
-    if landlock := admission["landlock"]:
+    if landlock := request["landlock"]:
         _call(_syscall, landlock["call"], descriptors[landlock["ruleset"]], 0)
-    if seccomp := admission["seccomp"]:
+    if seccomp := request["seccomp"]:
         steps = seccomp["filter"]
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
         program = struct.pack("HP", len(steps), ctypes.addressof(code))
         _call(_syscall, seccomp["call"], seccomp["mode"], seccomp["flags"], program)
     # Running a program would do this. Without it, /proc/self is root's.
     _call(_prctl, PR_SET_DUMPABLE, 1, 0, 0, 0)
-    os.chdir(admission["working_folder"])
+    os.chdir(request["working_folder"])
 
 
 def _close_all_but(kept: set[int]) -> None:
-    """Also what a library has opened in the parent, which only running a program would close."""
+    """Also what a library has opened in the zygote, which only running a program would close."""
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - kept:
         with contextlib.suppress(OSError):  # The listing's own is closed already.
             os.close(descriptor)
@@ -117,13 +117,13 @@ def _call(function: Any, *arguments: int | bytes) -> None:
         raise OSError(ctypes.get_errno(), f"{function.__name__}: {os.strerror(ctypes.get_errno())}")
 
 
-def _tell(sandbox: socket.socket, ending: dict[str, Any]) -> None:
+def _tell(sandbox: socket.socket, status: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):  # The sandbox is gone, and needs no answer.
-        sandbox.sendall(json.dumps(ending).encode() + b"\n")
+        sandbox.sendall(json.dumps(status).encode() + b"\n")
 
 
-def _end(sandbox: socket.socket, ending: dict[str, Any]) -> NoReturn:
+def _end(sandbox: socket.socket, status: dict[str, Any]) -> NoReturn:
     try:
-        _tell(sandbox, ending)
+        _tell(sandbox, status)
     finally:
         os._exit(1)

@@ -132,8 +132,8 @@ def specialize(
         path, entry_point = "/userfunc/user", ""
     elif route == ("POST", "/v2/specialize"):
         try:
-            wish = json.loads(exchange.body.readall() if exchange.body else b"")
-            path, entry_point = os.fspath(wish["filepath"]), wish.get("functionName") or ""
+            spec = json.loads(exchange.body.readall() if exchange.body else b"")
+            path, entry_point = os.fspath(spec["filepath"]), spec.get("functionName") or ""
         except (ValueError, LookupError, TypeError) as error:
             return exchange.send_text(400, f"bad specialize request: {error!r}\n")
     elif route[1] == "/healthz":

@@ -122,7 +122,7 @@ class Server:
         self._starting = threading.Lock()
         listener.setblocking(False)
         self._events.register(listener, select.EPOLLIN)
-        threading.Thread(target=self._stand_by, daemon=True).start()
+        threading.Thread(target=self._watchdog, daemon=True).start()
 
     def serve_for(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -171,7 +171,7 @@ class Server:
         if need is None:
             self._close(connection)
         elif need == OWN_THREAD:
-            self._advance_aside(connection, steps, SOCKET_STACK_SIZE)
+            self._advance_on_thread(connection, steps, SOCKET_STACK_SIZE)
         else:
             self._events.modify(connection.socket, need | select.EPOLLONESHOT)
 
@@ -182,29 +182,29 @@ class Server:
             connection.socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold the socket too.
         connection.socket.close()
 
-    def _stand_by(self) -> None:
-        arrivals = select.poll()
-        arrivals.register(self._events, select.POLLIN)
+    def _watchdog(self) -> None:
+        poller = select.poll()
+        poller.register(self._events, select.POLLIN)
         while True:
             self._active.wait()
             turn = self._turn
             time.sleep(SLOW_SECONDS)
             if turn % 2:
                 while self._turn == turn:
-                    if not arrivals.poll(1000) or self._turn != turn:
+                    if not poller.poll(1000) or self._turn != turn:
                         continue
                     if not self._current.may_be_slow:  # A caller can have its answer before the turn ends.
                         time.sleep(SLOW_SECONDS)
                     elif not self._may_overlap():
                         time.sleep(10 * SLOW_SECONDS)
                     elif ready := self._next(0):
-                        self._advance_aside(*ready)
+                        self._advance_on_thread(*ready)
             elif self._turn == turn:
                 self._active.clear()
                 if self._turn != turn:  # A request began just before the flag was cleared.
                     self._active.set()
 
-    def _advance_aside(self, connection: Connection, steps: Steps, stack_size: int = 0) -> None:
+    def _advance_on_thread(self, connection: Connection, steps: Steps, stack_size: int = 0) -> None:
         try:
             with self._starting:
                 usual = threading.stack_size(stack_size)

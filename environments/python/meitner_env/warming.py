@@ -23,7 +23,7 @@ def prepare() -> None:
     gc.freeze()
 
 
-def patience() -> float:
+def claim_wait_seconds() -> float:
     """How long a call that waits for this instance is given to claim it first.
 
     Such a call would wait for the import of Flask too, which takes far longer than all else, and which
@@ -42,10 +42,10 @@ def load_flask() -> None:
         # An app that has served refuses new hooks, so the function gets a fresh one.
         flask_app.spares.append(flask_app.create())
         flask_app.spares[0].url_map.update()
-        rehearse()
+        warm_up()
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     """Answers made-up requests. That fills caches and, after a fork, copies the pages that a call writes."""
     load_flask()
     _answer(lambda exchange: results.send(exchange, {"a": compile("0", "", "eval").co_name}))
@@ -54,12 +54,12 @@ def rehearse() -> None:
         def view() -> Any:
             return [flask.request.args, flask.request.get_json(force=True)]
 
-        _answer(lambda exchange: flask_app.send(_rehearsal_app(), exchange, view))
+        _answer(lambda exchange: flask_app.send(_warm_up_app(), exchange, view))
     gc.freeze()
 
 
 @functools.cache
-def _rehearsal_app() -> Any:
+def _warm_up_app() -> Any:
     return flask_app.create()
 
 

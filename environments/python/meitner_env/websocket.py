@@ -28,8 +28,8 @@ class Clients(list["WebSocket"]):
 
 
 class WebSocket:
-    def __init__(self, exchange: Exchange, give_way: Callable[[int], None] | None) -> None:
-        """With `give_way`, the handler shares its thread, and tells that what it waits for."""
+    def __init__(self, exchange: Exchange, yield_for: Callable[[int], None] | None) -> None:
+        """With `yield_for`, the handler shares its thread, and calls it with the event that it waits for."""
         import hashlib  # Loads OpenSSL, which most functions never need.
 
         key = exchange.headers.get("sec-websocket-key", "") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -37,7 +37,7 @@ class WebSocket:
         self.closed = False
         self.path = exchange.target.partition("?")[0]
         self._connection = exchange.connection
-        self._give_way = give_way
+        self._yield_for = yield_for
         self._writing = threading.Lock()
         exchange.answered, exchange.keep_alive = True, False
         self._connection.socket.sendall(
@@ -76,8 +76,8 @@ class WebSocket:
         except OSError:
             if handled.get() in (self, None):  # One client's leaving must not end another's broadcast.
                 raise
-        if self._give_way:
-            self._give_way(WRITABLE)  # A handler may never read.
+        if self._yield_for:
+            self._yield_for(WRITABLE)  # A handler may never read.
 
     def close(self, code: int = 1000, message: str | bytes = b"") -> None:
         if not self.closed:
@@ -89,8 +89,8 @@ class WebSocket:
     def _read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
-            if self._give_way and not self._connection.buffer:
-                self._give_way(READABLE)
+            if self._yield_for and not self._connection.buffer:
+                self._yield_for(READABLE)
             data += self._connection.read_some(size - len(data))
         return bytes(data)
 
@@ -114,12 +114,12 @@ class WebSocket:
         else:
             head = struct.pack("!BBQ", 0x80 | opcode, 127, size)
         # A client that does not read may hold up its own handler, but nobody else for long.
-        patience = None if handled.get() is self and not self._give_way else STALL_SECONDS
-        if not self._writing.acquire(timeout=patience or -1):
+        timeout = None if handled.get() is self and not self._yield_for else STALL_SECONDS
+        if not self._writing.acquire(timeout=timeout or -1):
             raise self._drop()
         try:
             for _ in self._connection.write(head + payload):
-                if not self._connection.wait_until_writable(patience):
+                if not self._connection.wait_until_writable(timeout):
                     raise self._drop()
         finally:
             self._writing.release()

@@ -99,7 +99,7 @@ impl Server {
             let mut words = line.split('\0').skip(2);
             (words.next()? == namespace).then_some(words.next()?.to_owned())
         };
-        lines.filter_map(name).filter(|name| name != "python-parent").collect()
+        lines.filter_map(name).filter(|name| name != "python-zygote").collect()
     }
 
     /// What each open descriptor refers to.

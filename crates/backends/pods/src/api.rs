@@ -8,7 +8,7 @@ use meitner_backend::{Problem, Reason};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub(crate) const DEADLINE: Duration = Duration::from_secs(20);
+pub(crate) const API_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Kind {
@@ -99,7 +99,7 @@ pub(crate) struct Api {
 
 impl Api {
     pub fn new(client: kube::Client, namespace: &str) -> Self {
-        Self { client: ApiClient::new(client, DEADLINE), namespace: namespace.to_owned() }
+        Self { client: ApiClient::new(client, API_TIMEOUT), namespace: namespace.to_owned() }
     }
 
     pub fn url(&self, kind: Kind, name: &str, query: &[(&str, &str)]) -> String {

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use meitner_agent::wire::{self, Order, Report};
+use meitner_agent::wire::{self, Command, Report};
 use meitner_backend::{BuildBackend, BuildJob, Problem, Reason, TenantBuilders};
 use meitner_packaging::{build_command, unpack::Limits};
 use meitner_tenancy::Scope;
@@ -12,14 +12,14 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     Pods,
+    agent_client::{Connection, read_report, send_with_code},
     launch::{NewPod, agent_address, random_suffix},
-    link::{Connection, read_report, send_with_code},
     manifests::{self, WORKLOAD},
     observed::Meta,
-    site::{Site, remove_workloads},
+    tenant::{TenantState, remove_workloads},
 };
 
-const IDLE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl BuildBackend for Pods {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
@@ -29,14 +29,14 @@ impl BuildBackend for Pods {
 
 struct Builders {
     scope: Scope,
-    idle: Arc<Mutex<Vec<Idle>>>,
+    idle: Arc<Mutex<Vec<IdleBuilder>>>,
 }
 
-struct Idle {
+struct IdleBuilder {
     /// The Environment's UID and generation.
     environment: (String, Option<i64>),
     /// Tells this wait from the pod's earlier ones.
-    turn: u64,
+    id: u64,
     pod: NewPod,
     ip: IpAddr,
 }
@@ -46,36 +46,34 @@ impl TenantBuilders for Builders {
         Box::pin(async move {
             build_command::split(&job.command)
                 .map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))?;
-            let site = Site::of(&self.scope).await?;
+            let tenant = TenantState::of(&self.scope).await?;
             let environment =
                 (job.environment.metadata.uid().to_owned(), job.environment.metadata.generation);
-            let (pod, ip, connection) = match self.reuse(&site, &environment).await {
+            let (pod, ip, connection) = match self.reuse(&tenant, &environment).await {
                 Some(builder) => builder,
                 None => {
                     let suffix = random_suffix();
                     let manifest =
-                        site.manifest(|it| manifests::pod::builder(it, &job.environment, &suffix))?;
-                    NewPod::launch(&site, manifest, &job.log).await?
+                        tenant.manifest(|it| manifests::pod::builder(it, &job.environment, &suffix))?;
+                    NewPod::launch(&tenant, manifest, &job.log).await?
                 }
             };
             let outcome = tokio::select! {
                 outcome = run(connection, &job) => outcome,
-                problem = pod.trouble() => return Err(problem),
+                problem = pod.failed() => return Err(problem),
             };
             match outcome {
                 Ok(result) => {
-                    self.rest(Idle { environment, turn: fastrand::u64(..), pod, ip });
+                    self.keep_idle(IdleBuilder { environment, id: fastrand::u64(..), pod, ip });
                     result
                 }
                 // The pod's status usually says more than the broken connection.
-                Err(error) => {
-                    Err(timeout(Duration::from_secs(2), pod.trouble()).await.unwrap_or_else(|_| {
-                        Problem::new(
-                            Reason::InstanceLost,
-                            format!("The exchange with the builder failed: {error}."),
-                        )
-                    }))
-                }
+                Err(error) => Err(timeout(Duration::from_secs(2), pod.failed()).await.unwrap_or_else(|_| {
+                    Problem::new(
+                        Reason::InstanceLost,
+                        format!("The exchange with the builder failed: {error}."),
+                    )
+                })),
             }
         })
     }
@@ -83,8 +81,8 @@ impl TenantBuilders for Builders {
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             self.idle.lock().clear();
-            match self.scope.get::<Site>().filter(|site| site.is_leader()) {
-                Some(site) => remove_workloads(&site.api, &format!("{WORKLOAD}=builder")).await,
+            match self.scope.get::<TenantState>().filter(|tenant| tenant.is_leader()) {
+                Some(tenant) => remove_workloads(&tenant.api, &format!("{WORKLOAD}=builder")).await,
                 None => Ok(()),
             }
         })
@@ -94,21 +92,21 @@ impl TenantBuilders for Builders {
 impl Builders {
     async fn reuse(
         &self,
-        site: &Site,
+        tenant: &TenantState,
         environment: &(String, Option<i64>),
     ) -> Option<(NewPod, IpAddr, Connection)> {
-        let Idle { pod, ip, .. } =
+        let IdleBuilder { pod, ip, .. } =
             self.idle.lock().extract_if(.., |idle| idle.environment == *environment).next()?;
-        pod.pods.view().borrow().objects.get(&pod.name).filter(|pod| pod.trouble().is_none())?;
-        Some((pod, ip, site.dialer.dial(agent_address(ip)).await.ok()?))
+        pod.pods.view().borrow().objects.get(&pod.name).filter(|pod| pod.problem().is_none())?;
+        Some((pod, ip, tenant.dialer.dial(agent_address(ip)).await.ok()?))
     }
 
-    fn rest(&self, builder: Idle) {
-        let (idle, turn) = (Arc::clone(&self.idle), builder.turn);
+    fn keep_idle(&self, builder: IdleBuilder) {
+        let (idle, id) = (Arc::clone(&self.idle), builder.id);
         idle.lock().push(builder);
         self.scope.spawn(async move {
-            sleep(IDLE).await;
-            idle.lock().retain(|builder| builder.turn != turn);
+            sleep(IDLE_TIMEOUT).await;
+            idle.lock().retain(|builder| builder.id != id);
         });
     }
 }
@@ -116,9 +114,9 @@ impl Builders {
 /// The inner result is the build's; an outer error leaves the pod in an unknown state.
 pub(crate) async fn run(mut connection: Connection, job: &BuildJob) -> std::io::Result<Result<(), Problem>> {
     let keep_archive = job.environment.spec.keep_archive;
-    let order =
-        Order::Build(wire::Build { command: job.command.clone(), keep_archive, size: job.source.size });
-    send_with_code(&mut connection.writer, wire::encode(&order)?, &job.source).await?;
+    let command =
+        Command::Build(wire::Build { command: job.command.clone(), keep_archive, size: job.source.size });
+    send_with_code(&mut connection.writer, wire::encode(&command)?, &job.source).await?;
     loop {
         match read_report(&mut connection.reader).await? {
             Report::State(_) => {}

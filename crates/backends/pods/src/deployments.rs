@@ -11,51 +11,58 @@ use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::DropGuard;
 
 use crate::{
-    api::{AUTOSCALER, DEADLINE, DEPLOYMENT, SERVICE},
-    link::Loading,
+    agent_client::LoadMode,
+    api::{API_TIMEOUT, AUTOSCALER, DEPLOYMENT, SERVICE},
     manifests::{
         WORKLOAD,
         deployment::{self, APPLIED, Objects},
     },
     observed::{self, Meta},
-    replicas::{self, Wish},
-    site::{Site, Watched},
+    replicas::{self, DesiredState},
+    tenant::{TenantState, Watched},
 };
 
 /// Pods of earlier revisions may still start while a rollout is under way, or stuck.
 const CLAIMS_KEPT: usize = 4;
 
-pub(crate) fn open(site: Arc<Site>, function: &Function) -> Arc<dyn Deployment> {
+pub(crate) fn open(tenant: Arc<TenantState>, function: &Function) -> Arc<dyn Deployment> {
     let uid = function.metadata.uid().to_owned();
     let name = deployment::name(function, function.executor_type());
-    let wish = watch::Sender::new(Wish { name, objects: None, claims: Vec::new() });
+    let desired = watch::Sender::new(DesiredState { name, objects: None, claims: Vec::new() });
     let (publish, state) = watch::channel(DeploymentState::default());
-    let follow = replicas::follow(Arc::clone(&site), uid.clone(), wish.subscribe(), publish);
-    let stop = site.spawn_guarded(follow);
-    Arc::new(FunctionDeployment { deployments: site.deployments(), site, uid, wish, state, _stop: stop })
+    let follow = replicas::follow(Arc::clone(&tenant), uid.clone(), desired.subscribe(), publish);
+    let stop = tenant.spawn_guarded(follow);
+    Arc::new(FunctionDeployment {
+        deployments: tenant.deployments(),
+        tenant,
+        uid,
+        desired,
+        state,
+        _stop: stop,
+    })
 }
 
-pub(crate) async fn retain(site: &Site, function_uids: &[String]) -> Result<(), Problem> {
-    let all: Vec<observed::Deployment> = site.api.list(DEPLOYMENT, ("labelSelector", WORKLOAD)).await?;
+pub(crate) async fn retain(tenant: &TenantState, function_uids: &[String]) -> Result<(), Problem> {
+    let all: Vec<observed::Deployment> = tenant.api.list(DEPLOYMENT, ("labelSelector", WORKLOAD)).await?;
     for metadata in all.iter().map(|deployment| &deployment.metadata) {
         if !function_uids.iter().any(|uid| uid == metadata.label("functionUid")) {
-            remove(site, metadata.name()).await?;
+            remove(tenant, metadata.name()).await?;
         }
     }
     Ok(())
 }
 
 /// The Deployment goes last, since it is how the others are found.
-async fn remove(site: &Site, name: &str) -> Result<(), Problem> {
-    try_join_all([AUTOSCALER, SERVICE].map(|kind| site.api.delete(kind, name))).await?;
-    Ok(site.api.delete(DEPLOYMENT, name).await?)
+async fn remove(tenant: &TenantState, name: &str) -> Result<(), Problem> {
+    try_join_all([AUTOSCALER, SERVICE].map(|kind| tenant.api.delete(kind, name))).await?;
+    Ok(tenant.api.delete(DEPLOYMENT, name).await?)
 }
 
 struct FunctionDeployment {
-    site: Arc<Site>,
+    tenant: Arc<TenantState>,
     uid: String,
     deployments: Arc<Watched<observed::Deployment>>,
-    wish: watch::Sender<Wish>,
+    desired: watch::Sender<DesiredState>,
     state: watch::Receiver<DeploymentState>,
     _stop: DropGuard,
 }
@@ -64,7 +71,8 @@ impl FunctionDeployment {
     /// The function's Deployments: two if its executor type has changed.
     async fn existing(&self) -> Result<Vec<Arc<observed::Deployment>>, Problem> {
         let mut view = self.deployments.view();
-        let _ = timeout(DEADLINE, view.wait_for(|view| view.listed || view.error.is_some())).await.map(drop);
+        let _ =
+            timeout(API_TIMEOUT, view.wait_for(|view| view.listed || view.error.is_some())).await.map(drop);
         let view = view.borrow();
         if !view.listed {
             let slow = || {
@@ -76,7 +84,7 @@ impl FunctionDeployment {
     }
 
     async fn write(&self, objects: &Objects) -> Result<(), Problem> {
-        let api = &self.site.api;
+        let api = &self.tenant.api;
         tokio::try_join!(api.apply(SERVICE, &objects.service), api.apply(AUTOSCALER, &objects.autoscaler))?;
         // Last, because its annotation says that all three are written.
         let written = api.apply(DEPLOYMENT, &objects.deployment).await?;
@@ -92,7 +100,7 @@ impl FunctionDeployment {
     /// False if there is no such Deployment.
     async fn set_replicas(&self, name: &str, replicas: u64) -> Result<bool, Problem> {
         let patch = json!({"spec": {"replicas": replicas}});
-        Ok(tolerate(self.site.api.merge(DEPLOYMENT, &format!("{name}/scale"), &patch).await, &[404])?
+        Ok(tolerate(self.tenant.api.merge(DEPLOYMENT, &format!("{name}/scale"), &patch).await, &[404])?
             .is_some())
     }
 }
@@ -101,15 +109,15 @@ impl Deployment for FunctionDeployment {
     fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             let objects =
-                Arc::new(self.site.manifest(|it| deployment::objects(it, &workload, max_replicas))?);
+                Arc::new(self.tenant.manifest(|it| deployment::objects(it, &workload, max_replicas))?);
             let mut previous = None;
-            self.wish.send_modify(|wish| {
-                wish.name.clone_from(&objects.name);
-                previous = wish.objects.replace(Arc::clone(&objects));
+            self.desired.send_modify(|desired| {
+                desired.name.clone_from(&objects.name);
+                previous = desired.objects.replace(Arc::clone(&objects));
                 if let Workload::NewDeploy { template, claim } = workload {
-                    wish.claims.retain(|(_, known)| known.key != claim.key);
-                    wish.claims.insert(0, (Loading::of(&template.environment), claim));
-                    wish.claims.truncate(CLAIMS_KEPT);
+                    desired.claims.retain(|(_, known)| known.key != claim.key);
+                    desired.claims.insert(0, (LoadMode::of(&template.environment), claim));
+                    desired.claims.truncate(CLAIMS_KEPT);
                 }
             });
             let existing = self.existing().await?;
@@ -120,7 +128,7 @@ impl Deployment for FunctionDeployment {
                 self.write(&objects).await?;
             }
             for other in existing.iter().filter(|it| it.metadata.name() != objects.name) {
-                remove(&self.site, other.metadata.name()).await?;
+                remove(&self.tenant, other.metadata.name()).await?;
             }
             Ok(())
         })
@@ -128,7 +136,7 @@ impl Deployment for FunctionDeployment {
 
     fn scale(&self, replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
-            let Wish { name, objects, .. } = self.wish.borrow().clone();
+            let DesiredState { name, objects, .. } = self.desired.borrow().clone();
             if self.set_replicas(&name, replicas.into()).await? || replicas == 0 {
                 return Ok(());
             }
@@ -145,9 +153,9 @@ impl Deployment for FunctionDeployment {
 
     fn remove(&self) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
-            self.wish.send_modify(|wish| (wish.objects, wish.claims) = (None, Vec::new()));
-            let name = self.wish.borrow().name.clone();
-            remove(&self.site, &name).await
+            self.desired.send_modify(|desired| (desired.objects, desired.claims) = (None, Vec::new()));
+            let name = self.desired.borrow().name.clone();
+            remove(&self.tenant, &name).await
         })
     }
 }

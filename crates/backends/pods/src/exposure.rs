@@ -16,12 +16,12 @@ use crate::{
 };
 
 const EXPOSED: &str = "Exposed";
-const OURS: &str = "app.kubernetes.io/managed-by=meitner";
+const MANAGED_BY: &str = "app.kubernetes.io/managed-by=meitner";
 
 /// Acts on the leader only.
 pub struct Exposure(pub(crate) Pods);
 
-pub struct Exposing {
+pub struct ExposureTask {
     namespace: String,
     stop: CancellationToken,
     task: TaskTracker,
@@ -31,7 +31,7 @@ pub struct Exposing {
 type Written = BTreeMap<(String, &'static str), (Kind, Value)>;
 
 impl Subscriber for Exposure {
-    type State = Exposing;
+    type State = ExposureTask;
 
     fn name(&self) -> &'static str {
         "exposure"
@@ -41,9 +41,12 @@ impl Subscriber for Exposure {
         Stage::Routes
     }
 
-    async fn onboard(&self, scope: Scope) -> Result<Exposing, BoxError> {
-        let state =
-            Exposing { namespace: scope.name().into(), stop: scope.child_token(), task: TaskTracker::new() };
+    async fn onboard(&self, scope: Scope) -> Result<ExposureTask, BoxError> {
+        let state = ExposureTask {
+            namespace: scope.name().into(),
+            stop: scope.child_token(),
+            task: TaskTracker::new(),
+        };
         let (exposure, own) = (Self(self.0.clone()), scope.clone());
         let work = async move {
             let leadership = own.leadership();
@@ -63,7 +66,7 @@ impl Subscriber for Exposure {
         Ok(state)
     }
 
-    async fn offboard(&self, state: &Exposing) {
+    async fn offboard(&self, state: &ExposureTask) {
         state.stop.cancel();
         state.task.wait().await;
         let mut backoff = Backoff::default();
@@ -75,7 +78,7 @@ impl Subscriber for Exposure {
 
     async fn clean_up(&self, namespace: &str) -> Result<(), BoxError> {
         if self.0.leadership.is_leader() {
-            let (api, selector) = (self.api(), format!("{OURS},{TENANT}={namespace}"));
+            let (api, selector) = (self.api(), format!("{MANAGED_BY},{TENANT}={namespace}"));
             let delete = async |kind| tolerate(api.delete_labelled(kind, &selector).await, &[403]);
             tokio::try_join!(delete(INGRESS), delete(HTTP_ROUTE)).map_err(Problem::from)?;
         }
@@ -83,7 +86,7 @@ impl Subscriber for Exposure {
     }
 
     async fn leftovers(&self) -> Result<Vec<String>, BoxError> {
-        let found = self.list(OURS).await?;
+        let found = self.list(MANAGED_BY).await?;
         let tenants = found.iter().filter_map(|(_, object)| object["metadata"]["labels"][TENANT].as_str());
         Ok(tenants.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect())
     }
@@ -109,8 +112,8 @@ impl Exposure {
         let mut triggers = feed.next().await;
         let mut backoff = Backoff::default();
         let mut written = loop {
-            // Requests are boxed, so that an idle tenant's task does not keep room for them.
-            match Box::pin(self.list(&format!("{OURS},{TENANT}={}", scope.name()))).await {
+            // Requests are boxed, so that an idle tenant's task stays small.
+            match Box::pin(self.list(&format!("{MANAGED_BY},{TENANT}={}", scope.name()))).await {
                 Ok(found) => {
                     break found.iter().map(|(kind, it)| (key(*kind, it), (*kind, Value::Null))).collect();
                 }
@@ -157,7 +160,7 @@ impl Exposure {
                 (Some(Ok((kind, object))), Some(admission)) => {
                     let key = key(kind, &object);
                     wanted.insert(key.clone());
-                    // The router has not judged this edit yet, so what it admitted before stays.
+                    // The router has not checked this edit yet, so what it admitted before stays.
                     if admission.observed_generation < trigger.metadata.generation {
                         continue;
                     }

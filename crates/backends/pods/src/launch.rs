@@ -17,21 +17,21 @@ use tokio::{
 };
 
 use crate::{
+    agent_client::Connection,
+    announcements::Announcement,
     api::{EVENT, POD},
-    arrivals::Arrival,
     authority::short_digest,
-    link::Connection,
     observed::{Pod, deleted},
-    site::{Site, View, Watched, gone, persist},
+    tenant::{TenantState, View, Watched, retry_write, tenant_gone},
 };
 
-const START: Duration = Duration::from_secs(300);
-/// Room often frees up within this time, as pods that were just deleted go.
-const SCHEDULING: Duration = Duration::from_secs(4);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+/// Capacity often frees up within this time, as pods that were just deleted go.
+const SCHEDULING_TIMEOUT: Duration = Duration::from_secs(4);
 /// Longer than the pause between two tries to fill a pool.
-const PENDING: Duration = Duration::from_secs(120);
+const PENDING_TTL: Duration = Duration::from_secs(120);
 
-/// Pods that no node had room for, with a digest of their manifest. They stay for the next try,
+/// Unschedulable pods, with a digest of their manifest. They stay for the next try,
 /// because a cluster autoscaler adds nodes only for pods that it sees waiting.
 #[derive(Default)]
 pub(crate) struct Pending(Mutex<Vec<(String, Weak<Slot>)>>);
@@ -41,13 +41,13 @@ type Slot = Mutex<Option<NewPod>>;
 
 impl Pending {
     fn put(&self, digest: String, pod: NewPod) {
-        let scope = pod.site.scope.clone();
+        let scope = pod.tenant.scope.clone();
         let slot = Arc::new(Mutex::new(Some(pod)));
         let mut pending = self.0.lock();
         pending.retain(|(_, slot)| slot.strong_count() > 0);
         pending.push((digest, Arc::downgrade(&slot)));
         scope.spawn(async move {
-            sleep(PENDING).await;
+            sleep(PENDING_TTL).await;
             drop(slot);
         });
     }
@@ -57,7 +57,7 @@ impl Pending {
         let mut pods = pending
             .extract_if(.., |(it, _)| it == digest)
             .filter_map(|(_, slot)| slot.upgrade()?.lock().take());
-        pods.find(|pod| pod.pods.view().borrow().objects.get(&pod.name).is_some_and(|it| !it.is_over()))
+        pods.find(|pod| pod.pods.view().borrow().objects.get(&pod.name).is_some_and(|it| !it.is_terminal()))
     }
 }
 
@@ -65,7 +65,7 @@ impl Pending {
 pub(crate) struct NewPod {
     pub name: String,
     pub pods: Arc<Watched<Pod>>,
-    site: Arc<Site>,
+    tenant: Arc<TenantState>,
     keep: Option<oneshot::Sender<()>>,
 }
 
@@ -80,32 +80,35 @@ pub(crate) fn agent_address(ip: IpAddr) -> SocketAddr {
 impl NewPod {
     /// Returns once the pod's agent answers.
     pub async fn launch(
-        site: &Arc<Site>,
+        tenant: &Arc<TenantState>,
         mut manifest: Value,
         progress: &Progress,
     ) -> Result<(Self, IpAddr, Connection), Problem> {
         let metadata = &manifest["metadata"];
         let digest =
             short_digest(&format!("{}{}{}", metadata["labels"], metadata["annotations"], manifest["spec"]));
-        let mut arrival = None;
-        let pod = match site.pending.take(&digest) {
+        let mut announcement = None;
+        let pod = match tenant.pending.take(&digest) {
             Some(pod) => pod,
             None => {
-                arrival = site.arrivals.as_ref().and_then(|arrivals| arrivals.expect(&mut manifest));
-                Self::create(site, manifest).await?
+                announcement = tenant
+                    .announcements
+                    .as_ref()
+                    .and_then(|announcements| announcements.expect(&mut manifest));
+                Self::create(tenant, manifest).await?
             }
         };
         let outcome = tokio::select! {
             connected = pod.dial_by_status() => connected,
-            Some(connected) = pod.dial_on_arrival(arrival) => Ok(connected),
-            problem = pod.trouble() => Err(problem),
-            problem = pod.narrate(progress) => Err(problem),
+            Some(connected) = pod.dial_on_announcement(announcement) => Ok(connected),
+            problem = pod.failed() => Err(problem),
+            problem = pod.report_progress(progress) => Err(problem),
         };
         match outcome {
             Ok((ip, connection)) => Ok((pod, ip, connection)),
             Err(problem) => {
                 if problem.reason == Reason::Unschedulable {
-                    site.pending.put(digest, pod);
+                    tenant.pending.put(digest, pod);
                 }
                 Err(problem)
             }
@@ -116,12 +119,12 @@ impl NewPod {
         let mut view = self.pods.view();
         let ip_in = |view: &View<Pod>| view.objects.get(&self.name)?.ip();
         let ip = view.wait_for(|view| ip_in(view).is_some()).await.ok().and_then(|view| ip_in(&view));
-        let ip = ip.ok_or_else(gone)?;
-        Ok((ip, self.site.dialer.dial_starting(agent_address(ip)).await?))
+        let ip = ip.ok_or_else(tenant_gone)?;
+        Ok((ip, self.tenant.dialer.dial_starting(agent_address(ip)).await?))
     }
 
-    async fn dial_on_arrival(&self, arrival: Option<Arrival>) -> Option<(IpAddr, Connection)> {
-        let ip = arrival?.source().await?;
+    async fn dial_on_announcement(&self, announcement: Option<Announcement>) -> Option<(IpAddr, Connection)> {
+        let ip = announcement?.source().await?;
         // A pod that the watch does not show counts as deleted.
         let mut view = self.pods.view();
         let pod = Arc::clone(
@@ -131,28 +134,29 @@ impl NewPod {
                 .objects
                 .get(&self.name)?,
         );
-        if pod.has_further_containers() {
+        if pod.has_extra_containers() {
             return None;
         }
-        Some((ip, self.site.dialer.dial(agent_address(ip)).await.ok()?))
+        Some((ip, self.tenant.dialer.dial(agent_address(ip)).await.ok()?))
     }
 
-    async fn create(site: &Arc<Site>, manifest: Value) -> Result<Self, Problem> {
+    async fn create(tenant: &Arc<TenantState>, manifest: Value) -> Result<Self, Problem> {
         let name = manifest["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         let ((keep, kept), (tell, created)) = (oneshot::channel(), oneshot::channel());
-        site.occupied.lock().insert(name.clone());
-        let pod = Self { name: name.clone(), pods: site.pods(), site: Arc::clone(site), keep: Some(keep) };
-        let api = site.api.clone();
+        tenant.in_use.lock().insert(name.clone());
+        let pod =
+            Self { name: name.clone(), pods: tenant.pods(), tenant: Arc::clone(tenant), keep: Some(keep) };
+        let api = tenant.api.clone();
         // One task creates and deletes, so that a deletion never overtakes the creation.
-        site.scope.spawn(async move {
+        tenant.scope.spawn(async move {
             let result = api.create(POD, &manifest).await.map(drop);
             let refused = result.as_ref().is_err_and(|error| matches!(error.cause.code, Some(400..500)));
             let _ = tell.send(result);
             if !refused && kept.await.is_err() {
-                persist(|| api.delete(POD, &name)).await;
+                retry_write(|| api.delete(POD, &name)).await;
             }
         });
-        created.await.map_err(|_| gone())??;
+        created.await.map_err(|_| tenant_gone())??;
         Ok(pod)
     }
 
@@ -163,14 +167,14 @@ impl NewPod {
     }
 
     /// Resolves when it is clear that the pod does not run, or no longer does.
-    pub async fn trouble(&self) -> Problem {
+    pub async fn failed(&self) -> Problem {
         let (start, mut view) = (Instant::now(), self.pods.view());
         if view.wait_for(|view| view.objects.get(&self.name).is_some()).await.is_err() {
-            return gone();
+            return tenant_gone();
         }
         loop {
-            let problem = pod_trouble(view.clone(), &self.name).await;
-            if problem.reason != Reason::Unschedulable || start.elapsed() > SCHEDULING {
+            let problem = wait_for_problem(view.clone(), &self.name).await;
+            if problem.reason != Reason::Unschedulable || start.elapsed() > SCHEDULING_TIMEOUT {
                 return problem;
             }
             sleep(Duration::from_millis(200)).await;
@@ -178,17 +182,17 @@ impl NewPod {
     }
 
     /// Says what a slow start waits for, and resolves when it has taken too long.
-    async fn narrate(&self, progress: &Progress) -> Problem {
+    async fn report_progress(&self, progress: &Progress) -> Problem {
         let mut latest = String::from("Waiting for a node to start the pod.");
-        let narrate = async {
+        let report_progress = async {
             loop {
                 sleep(Duration::from_secs(4)).await;
-                if let Some(problem) = self.unseen().await {
+                if let Some(problem) = self.missing_from_watch().await {
                     return problem;
                 }
                 // Pulls, and volumes that cannot be mounted, show in Events alone.
                 let selector = format!("involvedObject.name={}", self.name);
-                let events = self.site.api.list::<Value>(EVENT, ("fieldSelector", &selector)).await;
+                let events = self.tenant.api.list::<Value>(EVENT, ("fieldSelector", &selector)).await;
                 let events = events.unwrap_or_default();
                 let newest = events.iter().max_by_key(|event| event["lastTimestamp"].as_str());
                 if let Some(message) = newest.and_then(|event| event["message"].as_str()) {
@@ -197,23 +201,23 @@ impl NewPod {
                 progress(&latest);
             }
         };
-        let result = timeout(START, narrate).await;
+        let result = timeout(START_TIMEOUT, report_progress).await;
         result.unwrap_or_else(|_| {
             Problem::new(
                 Reason::StartTimeout,
-                format!("The pod did not start within {} s. {latest}", START.as_secs()),
+                format!("The pod did not start within {} s. {latest}", START_TIMEOUT.as_secs()),
             )
         })
     }
 
     /// Why the watch does not show the pod, if it never will.
-    async fn unseen(&self) -> Option<Problem> {
+    async fn missing_from_watch(&self) -> Option<Problem> {
         let watch_error = {
             let view = self.pods.view();
             let view = view.borrow();
             view.objects.get(&self.name).is_none().then(|| view.error.clone())?
         };
-        match tolerate(self.site.api.get::<Pod>(POD, &self.name).await, &[404]) {
+        match tolerate(self.tenant.api.get::<Pod>(POD, &self.name).await, &[404]) {
             Ok(None) => Some(deleted(&self.name)),
             _ => watch_error,
         }
@@ -222,20 +226,20 @@ impl NewPod {
 
 impl Drop for NewPod {
     fn drop(&mut self) {
-        self.site.occupied.lock().remove(&self.name);
+        self.tenant.in_use.lock().remove(&self.name);
     }
 }
 
-/// Resolves when a pod that the watch has shown is gone or in trouble.
-pub(crate) async fn pod_trouble(mut view: watch::Receiver<View<Pod>>, name: &str) -> Problem {
+/// Resolves when a pod that the watch has shown is gone or has a problem.
+pub(crate) async fn wait_for_problem(mut view: watch::Receiver<View<Pod>>, name: &str) -> Problem {
     loop {
         let problem = match view.borrow_and_update().objects.get(name) {
-            Some(pod) => pod.trouble(),
+            Some(pod) => pod.problem(),
             None => Some(deleted(name)),
         };
         match problem {
             Some(problem) => return problem,
-            None if view.changed().await.is_err() => return gone(),
+            None if view.changed().await.is_err() => return tenant_gone(),
             None => {}
         }
     }

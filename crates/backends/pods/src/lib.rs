@@ -3,14 +3,14 @@
 //! Make one [`Pods`]. It is the executor's `Backend` and the builder's `BuildBackend`, and both wait
 //! for its [`Rights`] subscriber. [`Exposure`] is the subscriber that makes Ingresses and HTTPRoutes.
 
+mod agent_client;
+mod announcements;
 mod api;
-mod arrivals;
 mod authority;
 mod builds;
 mod deployments;
 mod exposure;
 mod launch;
-mod link;
 mod logs;
 mod manifests;
 mod observed;
@@ -19,7 +19,7 @@ mod replicas;
 mod rights;
 #[cfg(test)]
 mod sidecar_tests;
-mod site;
+mod tenant;
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -29,7 +29,7 @@ use meitner_backend::Problem;
 use meitner_tenancy::Leadership;
 pub use rights::Rights;
 
-use crate::{api::Api, arrivals::Arrivals};
+use crate::{announcements::AnnouncementListener, api::Api};
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -54,7 +54,7 @@ pub struct Pods {
     leadership: Leadership,
     authority: Arc<Authority>,
     agent_tls: Arc<rustls::ClientConfig>,
-    arrivals: Option<Arc<Arrivals>>,
+    announcements: Option<Arc<AnnouncementListener>>,
 }
 
 impl Pods {
@@ -66,14 +66,14 @@ impl Pods {
     ) -> Result<Self, Problem> {
         let authority = Arc::new(Authority::load_or_create(client.clone(), &settings.namespace).await?);
         let agent_tls = authority.client_config()?;
-        let mut arrivals = None;
+        let mut announcements = None;
         if let Some(ip) = settings.own_address {
-            match Arrivals::listen(ip).await {
-                Ok(listening) => arrivals = Some(Arc::new(listening)),
+            match AnnouncementListener::listen(ip).await {
+                Ok(listening) => announcements = Some(Arc::new(listening)),
                 Err(error) => tracing::warn!(%ip, %error, "cannot listen for new pods, so they serve later"),
             }
         }
-        Ok(Self { client, settings: Arc::new(settings), leadership, authority, agent_tls, arrivals })
+        Ok(Self { client, settings: Arc::new(settings), leadership, authority, agent_tls, announcements })
     }
 
     pub fn authority(&self) -> &Authority {

@@ -19,10 +19,10 @@ use tokio::{
 };
 
 use crate::{
-    api::{DEADLINE, POD},
+    api::{API_TIMEOUT, POD},
     manifests::WORKLOAD,
     observed::{Meta, Pod},
-    site::{Site, View},
+    tenant::{TenantState, View},
 };
 
 const MAX_LINE_BYTES: u64 = 16 << 10;
@@ -31,13 +31,13 @@ const MAX_TAIL_BYTES: usize = 8 << 20;
 const MAX_FOLLOWED: usize = 100;
 /// The kubelet looks at its containers once a second.
 pub(crate) const REPORT_DELAY: Duration = Duration::from_secs(5);
-const KEPT_FOR: Duration = Duration::from_secs(30 * 60);
+const RETENTION: Duration = Duration::from_secs(30 * 60);
 const KEPT_LINES_PER_POD: usize = 500;
 const KEPT_BYTES_PER_POD: usize = 64 << 10;
 const KEPT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
-pub(crate) struct LogBook {
+pub(crate) struct LogCache {
     /// Functions by pod, known before the pod's labels say so.
     claimed: Mutex<BTreeMap<String, String>>,
     kept: Mutex<VecDeque<Kept>>,
@@ -49,7 +49,7 @@ struct Kept {
     lines: Tail,
 }
 
-impl LogBook {
+impl LogCache {
     pub fn note_claim(&self, pod: &str, function: &str) {
         self.claimed.lock().insert(pod.to_owned(), function.to_owned());
     }
@@ -79,7 +79,7 @@ impl LogBook {
 
     fn kept(&self, function: &str, wanted: impl Fn(&LogLine) -> bool) -> Vec<LogLine> {
         let mut kept = self.kept.lock();
-        kept.retain(|pod| pod.since.elapsed() < KEPT_FOR);
+        kept.retain(|pod| pod.since.elapsed() < RETENTION);
         let lines = kept.iter().filter(|pod| pod.function == function).flat_map(|pod| &pod.lines.lines);
         lines.filter(|line| wanted(line)).cloned().collect()
     }
@@ -105,27 +105,26 @@ impl Tail {
     }
 }
 
-/// Saves the end of a pod's log, before the pod takes it along.
-pub(crate) async fn keep(site: &Site, function: &str, pod: &Pod) {
-    let patience =
-        Duration::from_secs(2) + if pod.may_run_unreported() { REPORT_DELAY } else { Duration::ZERO };
-    let tail = timeout(patience, read_tail(site, pod, KEPT_LINES_PER_POD, KEPT_BYTES_PER_POD)).await;
+/// Saves the end of a pod's log, before the pod is deleted.
+pub(crate) async fn keep(tenant: &TenantState, function: &str, pod: &Pod) {
+    let limit = Duration::from_secs(2) + if pod.may_run_unreported() { REPORT_DELAY } else { Duration::ZERO };
+    let tail = timeout(limit, read_tail(tenant, pod, KEPT_LINES_PER_POD, KEPT_BYTES_PER_POD)).await;
     if let Ok(Ok(tail)) = tail
         && !tail.lines.is_empty()
     {
-        site.logs.add(function, tail);
+        tenant.logs.add(function, tail);
     }
 }
 
-pub(crate) fn stream(site: Arc<Site>, query: LogQuery) -> BoxStream<'static, LogLine> {
+pub(crate) fn stream(tenant: Arc<TenantState>, query: LogQuery) -> BoxStream<'static, LogLine> {
     let (sender, mut lines) = mpsc::channel(64);
-    let ended = site.scope.child_token();
+    let ended = tenant.scope.child_token();
     let produce = ended.run_until_cancelled_owned(async move {
         let mut seen = BTreeMap::new();
-        for line in backlog(&site, &query, &mut seen).await {
+        for line in backlog(&tenant, &query, &mut seen).await {
             sender.send(line).await.ok()?;
         }
-        if query.follow { follow(&site, &query.function, seen, &sender).await } else { None }
+        if query.follow { follow(&tenant, &query.function, seen, &sender).await } else { None }
     });
     // The stream drives the reading, so dropping it closes every connection.
     let producing = produce.into_stream().filter_map(|_| async { None });
@@ -135,15 +134,16 @@ pub(crate) fn stream(site: Arc<Site>, query: LogQuery) -> BoxStream<'static, Log
 /// The time of the last line that was dealt with, by pod.
 type Seen = BTreeMap<String, Timestamp>;
 
-async fn backlog(site: &Site, query: &LogQuery, seen: &mut Seen) -> Vec<LogLine> {
-    let mut pods = match site.api.list::<Pod>(POD, ("labelSelector", WORKLOAD)).await {
+async fn backlog(tenant: &TenantState, query: &LogQuery, seen: &mut Seen) -> Vec<LogLine> {
+    let mut pods = match tenant.api.list::<Pod>(POD, ("labelSelector", WORKLOAD)).await {
         Ok(pods) => pods,
         Err(error) => return vec![notice(Problem::from(error).message)],
     };
-    pods.retain(|pod| site.logs.serves(pod, &query.function));
+    pods.retain(|pod| tenant.logs.serves(pod, &query.function));
     let (count, share) = (query.tail.min(MAX_TAIL), MAX_TAIL_BYTES / pods.len().max(1));
     // At least one line, to know where following starts.
-    let read = |pod: Pod| async move { timeout(DEADLINE, read_tail(site, &pod, count.max(1), share)).await };
+    let read =
+        |pod: Pod| async move { timeout(API_TIMEOUT, read_tail(tenant, &pod, count.max(1), share)).await };
     let mut tails = stream::iter(pods).map(read).buffer_unordered(8);
     let (mut lines, mut failure) = (Vec::new(), None);
     while let Some(tail) = tails.next().await {
@@ -156,7 +156,7 @@ async fn backlog(site: &Site, query: &LogQuery, seen: &mut Seen) -> Vec<LogLine>
         }
     }
     seen.extend(lines.iter().map(|line| (line.instance.clone(), line.time)));
-    let kept = site.logs.kept(&query.function, |line| !seen.contains_key(&line.instance));
+    let kept = tenant.logs.kept(&query.function, |line| !seen.contains_key(&line.instance));
     seen.extend(kept.iter().map(|line| (line.instance.clone(), line.time)));
     lines.extend(kept);
     lines.sort_by_key(|line| line.time);
@@ -171,8 +171,13 @@ enum Followed {
 }
 
 /// Ends only when the reader has gone.
-async fn follow(site: &Site, function: &str, mut seen: Seen, sender: &mpsc::Sender<LogLine>) -> Option<()> {
-    let pods = site.pods();
+async fn follow(
+    tenant: &TenantState,
+    function: &str,
+    mut seen: Seen,
+    sender: &mpsc::Sender<LogLine>,
+) -> Option<()> {
+    let pods = tenant.pods();
     let mut streams = SelectAll::new();
     // For each pod that is being read, the time up to which its lines are repeats.
     let mut open: BTreeMap<String, Option<Timestamp>> = BTreeMap::new();
@@ -190,21 +195,21 @@ async fn follow(site: &Site, function: &str, mut seen: Seen, sender: &mpsc::Send
             },
             _ = ticks.tick() => {
                 let snapshot = Arc::clone(&pods.view().borrow().objects);
-                for pod in snapshot.iter().filter(|pod| pod.is_main_running() && site.logs.serves(pod, function)) {
+                for pod in snapshot.iter().filter(|pod| pod.is_main_running() && tenant.logs.serves(pod, function)) {
                     let name = pod.metadata.name();
                     if !open.contains_key(name) && open.len() < MAX_FOLLOWED {
                         open.insert(name.to_owned(), seen.get(name).copied());
-                        streams.push(follow_pod(site, Arc::clone(pod), seen.get(name).copied()));
+                        streams.push(follow_pod(tenant, Arc::clone(pod), seen.get(name).copied()));
                     }
                 }
                 let is_kept = |pod: &str| {
-                    site.logs.kept.lock().iter().any(|it| it.lines.lines.front().is_some_and(|it| it.instance == pod))
+                    tenant.logs.kept.lock().iter().any(|it| it.lines.lines.front().is_some_and(|it| it.instance == pod))
                 };
                 if pods.view().borrow().listed {
                     seen.retain(|pod, _| snapshot.get(pod).is_some() || is_kept(pod));
                 }
                 // Pods that came and went between two ticks.
-                site.logs.kept(function, |line| {
+                tenant.logs.kept(function, |line| {
                     !open.contains_key(&line.instance) && seen.get(&line.instance) < Some(&line.time)
                 })
             }
@@ -216,26 +221,27 @@ async fn follow(site: &Site, function: &str, mut seen: Seen, sender: &mpsc::Send
     }
 }
 
-fn follow_pod(site: &Site, pod: Arc<Pod>, since: Option<Timestamp>) -> BoxStream<'_, Followed> {
+fn follow_pod(tenant: &TenantState, pod: Arc<Pod>, since: Option<Timestamp>) -> BoxStream<'_, Followed> {
     let ended = Followed::Ended(pod.metadata.name().to_owned());
     let opening = async move {
         let since = since.unwrap_or_default().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
-        let opened = timeout(DEADLINE, open(site, &pod, &[("follow", "true"), ("sinceTime", &since)])).await;
+        let opened =
+            timeout(API_TIMEOUT, open(tenant, &pod, &[("follow", "true"), ("sinceTime", &since)])).await;
         stream::iter(opened.ok().and_then(Result::ok)).flatten()
     };
     opening.flatten_stream().map(Followed::Line).chain(stream::iter([ended])).boxed()
 }
 
-async fn read_tail(site: &Site, pod: &Pod, count: usize, max_bytes: usize) -> kube::Result<Tail> {
+async fn read_tail(tenant: &TenantState, pod: &Pod, count: usize, max_bytes: usize) -> kube::Result<Tail> {
     if pod.may_run_unreported() {
         // The kubelet gives no log of a container that it has not yet reported.
-        let (pods, name) = (site.pods(), pod.metadata.name());
+        let (pods, name) = (tenant.pods(), pod.metadata.name());
         let is_reported = |view: &View<Pod>| {
             view.listed && view.objects.get(name).is_none_or(|pod| !pod.may_run_unreported())
         };
         let _ = timeout(REPORT_DELAY, pods.view().wait_for(is_reported).map(drop)).await;
     }
-    let mut lines = open(site, pod, &[("tailLines", &count.to_string())]).await?;
+    let mut lines = open(tenant, pod, &[("tailLines", &count.to_string())]).await?;
     let mut tail = Tail::default();
     while let Some(line) = lines.next().await {
         tail.push(line, max_bytes);
@@ -243,11 +249,15 @@ async fn read_tail(site: &Site, pod: &Pod, count: usize, max_bytes: usize) -> ku
     Ok(tail)
 }
 
-async fn open(site: &Site, pod: &Pod, options: &[(&str, &str)]) -> kube::Result<BoxStream<'static, LogLine>> {
+async fn open(
+    tenant: &TenantState,
+    pod: &Pod,
+    options: &[(&str, &str)],
+) -> kube::Result<BoxStream<'static, LogLine>> {
     let name = pod.metadata.name();
     let query = [&[("container", pod.main_container()), ("timestamps", "true")], options].concat();
-    let request = http::Request::get(site.api.url(POD, &format!("{name}/log"), &query)).body(Vec::new());
-    let body = site.api.client.kube().request_stream(request.map_err(kube::Error::HttpError)?).await?;
+    let request = http::Request::get(tenant.api.url(POD, &format!("{name}/log"), &query)).body(Vec::new());
+    let body = tenant.api.client.kube().request_stream(request.map_err(kube::Error::HttpError)?).await?;
     Ok(parse(Box::pin(body), name.to_owned()))
 }
 
@@ -294,7 +304,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn kept_logs_are_bounded_in_size_and_time() {
-        let book = LogBook::default();
+        let cache = LogCache::default();
         for pod in 0..40 {
             let mut tail = Tail::default();
             for _ in 0..200 {
@@ -303,13 +313,13 @@ mod tests {
                     KEPT_BYTES_PER_POD,
                 );
             }
-            book.add("f", tail);
+            cache.add("f", tail);
         }
-        let kept = book.kept("f", |_| true);
+        let kept = cache.kept("f", |_| true);
         assert!(kept.len() * 1000 <= KEPT_BYTES);
         assert_eq!(kept.last().unwrap().instance, "39");
-        assert_eq!(book.kept("other", |_| true), []);
-        tokio::time::advance(KEPT_FOR).await;
-        assert_eq!(book.kept("f", |_| true), []);
+        assert_eq!(cache.kept("other", |_| true), []);
+        tokio::time::advance(RETENTION).await;
+        assert_eq!(cache.kept("f", |_| true), []);
     }
 }

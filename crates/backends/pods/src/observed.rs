@@ -128,11 +128,11 @@ impl Pod {
     /// Whether it may be serving although its status has no address yet, because its agent announced itself.
     pub fn may_run_unreported(&self) -> bool {
         let announces = |container: &Container| container.env.iter().any(|it| it.name == ANNOUNCE_VARIABLE);
-        self.ip().is_none() && self.trouble().is_none() && self.spec.containers.iter().any(announces)
+        self.ip().is_none() && self.problem().is_none() && self.spec.containers.iter().any(announces)
     }
 
     /// Besides the runtime and the agent. A webhook may have added them.
-    pub fn has_further_containers(&self) -> bool {
+    pub fn has_extra_containers(&self) -> bool {
         self.spec.containers.len() > 2
     }
 
@@ -171,17 +171,17 @@ impl Pod {
     }
 
     /// Deleted, evicted or finished: it will never serve again.
-    pub fn is_over(&self) -> bool {
+    pub fn is_terminal(&self) -> bool {
         self.metadata.deletion_timestamp.is_some() || matches!(&*self.status.phase, "Failed" | "Succeeded")
     }
 
     /// What keeps the pod from running, beyond the time that a start takes.
-    pub fn trouble(&self) -> Option<Problem> {
+    pub fn problem(&self) -> Option<Problem> {
         let name = self.metadata.name();
         if self.metadata.deletion_timestamp.is_some() {
             return Some(deleted(name));
         }
-        if !self.status.message.is_empty() && self.is_over() {
+        if !self.status.message.is_empty() && self.is_terminal() {
             let message = format!("Pod {name} was stopped by its node: {}", self.status.message);
             return Some(Problem::new(Reason::Evicted, message));
         }
@@ -194,7 +194,7 @@ impl Pod {
         }
         let mut statuses = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
         statuses.find_map(|status| {
-            status.trouble(self, status.name == self.main_container() || status.name == AGENT_CONTAINER)
+            status.problem(self, status.name == self.main_container() || status.name == AGENT_CONTAINER)
         })
     }
 
@@ -240,7 +240,7 @@ pub(crate) fn deleted(pod: &str) -> Problem {
 }
 
 impl ContainerStatus {
-    fn trouble(&self, pod: &Pod, must_run: bool) -> Option<Problem> {
+    fn problem(&self, pod: &Pod, must_run: bool) -> Option<Problem> {
         if let Some(exit) = &self.state.terminated {
             return (must_run || exit.exit_code != 0).then(|| self.crash(pod, exit));
         }
@@ -287,7 +287,7 @@ impl ContainerStatus {
 
 impl Deployment {
     /// Why its pods cannot be created.
-    pub fn trouble(&self) -> Option<Problem> {
+    pub fn problem(&self) -> Option<Problem> {
         let failure =
             self.status.conditions.iter().find(|it| it.type_ == "ReplicaFailure" && it.is_true())?;
         let (reason, cure) =
@@ -302,10 +302,10 @@ mod tests {
 
     use super::*;
 
-    fn trouble(status: Value) -> Option<Problem> {
+    fn problem_of(status: Value) -> Option<Problem> {
         let pod =
             json!({"metadata": {"name": "p"}, "spec": {"containers": [{"name": "py"}]}, "status": status});
-        serde_json::from_value::<Pod>(pod).unwrap().trouble()
+        serde_json::from_value::<Pod>(pod).unwrap().problem()
     }
 
     fn container(name: &str, state: Value) -> Value {
@@ -332,7 +332,7 @@ mod tests {
                 "0/1",
             ),
         ] {
-            let problem = trouble(status).unwrap();
+            let problem = problem_of(status).unwrap();
             assert_eq!(problem.reason, reason);
             assert!(problem.message.contains(words), "{problem}");
         }
@@ -359,9 +359,9 @@ mod tests {
     }
 
     #[test]
-    fn starting_and_a_finished_helper_container_are_no_trouble() {
-        assert_eq!(trouble(container("py", json!({"waiting": {"reason": "ContainerCreating"}}))), None);
-        assert_eq!(trouble(container("helper", json!({"terminated": {"exitCode": 0}}))), None);
+    fn starting_and_a_finished_helper_container_are_no_problem() {
+        assert_eq!(problem_of(container("py", json!({"waiting": {"reason": "ContainerCreating"}}))), None);
+        assert_eq!(problem_of(container("helper", json!({"terminated": {"exitCode": 0}}))), None);
     }
 
     #[test]
@@ -369,6 +369,6 @@ mod tests {
         let failure = json!({"type": "ReplicaFailure", "status": "True", "message": "exceeded quota: q"});
         let deployment: Deployment =
             serde_json::from_value(json!({"status": {"conditions": [failure]}})).unwrap();
-        assert_eq!(deployment.trouble().unwrap().reason, Reason::QuotaExceeded);
+        assert_eq!(deployment.problem().unwrap().reason, Reason::QuotaExceeded);
     }
 }

@@ -14,36 +14,36 @@ use tokio::{
 use tokio_util::sync::DropGuard;
 
 use crate::{
+    agent_client::{AgentClient, LoadMode, failure, poll_delay},
     launch::agent_address,
-    link::{Link, Loading, failure, pause_since},
     logs,
     manifests::{
         KEY, WORKLOAD,
         deployment::{Objects, REVISION},
     },
     observed::{Deployment, Meta, Pod},
-    pool::{LISTENING, not_listening},
-    site::Site,
+    pool::{LISTEN_TIMEOUT, not_listening},
+    tenant::TenantState,
 };
 
 /// What the leader last asked for. On other replicas it holds only the name.
 #[derive(Clone)]
-pub(crate) struct Wish {
+pub(crate) struct DesiredState {
     pub name: String,
     pub objects: Option<Arc<Objects>>,
-    pub claims: Vec<(Loading, Claim)>,
+    pub claims: Vec<(LoadMode, Claim)>,
 }
 
 /// What a pod says of itself: whether it serves, or why it does not.
 type Health = Result<bool, Problem>;
 
 #[derive(Clone)]
-struct Gauge {
+struct HealthCell {
     health: Arc<parking_lot::Mutex<Health>>,
     changed: Arc<Notify>,
 }
 
-impl Gauge {
+impl HealthCell {
     fn set(&self, health: Health) {
         *self.health.lock() = health;
         self.changed.notify_one();
@@ -53,17 +53,17 @@ impl Gauge {
 struct Monitor {
     address: SocketAddr,
     restarts: u32,
-    gauge: Gauge,
+    cell: HealthCell,
     _stop: DropGuard,
 }
 
 pub(crate) async fn follow(
-    site: Arc<Site>,
+    tenant: Arc<TenantState>,
     function_uid: String,
-    mut wish: watch::Receiver<Wish>,
+    mut desired: watch::Receiver<DesiredState>,
     publish: watch::Sender<DeploymentState>,
 ) {
-    let watches = (site.pods(), site.deployments());
+    let watches = (tenant.pods(), tenant.deployments());
     let (mut pod_view, mut deployment_view) = (watches.0.view(), watches.1.view());
     let changed = Arc::new(Notify::new());
     let mut monitors: BTreeMap<String, Monitor> = BTreeMap::new();
@@ -77,9 +77,9 @@ pub(crate) async fn follow(
         let mut pods = Vec::new();
         for pod in ours {
             let known = earlier.remove(pod.metadata.name());
-            if pod.is_over() {
+            if pod.is_terminal() {
                 if known.is_some() {
-                    keep_log(&site, pod);
+                    keep_log(&tenant, pod);
                 }
                 continue;
             }
@@ -87,26 +87,27 @@ pub(crate) async fn follow(
                 // An agent reports restarts itself.
                 let restarts = if has_agent(pod) { 0 } else { pod.restarts() };
                 known.filter(|it| (it.address, it.restarts) == (address, restarts)).unwrap_or_else(|| {
-                    let gauge = Gauge { health: Arc::new(Ok(false).into()), changed: Arc::clone(&changed) };
+                    let cell =
+                        HealthCell { health: Arc::new(Ok(false).into()), changed: Arc::clone(&changed) };
                     let task =
-                        monitor(Arc::clone(&site), Arc::clone(pod), address, wish.clone(), gauge.clone());
-                    Monitor { address, restarts, gauge, _stop: site.spawn_guarded(task) }
+                        monitor(Arc::clone(&tenant), Arc::clone(pod), address, desired.clone(), cell.clone());
+                    Monitor { address, restarts, cell, _stop: tenant.spawn_guarded(task) }
                 })
             });
-            pods.push((&**pod, monitor.as_ref().map_or(Ok(false), |it| it.gauge.health.lock().clone())));
+            pods.push((&**pod, monitor.as_ref().map_or(Ok(false), |it| it.cell.health.lock().clone())));
             monitors.extend(monitor.map(|monitor| (pod.metadata.name().to_owned(), monitor)));
         }
         drop(earlier);
         let next = {
-            let (wish, deployments) = (wish.borrow_and_update(), deployment_view.borrow_and_update());
-            let revision = wish.objects.as_ref().map(|objects| objects.revision.as_str());
-            summarize(deployments.objects.get(&wish.name).map(|it| &**it), revision, &pods)
+            let (desired, deployments) = (desired.borrow_and_update(), deployment_view.borrow_and_update());
+            let revision = desired.objects.as_ref().map(|objects| objects.revision.as_str());
+            summarize(deployments.objects.get(&desired.name).map(|it| &**it), revision, &pods)
         };
         publish.send_if_modified(|state| std::mem::replace(state, next) != *state);
         let still_open = tokio::select! {
             result = pod_view.changed() => result.is_ok(),
             result = deployment_view.changed() => result.is_ok(),
-            result = wish.changed() => result.is_ok(),
+            result = desired.changed() => result.is_ok(),
             () = changed.notified() => true,
         };
         if !still_open {
@@ -115,33 +116,33 @@ pub(crate) async fn follow(
     }
 }
 
-fn keep_log(site: &Arc<Site>, pod: &Arc<Pod>) {
-    let (keeper, pod) = (Arc::clone(site), Arc::clone(pod));
-    site.scope.spawn(async move { logs::keep(&keeper, pod.metadata.label("functionName"), &pod).await });
+fn keep_log(tenant: &Arc<TenantState>, pod: &Arc<Pod>) {
+    let (keeper, pod) = (Arc::clone(tenant), Arc::clone(pod));
+    tenant.scope.spawn(async move { logs::keep(&keeper, pod.metadata.label("functionName"), &pod).await });
 }
 
 fn has_agent(pod: &Pod) -> bool {
     pod.metadata.label("executorType") == "newdeploy"
 }
 
-/// `wished` is the revision that the leader last wrote, which the watch may not show yet.
+/// `desired_revision` is the revision that the leader last wrote, which the watch may not show yet.
 fn summarize(
     deployment: Option<&Deployment>,
-    wished: Option<&str>,
+    desired_revision: Option<&str>,
     pods: &[(&Pod, Health)],
 ) -> DeploymentState {
     let shown = deployment.map(|deployment| deployment.metadata.annotation(REVISION));
-    let newest = wished.or(shown);
+    let newest = desired_revision.or(shown);
     let mut state = DeploymentState {
         replicas: deployment.map_or(0, |deployment| deployment.spec.replicas),
         ready: Vec::new(),
         death: (pods.iter().filter(|(pod, _)| newest == Some(pod.metadata.annotation(REVISION))))
             .filter_map(|(pod, _)| pod.latest_death())
             .max_by(|one, other| one.time.cmp(&other.time)),
-        problem: deployment.filter(|_| shown == newest).and_then(Deployment::trouble),
+        problem: deployment.filter(|_| shown == newest).and_then(Deployment::problem),
     };
     for (pod, health) in pods {
-        match pod.trouble().map_or_else(|| health.clone(), Err) {
+        match pod.problem().map_or_else(|| health.clone(), Err) {
             Ok(serves) => {
                 let is_ready = match (has_agent(pod), pod.has_own_probe()) {
                     (true, own_probe) => serves && (!own_probe || pod.is_ready()),
@@ -160,61 +161,61 @@ fn summarize(
 }
 
 async fn monitor(
-    site: Arc<Site>,
+    tenant: Arc<TenantState>,
     pod: Arc<Pod>,
     address: SocketAddr,
-    wish: watch::Receiver<Wish>,
-    gauge: Gauge,
+    desired: watch::Receiver<DesiredState>,
+    cell: HealthCell,
 ) {
     if !has_agent(&pod) {
-        return probe(address, &gauge).await;
+        return probe(address, &cell).await;
     }
     let agent = agent_address(address.ip());
     loop {
-        let health = match site.dialer.dial_starting(agent).await {
+        let health = match tenant.dialer.dial_starting(agent).await {
             Ok(connection) => {
-                let link = Link::new(site.dialer.clone(), agent, connection);
-                attend(&site, &link, pod.metadata.annotation(KEY), wish.clone(), &gauge).await
+                let client = AgentClient::new(tenant.dialer.clone(), agent, connection);
+                sync_agent(&tenant, &client, pod.metadata.annotation(KEY), desired.clone(), &cell).await
             }
             Err(problem) => Err(problem),
         };
-        gauge.set(health);
+        cell.set(health);
         sleep(Duration::from_millis(500)).await;
     }
 }
 
-/// Vouches for a container from when its port opens until the kubelet has had time to take over.
-async fn probe(address: SocketAddr, gauge: &Gauge) {
+/// Reports a container ready from when its port opens until the kubelet's probe has had time to take over.
+async fn probe(address: SocketAddr, cell: &HealthCell) {
     let start = Instant::now();
     while !matches!(timeout(Duration::from_secs(1), TcpStream::connect(address)).await, Ok(Ok(_))) {
-        if start.elapsed() > LISTENING {
+        if start.elapsed() > LISTEN_TIMEOUT {
             let message =
                 format!("The container does not listen on port {}. Check its port.", address.port());
-            gauge.set(Err(Problem::new(Reason::NotListening, message)));
+            cell.set(Err(Problem::new(Reason::NotListening, message)));
         }
-        pause_since(start).await;
+        poll_delay(start).await;
     }
-    gauge.set(Ok(true));
+    cell.set(Ok(true));
     sleep(Duration::from_secs(15)).await;
-    gauge.set(Ok(false));
+    cell.set(Ok(false));
 }
 
-/// Reports an agent's state, and gives it its claim. Returns when the link is of no more use.
-async fn attend(
-    site: &Site,
-    link: &Link,
+/// Reports an agent's state, and gives it its claim. Returns when the connection is lost.
+async fn sync_agent(
+    tenant: &TenantState,
+    client: &AgentClient,
     key: &str,
-    mut wish: watch::Receiver<Wish>,
-    gauge: &Gauge,
+    mut desired: watch::Receiver<DesiredState>,
+    cell: &HealthCell,
 ) -> Health {
-    let (leadership, mut states) = (site.scope.leadership(), link.state());
+    let (leadership, mut states) = (tenant.scope.leadership(), client.state());
     loop {
         let phase = states.borrow_and_update().phase.clone();
-        gauge.set(failure(&phase).map_or(Ok(phase == Phase::Loaded), Err));
-        let claim = wish.borrow_and_update().claims.iter().find(|(_, claim)| claim.key == key).cloned();
+        cell.set(failure(&phase).map_or(Ok(phase == Phase::Loaded), Err));
+        let claim = desired.borrow_and_update().claims.iter().find(|(_, claim)| claim.key == key).cloned();
         let leads = leadership.may_serve_cold();
-        if let Some((loading, claim)) = claim.filter(|_| leads && phase == Phase::Warm) {
-            match link.claim(loading, &claim).await {
+        if let Some((load_mode, claim)) = claim.filter(|_| leads && phase == Phase::Warm) {
+            match client.claim(load_mode, &claim).await {
                 // It never arrived. Every other result shows in the agent's state.
                 Err(problem) if states.borrow().holder.is_none() => return Err(problem),
                 _ => continue,
@@ -222,10 +223,10 @@ async fn attend(
         }
         let still_open = tokio::select! {
             result = states.changed() => result.is_ok(),
-            result = wish.changed() => result.is_ok(),
+            result = desired.changed() => result.is_ok(),
             () = leadership.acquired(), if !leads => true,
-            () = sleep(LISTENING), if phase == Phase::Starting => {
-                gauge.set(Err(not_listening()));
+            () = sleep(LISTEN_TIMEOUT), if phase == Phase::Starting => {
+                cell.set(Err(not_listening()));
                 states.changed().await.is_ok()
             }
         };

@@ -12,14 +12,14 @@ use tokio::time::Instant;
 
 use crate::{
     Pods,
+    agent_client::poll_delay,
     api::{Api, FailedAction, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT},
     authority::{agent_name, secret_text},
-    link::pause_since,
     manifests::{
         WORKLOAD,
         rights::{self, AGENT_SECRET, ISSUED_TO, POLICY, TENANT_ROLE},
     },
-    site::{Site, remove_workloads},
+    tenant::{TenantState, remove_workloads},
 };
 
 /// Every replica grants, which is idempotent; only the leader takes back.
@@ -39,7 +39,7 @@ impl Subscriber for Rights {
 
     async fn onboard(&self, scope: Scope) -> Result<String, BoxError> {
         self.grant(&self.0.api(scope.name()), scope.uid()).await?;
-        scope.provide(Arc::new(Site::new(&self.0, scope.clone())));
+        scope.provide(Arc::new(TenantState::new(&self.0, scope.clone())));
         Ok(scope.name().to_owned())
     }
 
@@ -73,7 +73,7 @@ impl Rights {
         let own_namespace = &self.0.settings.namespace;
         api.apply(ROLE_BINDING, &rights::role_binding(own_namespace)).await?;
         let (policy, account) = (rights::network_policy(own_namespace), rights::cli_account());
-        let apply = async |kind, object| Ok(once_bound(|| api.apply(kind, object)).await?);
+        let apply = async |kind, object| Ok(retry_forbidden(|| api.apply(kind, object)).await?);
         let certificate = self.certify(api, namespace_uid);
         tokio::try_join!(certificate, apply(NETWORK_POLICY, &policy), apply(SERVICE_ACCOUNT, &account))?;
         Ok(())
@@ -82,7 +82,7 @@ impl Rights {
     /// Keeps a certificate that is still good, so that a restart writes nothing.
     async fn certify(&self, api: &Api, namespace_uid: &str) -> Result<(), Problem> {
         let (authority, name) = (self.0.authority(), agent_name(namespace_uid));
-        let existing = tolerate(once_bound(|| api.get::<Value>(SECRET, AGENT_SECRET)).await, &[404])?;
+        let existing = tolerate(retry_forbidden(|| api.get::<Value>(SECRET, AGENT_SECRET)).await, &[404])?;
         if existing.is_some_and(|secret| {
             secret["metadata"]["annotations"][ISSUED_TO] == *name
                 && secret_text(&secret, "ca.crt").is_some_and(|pem| pem == authority.certificate())
@@ -90,13 +90,13 @@ impl Rights {
             return Ok(());
         }
         let secret = rights::agent_secret(authority.certificate(), &name, &authority.issue_server(&name)?);
-        once_bound(|| api.apply(SECRET, &secret)).await?;
+        retry_forbidden(|| api.apply(SECRET, &secret)).await?;
         Ok(())
     }
 }
 
 /// Waits out the moment that a new RoleBinding takes to reach every API server.
-async fn once_bound<T, F>(call: impl Fn() -> F) -> Result<T, FailedAction>
+async fn retry_forbidden<T, F>(call: impl Fn() -> F) -> Result<T, FailedAction>
 where
     F: Future<Output = Result<T, FailedAction>>,
 {
@@ -106,7 +106,7 @@ where
             Err(error) if error.cause.is(403) && start.elapsed() < Duration::from_secs(2) => {}
             result => return result,
         }
-        pause_since(start).await;
+        poll_delay(start).await;
     }
 }
 

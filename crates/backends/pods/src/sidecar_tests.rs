@@ -5,7 +5,7 @@ use std::{fs, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 use axum::{Json, Router, http::StatusCode, routing::post};
 use meitner_agent::{
     Mode, Sidecar, tls,
-    wire::{self, Order, Phase},
+    wire::{self, Command, Phase},
 };
 use meitner_backend::{BuildJob, Claim, Code, Reason};
 use meitner_resources::{Environment, Function};
@@ -21,13 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Authority,
+    agent_client::{AgentClient, Dialer, LoadMode},
     authority::agent_name,
     builds,
-    link::{Dialer, Link, Loading},
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
-const V3: Loading = Loading { version: 3, keep_archive: false };
+const TIMEOUT: Duration = Duration::from_secs(60);
+const V3: LoadMode = LoadMode { version: 3, keep_archive: false };
 
 struct Pod {
     mode: Mode,
@@ -105,8 +105,12 @@ impl Pod {
         Dialer { config: self.authority.client_config().unwrap(), agent_name: agent_name("shop-uid") }
     }
 
-    async fn link(&self) -> Link {
-        Link::new(self.dialer(), self.control, self.dialer().dial_starting(self.control).await.unwrap())
+    async fn client(&self) -> AgentClient {
+        AgentClient::new(
+            self.dialer(),
+            self.control,
+            self.dialer().dial_starting(self.control).await.unwrap(),
+        )
     }
 
     fn code(&self, content: &[u8]) -> Code {
@@ -142,21 +146,21 @@ impl Pod {
     }
 }
 
-async fn reach(link: &Link, phase: Phase) {
-    timeout(PATIENCE, link.state().wait_for(|state| state.phase == phase)).await.unwrap().unwrap();
+async fn reach(client: &AgentClient, phase: Phase) {
+    timeout(TIMEOUT, client.state().wait_for(|state| state.phase == phase)).await.unwrap().unwrap();
 }
 
 #[tokio::test]
 async fn a_pod_is_warm_once_its_runtime_listens_and_then_takes_code_and_files() {
     let pod = Pod::new(Mode::Pool).await;
-    let link = pod.link().await;
-    assert_eq!(link.state().borrow().phase, Phase::Starting);
+    let client = pod.client().await;
+    assert_eq!(client.state().borrow().phase, Phase::Starting);
     let _runtime = pod.start_runtime();
-    reach(&link, Phase::Warm).await;
+    reach(&client, Phase::Warm).await;
     assert_eq!(pod.status_of("/ready").await, "503");
 
     let large = vec![b'#'; 300_000];
-    link.claim(V3, &pod.claim("app.main", &large)).await.unwrap();
+    client.claim(V3, &pod.claim("app.main", &large)).await.unwrap();
     assert!(pod.read("userfunc/deployarchive") == large);
     assert_eq!(pod.read("secrets/shop/db/key"), b"\xff\0secret");
     assert_eq!(pod.read("configs/shop/flags/key"), b"on");
@@ -174,7 +178,7 @@ async fn a_pod_is_warm_once_its_runtime_listens_and_then_takes_code_and_files() 
 async fn of_two_claims_exactly_one_wins_and_a_later_server_learns_which() {
     let pod = Pod::new(Mode::Pool).await;
     let _runtime = pod.start_runtime();
-    let (first, second) = (pod.link().await, pod.link().await);
+    let (first, second) = (pod.client().await, pod.client().await);
     let claims = (pod.claim("a", b"a"), pod.claim("b", b"b"));
     let (winner, problem) = match tokio::join!(first.claim(V3, &claims.0), second.claim(V3, &claims.1)) {
         (Ok(()), Err(problem)) => ("a", problem),
@@ -184,14 +188,14 @@ async fn of_two_claims_exactly_one_wins_and_a_later_server_learns_which() {
     assert_eq!(problem.reason, Reason::InstanceLost);
     assert_eq!(pod.read("userfunc/deployarchive"), winner.as_bytes());
     assert_eq!(pod.loads.lock().len(), 1);
-    assert_eq!(pod.link().await.state().borrow().holder.as_ref().unwrap().claim_key, winner);
+    assert_eq!(pod.client().await.state().borrow().holder.as_ref().unwrap().claim_key, winner);
 }
 
 #[tokio::test]
 async fn a_failed_load_says_what_the_runtime_said() {
     let pod = Pod::new(Mode::Pool).await;
     let _runtime = pod.start_runtime();
-    let problem = pod.link().await.claim(V3, &pod.claim("broken", b"x")).await.unwrap_err();
+    let problem = pod.client().await.claim(V3, &pod.claim("broken", b"x")).await.unwrap_err();
     assert_eq!(problem.reason, Reason::LoadFailed);
     assert!(problem.message.contains("SyntaxError in line 3"), "{problem}");
 }
@@ -200,14 +204,14 @@ async fn a_failed_load_says_what_the_runtime_said() {
 async fn a_claim_that_is_cut_off_leaves_the_pod_warm() {
     let pod = Pod::new(Mode::Deployment).await;
     let _runtime = pod.start_runtime();
-    let link = pod.link().await;
+    let client = pod.client().await;
     let mut cut = pod.dialer().dial_starting(pod.control).await.unwrap();
-    let order: Order = crate::link::order(V3, &pod.claim("a", b"never sent"), 1);
-    wire::write(&mut cut.writer, &wire::encode(&order).unwrap()).await.unwrap();
-    reach(&link, Phase::Loading).await;
+    let command: Command = crate::agent_client::claim_command(V3, &pod.claim("a", b"never sent"), 1);
+    wire::write(&mut cut.writer, &wire::encode(&command).unwrap()).await.unwrap();
+    reach(&client, Phase::Loading).await;
     drop(cut);
-    reach(&link, Phase::Warm).await;
-    link.claim(V3, &pod.claim("b", b"b")).await.unwrap();
+    reach(&client, Phase::Warm).await;
+    client.claim(V3, &pod.claim("b", b"b")).await.unwrap();
 }
 
 #[tokio::test]
@@ -224,28 +228,28 @@ async fn only_the_control_plane_gets_in_and_only_at_the_tenant_it_means() {
         let problem = dialer.dial_starting(pod.control).await.err().unwrap();
         assert!(problem.message.to_lowercase().contains("certificate"), "{problem}");
     }
-    pod.link().await;
+    pod.client().await;
 }
 
 #[tokio::test]
 async fn a_deployment_survives_restarts_of_either_container() {
     let mut pod = Pod::new(Mode::Deployment).await;
     let runtime = pod.start_runtime();
-    let link = pod.link().await;
-    link.claim(V3, &pod.claim("a", b"a")).await.unwrap();
+    let client = pod.client().await;
+    client.claim(V3, &pod.claim("a", b"a")).await.unwrap();
 
     drop(runtime);
-    reach(&link, Phase::Loading).await;
+    reach(&client, Phase::Loading).await;
     assert_eq!(pod.status_of("/ready").await, "503");
     let _runtime = pod.start_runtime();
-    reach(&link, Phase::Loaded).await;
+    reach(&client, Phase::Loaded).await;
     assert_eq!(pod.loads.lock().len(), 2);
 
     pod.restart_agent().await;
-    assert!(timeout(PATIENCE, link.state().wait_for(|_| false)).await.unwrap().is_err());
-    let link = pod.link().await;
-    reach(&link, Phase::Loaded).await;
-    assert_eq!(link.state().borrow().holder.as_ref().unwrap().claim_key, "a");
+    assert!(timeout(TIMEOUT, client.state().wait_for(|_| false)).await.unwrap().is_err());
+    let client = pod.client().await;
+    reach(&client, Phase::Loaded).await;
+    assert_eq!(client.state().borrow().holder.as_ref().unwrap().claim_key, "a");
 }
 
 #[tokio::test]
@@ -274,7 +278,7 @@ async fn a_builder_runs_one_build_after_another_and_streams_their_logs() {
             log: Arc::new(move |line| sink.lock().push(line.to_owned())),
         };
         let connection = pod.dialer().dial_starting(pod.control).await.unwrap();
-        let result = timeout(PATIENCE, builds::run(connection, &job)).await.unwrap().unwrap();
+        let result = timeout(TIMEOUT, builds::run(connection, &job)).await.unwrap().unwrap();
         (result, lines.lock().clone())
     };
 
@@ -310,12 +314,12 @@ async fn code_in_an_enclosing_folder_is_built_and_loaded_there() {
         log: Arc::new(|_| ()),
     };
     let connection = builder.dialer().dial_starting(builder.control).await.unwrap();
-    timeout(PATIENCE, builds::run(connection, &job)).await.unwrap().unwrap().unwrap();
+    timeout(TIMEOUT, builds::run(connection, &job)).await.unwrap().unwrap().unwrap();
 
     for (entry_point, folder) in [("main.main", "/deployarchive/app"), ("app.main.main", "/deployarchive")] {
         let pod = Pod::new(Mode::Pool).await;
         let _runtime = pod.start_runtime();
-        pod.link().await.claim(V3, &pod.claim(entry_point, &builder.read("output"))).await.unwrap();
+        pod.client().await.claim(V3, &pod.claim(entry_point, &builder.read("output"))).await.unwrap();
         assert_eq!(pod.read("userfunc/deployarchive/app/main.py"), b"");
         let call = pod.loads.lock()[0].clone();
         assert!(call["filepath"].as_str().unwrap().ends_with(folder), "{call}");

@@ -16,7 +16,7 @@ use meitner_packaging::{
     source::place_source,
     unpack::{Limits, UnpackError},
 };
-use meitner_sandbox::protocol::{Ending, Plan};
+use meitner_sandbox::protocol::{Exit, Plan};
 use tokio::sync::RwLock;
 
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
     folders::{self, Scratch},
     machine::Machine,
     machine_problem,
-    process::{Job, describe},
+    process::{Spawn, describe},
 };
 
 const PACKAGES: &str = "packages";
@@ -63,7 +63,7 @@ impl Builders {
     }
 
     /// Also returns the source's enclosing folder.
-    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Ending, PathBuf), Problem> {
+    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Exit, PathBuf), Problem> {
         let command = build_command::split(&job.command).map_err(build_failed)?;
         let mut plan = self.plan(job, command.clone(), folder).await?;
         let in_use = self.home_in_use.clone().read_owned().await;
@@ -85,7 +85,7 @@ impl Builders {
             log(line);
         });
         let process =
-            self.machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: self.owner, output });
+            self.machine.supervisors.spawn(Spawn { plan, folder: folder.clone(), owner: self.owner, output });
         Ok((process.ended().await, enclosing))
     }
 
@@ -127,11 +127,10 @@ impl Builders {
         Ok(plan)
     }
 
-    fn ended_badly(&self, job: &BuildJob, ending: &Ending) -> Problem {
+    fn exit_problem(&self, job: &BuildJob, exit: &Exit) -> Problem {
         let limit = Container::of_builder(&job.environment).ok().and_then(|it| it.memory_bytes);
-        let problem =
-            build_failed(format!("the build command {:?} {}", job.command, describe(ending, limit)));
-        if *ending != Ending::OutOfMemory || limit.is_none() {
+        let problem = build_failed(format!("the build command {:?} {}", job.command, describe(exit, limit)));
+        if *exit != Exit::OutOfMemory || limit.is_none() {
             return problem;
         }
         let environment = job.environment.metadata.name.as_deref().unwrap_or_default();
@@ -158,10 +157,10 @@ impl TenantBuilders for Builders {
     fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
             let folder = Arc::new(Scratch::within(&self.machine.run));
-            let (ending, enclosing) = self.run(&job, &folder).await?;
+            let (exit, enclosing) = self.run(&job, &folder).await?;
             self.trim_home().await.map_err(machine_problem)?;
-            if ending != Ending::Exited(0) {
-                return Err(self.ended_badly(&job, &ending));
+            if exit != Exit::Exited(0) {
+                return Err(self.exit_problem(&job, &exit));
             }
             let keep_archive = job.environment.spec.keep_archive;
             let packed = blocking(move || {
@@ -201,7 +200,7 @@ fn prepare(
     File::open(home)?.set_modified(SystemTime::now())?;
     let target = folder.join(SOURCE);
     let enclosing = place_source(&source.path, &target, program, arguments, Limits::default())?;
-    folders::hand_over(&target, user)?;
+    folders::chown_tree(&target, user)?;
     Ok((target.is_dir(), enclosing))
 }
 

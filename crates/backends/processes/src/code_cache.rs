@@ -24,12 +24,12 @@ const MAX_IDLE_ENTRIES: usize = 256;
 
 pub struct CodeCache {
     /// The most recently used come first.
-    entries: Mutex<VecDeque<Arc<Unpacked>>>,
+    entries: Mutex<VecDeque<Arc<CachedCode>>>,
     folder: Scratch,
 }
 
 /// Stays on disk while this is held.
-pub struct Unpacked {
+pub struct CachedCode {
     sha256: String,
     keep_archive: bool,
     pub place: Scratch,
@@ -52,18 +52,18 @@ impl CodeCache {
         machine: &Machine,
         code: &Code,
         keep_archive: bool,
-    ) -> Result<Arc<Unpacked>, Problem> {
+    ) -> Result<Arc<CachedCode>, Problem> {
         let entry = self.entry(code, keep_archive);
-        let turn = entry.unpacking.clone().lock_owned().await;
+        let guard = entry.unpacking.clone().lock_owned().await;
         if entry.bytes.get().is_none() {
             let (entry, code) = (entry.clone(), code.clone());
             let user = machine.user();
-            // The work holds the turn, so a caller that gives up leaves its result to the next.
+            // The work holds the lock, so a caller that gives up leaves its result to the next.
             let unpack = move || {
-                let (_turn, code, path) = (turn, code, &entry.place.path);
+                let (_guard, code, path) = (guard, code, &entry.place.path);
                 folders::remove_or_warn(path);
                 let size = place_code(&code.path, path, keep_archive, Limits::default())?;
-                folders::hand_over(path, user)?;
+                folders::chown_tree(path, user)?;
                 entry.bytes.get_or_init(|| size.bytes.saturating_add(size.entries.saturating_mul(4096)));
                 Ok(())
             };
@@ -80,7 +80,7 @@ impl CodeCache {
         self.entries.lock().clear();
     }
 
-    fn entry(&self, code: &Code, keep_archive: bool) -> Arc<Unpacked> {
+    fn entry(&self, code: &Code, keep_archive: bool) -> Arc<CachedCode> {
         let mut entries = self.entries.lock();
         // Those that failed to unpack.
         entries.retain(|entry| entry.bytes.get().is_some() || Arc::strong_count(entry) > 1);
@@ -88,7 +88,7 @@ impl CodeCache {
             .iter()
             .position(|entry| entry.sha256 == code.sha256 && entry.keep_archive == keep_archive);
         let entry = known.and_then(|index| entries.remove(index)).unwrap_or_else(|| {
-            Arc::new(Unpacked {
+            Arc::new(CachedCode {
                 sha256: code.sha256.clone(),
                 keep_archive,
                 place: self.folder.child(),

@@ -1,4 +1,4 @@
-//! Folders that tenants' code has written to, and that may hold any trap. No link is followed.
+//! Folders that tenants' code has written to, and whose content cannot be trusted. No link is followed.
 
 use std::{
     collections::VecDeque,
@@ -11,9 +11,9 @@ use std::{
 use parking_lot::Mutex;
 
 /// Eight names of the greatest length still make a usable path.
-const DEEPEST: usize = 8;
+const MAX_DEPTH: usize = 8;
 /// More than one, so that one tenant's huge tree does not hold up all others.
-const REMOVERS: usize = 4;
+const REMOVAL_THREADS: usize = 4;
 const QUEUED_REMOVALS: usize = 100_000;
 
 static REMOVALS: Mutex<Removals> = Mutex::new(Removals { queue: VecDeque::new(), trees: Vec::new() });
@@ -55,7 +55,7 @@ impl Drop for Scratch {
             return;
         }
         removals.queue.push_back((tree, path));
-        if removals.trees.len() < REMOVERS && !removals.trees.contains(&tree) {
+        if removals.trees.len() < REMOVAL_THREADS && !removals.trees.contains(&tree) {
             // Not the runtime's pool, which may be what is dropping this.
             let thread = std::thread::Builder::new().name("remove-folder".to_owned());
             if thread.spawn(move || remove_queued(tree)).is_ok() {
@@ -95,14 +95,14 @@ pub fn create_for(path: &Path, user: Option<u32>) -> io::Result<()> {
     lchown(path, user, user)
 }
 
-pub fn hand_over(root: &Path, user: Option<u32>) -> io::Result<()> {
+pub fn chown_tree(root: &Path, user: Option<u32>) -> io::Result<()> {
     if user.is_none() {
         return Ok(());
     }
     walk(root, |path, _| lchown(path, user, user))
 }
 
-/// The room that a tree takes, counting a block for each entry.
+/// The disk space that a tree takes, counting a block for each entry.
 pub fn size(root: &Path) -> io::Result<u64> {
     let mut bytes = 0u64;
     walk(root, |_, metadata| {
@@ -155,7 +155,7 @@ fn empty(root: &Path, folder: &Path, depth: usize) -> io::Result<bool> {
             continue;
         }
         open_up(&path)?;
-        if depth == DEEPEST {
+        if depth == MAX_DEPTH {
             fs::rename(path, root.join(unique_id()))?;
             moved = true;
         } else {

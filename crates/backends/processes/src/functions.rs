@@ -8,27 +8,27 @@ use meitner_resources::{Environment, Function, Violation};
 use parking_lot::Mutex;
 
 use crate::{
-    code_cache::CodeCache, container::Container, family::Family, fields, instance::ProcessInstance,
-    logs::LogStore, machine::Machine,
+    code_cache::CodeCache, container::Container, fields, instance::ProcessInstance, logs::LogStore,
+    machine::Machine, zygote::ZygoteSlot,
 };
 
-pub struct Functions(Arc<Shared>);
+pub struct Functions(Arc<TenantState>);
 
 /// What a tenant's instances have in common.
-pub struct Shared {
+pub struct TenantState {
     pub machine: Arc<Machine>,
     pub namespace: String,
     pub owner: u64,
     pub code: CodeCache,
     pub logs: Arc<LogStore>,
-    pub family: Mutex<Weak<Family>>,
+    pub zygote: Mutex<Weak<ZygoteSlot>>,
 }
 
 impl Functions {
     pub fn new(machine: Arc<Machine>, namespace: &str) -> Self {
         let (code, namespace) = (CodeCache::within(&machine.run), namespace.to_owned());
-        let (logs, family) = Default::default();
-        Self(Arc::new(Shared { machine, namespace, owner: fastrand::u64(..), code, logs, family }))
+        let (logs, zygote) = Default::default();
+        Self(Arc::new(TenantState { machine, namespace, owner: fastrand::u64(..), code, logs, zygote }))
     }
 
     pub fn log_store(&self) -> &Arc<LogStore> {

@@ -15,24 +15,24 @@ use meitner_env_servers::specialize::{Load, SpecializeError, specialize};
 use meitner_env_servers::{Kind, MISSING_LIBRARY_HEADER, SOCKET_VARIABLE};
 use meitner_packaging::place::USERFUNC;
 use meitner_resources::Environment;
-use meitner_sandbox::protocol::{Ending, Placement};
+use meitner_sandbox::protocol::{Exit, Placement};
 use tokio::{net::UnixStream, time::timeout};
 
 use crate::{
     blocking,
-    code_cache::Unpacked,
+    code_cache::CachedCode,
     container::Container,
-    family::{self, Family},
     folders::{self, Scratch},
-    functions::Shared,
+    functions::TenantState,
     logs::InstanceLog,
     machine_problem,
-    process::{Job, Process, describe},
+    process::{Process, Spawn, describe},
+    zygote::{self, ZygoteSlot},
 };
 
-const START_DEADLINE: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a server that broke off a load gets to exit, so that the cause can be told.
-const EXIT_DEADLINE: Duration = Duration::from_secs(30);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the supervisor may take to report a death.
 const ENDING_LAG: Duration = Duration::from_secs(2);
 /// The folder where the server makes its socket, below the instance's root and its folder on the host.
@@ -44,7 +44,7 @@ const ROOT_VARIABLE: &str = "MEITNER_ROOT";
 pub struct ProcessInstance {
     name: String,
     process: Process,
-    tenant: Arc<Shared>,
+    tenant: Arc<TenantState>,
     environment: Arc<Environment>,
     kind: Kind,
     memory_bytes: Option<u64>,
@@ -52,20 +52,20 @@ pub struct ProcessInstance {
     root: PathBuf,
     socket: PathBuf,
     log: Arc<InstanceLog>,
-    code: OnceLock<Arc<Unpacked>>,
-    _family: Option<Arc<Family>>,
+    code: OnceLock<Arc<CachedCode>>,
+    _zygote_slot: Option<Arc<ZygoteSlot>>,
 }
 
 impl ProcessInstance {
-    pub async fn start(tenant: Arc<Shared>, environment: Arc<Environment>) -> Result<Self, Problem> {
+    pub async fn start(tenant: Arc<TenantState>, environment: Arc<Environment>) -> Result<Self, Problem> {
         let machine = &tenant.machine;
         let container = Container::of_runtime(&environment)?;
         let kind = container.kind;
         let launch = machine.launch(move |servers| servers.launch(kind)).await?;
-        let (mut _family, mut parent) = (None, None);
-        if kind == Kind::Python && family::can_fork(&tenant, &launch, container.variable_names()) {
-            let joined = Family::join(&tenant, &launch).await;
-            (_family, parent) = (Some(joined.0), joined.1);
+        let (mut _zygote_slot, mut zygote) = (None, None);
+        if kind == Kind::Python && zygote::can_fork(&tenant, &launch, container.variable_names()) {
+            let joined = ZygoteSlot::join(&tenant, &launch).await;
+            (_zygote_slot, zygote) = (Some(joined.0), joined.1);
         }
         let folder = Arc::new(Scratch::within(&machine.run));
         let name =
@@ -79,7 +79,7 @@ impl ProcessInstance {
             }
             None => folder.path.clone(),
         };
-        plan.parent = parent;
+        plan.zygote = zygote;
         plan.code_cache = Some(tenant.code.path().to_owned());
         plan.working_folder.clone_from(&root);
         for (variable, below) in [("HOME", "tmp"), ("TMPDIR", "tmp"), ("USERFUNCVOL", USERFUNC)] {
@@ -102,7 +102,7 @@ impl ProcessInstance {
         let writer = log.clone();
         let output = Arc::new(move |line: &str| writer.write(line));
         let process =
-            machine.supervisors.spawn(Job { plan, folder: folder.clone(), owner: tenant.owner, output });
+            machine.supervisors.spawn(Spawn { plan, folder: folder.clone(), owner: tenant.owner, output });
         let socket = machine.short_run.join(&folder.id).join(SOCKET);
         let instance = Self {
             name,
@@ -115,7 +115,7 @@ impl ProcessInstance {
             socket,
             log,
             code: OnceLock::new(),
-            _family,
+            _zygote_slot,
         };
         if let Err(problem) = instance.take_socket(folder).await {
             instance.process.stop().await;
@@ -125,11 +125,11 @@ impl ProcessInstance {
     }
 
     async fn take_socket(&self, folder: Arc<Scratch>) -> Result<(), Problem> {
-        let Ok(status) = timeout(START_DEADLINE, self.process.until(|status| status.listening)).await else {
-            let message = with_last_lines(&format!("did not listen within {START_DEADLINE:?}"), &self.log);
+        let Ok(status) = timeout(START_TIMEOUT, self.process.until(|status| status.listening)).await else {
+            let message = with_last_lines(&format!("did not listen within {START_TIMEOUT:?}"), &self.log);
             return Err(Problem::new(Reason::StartFailed, message));
         };
-        if status.ending.is_some() {
+        if status.exit.is_some() {
             return Err(Problem { reason: Reason::StartFailed, ..self.ended().await });
         }
         let moved = blocking(move || move_socket_out_of_reach(&folder.path)).await.flatten();
@@ -201,7 +201,7 @@ impl Instance for ProcessInstance {
                 Ok(()) => Ok(()),
                 Err(SpecializeError::Refused { body, .. }) if !body.is_empty() => Err(load_failed(body)),
                 Err(refused @ SpecializeError::Refused { .. }) => Err(load_failed(refused.to_string())),
-                Err(broken) => Err(match timeout(EXIT_DEADLINE, self.ended()).await {
+                Err(broken) => Err(match timeout(EXIT_TIMEOUT, self.ended()).await {
                     Ok(cause) => cause.while_loading(),
                     Err(_) => load_failed(broken.to_string()),
                 }),
@@ -210,15 +210,15 @@ impl Instance for ProcessInstance {
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
-        let (ending, log, limit) = (self.process.ended(), self.log.clone(), self.memory_bytes);
+        let (exit, log, limit) = (self.process.ended(), self.log.clone(), self.memory_bytes);
         let environment = self.environment.clone();
         Box::pin(async move {
-            let ending = ending.await;
-            let message = with_last_lines(&describe(&ending, limit), &log);
-            match ending {
-                Ending::OutOfMemory => out_of_memory(message, &environment, limit),
-                Ending::Exited(_) | Ending::Signalled(_) => Problem::new(Reason::Crashed, message),
-                Ending::NotStarted(_) | Ending::Stopped => Problem::new(Reason::InstanceLost, message),
+            let exit = exit.await;
+            let message = with_last_lines(&describe(&exit, limit), &log);
+            match exit {
+                Exit::OutOfMemory => out_of_memory(message, &environment, limit),
+                Exit::Exited(_) | Exit::Signalled(_) => Problem::new(Reason::Crashed, message),
+                Exit::NotStarted(_) | Exit::Stopped => Problem::new(Reason::InstanceLost, message),
             }
         })
     }

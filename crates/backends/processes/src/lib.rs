@@ -1,10 +1,9 @@
-//! The runtime on one machine: functions and builds as sandboxed processes. See `docs/sandbox.md`.
+//! The backend on one machine: functions and builds as sandboxed processes. See `docs/sandbox.md`.
 
 mod builds;
 mod cgroups;
 mod code_cache;
 mod container;
-mod family;
 mod fields;
 mod folders;
 mod functions;
@@ -14,6 +13,7 @@ mod machine;
 mod output;
 mod process;
 mod settings;
+mod zygote;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -43,12 +43,12 @@ impl Processes {
         &self.0.isolation
     }
 
-    /// How many instances, parents of instances and builds have processes now.
+    /// How many instances, zygotes and builds have processes now.
     pub fn running(&self) -> usize {
         self.0.supervisors.count()
     }
 
-    /// As [`Backend::for_tenant`] with no scope, so logs give way to newer ones but never expire.
+    /// As [`Backend::for_tenant`] with no scope, so logs are evicted by size but never expire.
     pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantBackend> {
         Arc::new(Functions::new(self.0.clone(), namespace))
     }

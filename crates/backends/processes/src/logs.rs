@@ -21,12 +21,12 @@ const LAST_LINE_CHARACTERS: usize = 400;
 
 #[derive(Default)]
 pub struct LogStore {
-    content: Mutex<Content>,
+    logs: Mutex<Logs>,
     changed: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct Content {
+struct Logs {
     functions: HashMap<String, FunctionLog>,
     bytes: usize,
     last_number: u64,
@@ -37,7 +37,7 @@ struct FunctionLog {
     lines: VecDeque<(u64, LogLine)>,
     bytes: usize,
     instances: usize,
-    last_left: Option<Instant>,
+    last_used: Option<Instant>,
 }
 
 impl FunctionLog {
@@ -76,42 +76,41 @@ impl LogStore {
 
     /// The function need not have had an instance.
     pub fn note(&self, function: &str, text: &str) {
-        self.content.lock().functions.entry(function.to_owned()).or_default().last_left =
-            Some(Instant::now());
+        self.logs.lock().functions.entry(function.to_owned()).or_default().last_used = Some(Instant::now());
         let line = LogLine::note(text);
         self.push(function, &line.instance, line.text);
     }
 
     pub fn expire(&self) {
-        let Content { functions, bytes, .. } = &mut *self.content.lock();
+        let Logs { functions, bytes, .. } = &mut *self.logs.lock();
         functions.retain(|_, log| {
-            log.instances > 0 || log.last_left.is_some_and(|left| left.elapsed() < RETENTION)
+            log.instances > 0 || log.last_used.is_some_and(|left| left.elapsed() < RETENTION)
         });
         *bytes = functions.values().map(|log| log.bytes).sum();
     }
 
     fn lines_after(&self, function: &str, seen: u64, most: usize) -> (Vec<LogLine>, u64) {
-        let content = self.content.lock();
-        let lines = content.functions.get(function).map(|log| {
+        let logs = self.logs.lock();
+        let lines = logs.functions.get(function).map(|log| {
             let start = log.lines.partition_point(|(number, _)| *number <= seen);
             log.lines
                 .range(start.max(log.lines.len().saturating_sub(most))..)
                 .map(|(_, line)| line.clone())
                 .collect()
         });
-        (lines.unwrap_or_default(), content.last_number)
+        (lines.unwrap_or_default(), logs.last_number)
     }
 
     fn push(&self, function: &str, instance: &str, text: String) {
         let line = LogLine { time: jiff::Timestamp::now(), instance: instance.to_owned(), text };
-        let Content { functions, bytes, last_number } = &mut *self.content.lock();
+        let Logs { functions, bytes, last_number } = &mut *self.logs.lock();
         let Some(log) = functions.get_mut(function) else { return };
         *last_number += 1;
         *bytes += weight(&line);
         log.bytes += weight(&line);
         log.lines.push_back((*last_number, line));
         *bytes -= log.shrink_to(FUNCTION_BYTES);
-        // The noisiest function gives way.
+        // Evicts from the largest log.
         while *bytes > TENANT_BYTES
             && let Some(largest) = functions.values_mut().max_by_key(|log| log.bytes)
         {
@@ -122,14 +121,14 @@ impl LogStore {
     }
 }
 
-/// One instance's way into the store. Until a function claims it, it keeps only its last lines.
+/// One instance's log writer. Until a function claims it, it keeps only its last lines.
 pub struct InstanceLog {
     store: Arc<LogStore>,
     instance: String,
-    state: Mutex<Writing>,
+    state: Mutex<WriterState>,
 }
 
-struct Writing {
+struct WriterState {
     function: Option<String>,
     last_lines: VecDeque<String>,
     second_began: Instant,
@@ -138,7 +137,7 @@ struct Writing {
 
 impl InstanceLog {
     pub fn new(store: Arc<LogStore>, instance: String) -> Self {
-        let state = Writing {
+        let state = WriterState {
             function: None,
             last_lines: VecDeque::new(),
             second_began: Instant::now(),
@@ -154,7 +153,7 @@ impl InstanceLog {
             return false;
         }
         state.function = Some(function.to_owned());
-        self.store.content.lock().functions.entry(function.to_owned()).or_default().instances += 1;
+        self.store.logs.lock().functions.entry(function.to_owned()).or_default().instances += 1;
         for line in &state.last_lines {
             self.store.push(function, &self.instance, line.clone());
         }
@@ -188,12 +187,12 @@ impl InstanceLog {
 
 impl Drop for InstanceLog {
     fn drop(&mut self) {
-        let mut content = self.store.content.lock();
+        let mut logs = self.store.logs.lock();
         if let Some(log) =
-            self.state.get_mut().function.as_ref().and_then(|name| content.functions.get_mut(name))
+            self.state.get_mut().function.as_ref().and_then(|name| logs.functions.get_mut(name))
         {
             log.instances -= 1;
-            log.last_left = Some(Instant::now());
+            log.last_used = Some(Instant::now());
         }
     }
 }

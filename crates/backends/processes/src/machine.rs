@@ -11,21 +11,21 @@ use std::{
 
 use meitner_backend::{Problem, Reason};
 use meitner_env_servers::{Launch, Servers};
-use meitner_sandbox::protocol::{CgroupParent, Confinement, Ending, Plan};
+use meitner_sandbox::protocol::{CgroupParent, Confinement, Exit, Plan};
 
 use crate::{
     Isolation, SandboxMode, Settings, blocking, cgroups,
     container::Container,
     folders::{self, Scratch},
     machine_problem,
-    process::{Job, Supervisors, describe},
+    process::{Spawn, Supervisors, describe},
 };
 
-const PROBE_DEADLINE: Duration = Duration::from_secs(60);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A socket's path holds about 100 bytes, and an instance's part of it takes under 30.
-const LONGEST_SOCKET_FOLDER: usize = 70;
+const MAX_SOCKET_FOLDER_BYTES: usize = 70;
 /// Clears the caches of namespaces that were deleted while the server was down.
-const BUILD_CACHE_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const BUILD_CACHE_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub struct Machine {
     pub settings: Settings,
@@ -116,7 +116,7 @@ impl Machine {
         folders::create_private(&run)?;
         folders::create_private(&build_caches)?;
         for cache in fs::read_dir(&build_caches)?.flatten() {
-            if cache.metadata()?.modified()?.elapsed().is_ok_and(|age| age > BUILD_CACHE_LIFE) {
+            if cache.metadata()?.modified()?.elapsed().is_ok_and(|age| age > BUILD_CACHE_TTL) {
                 folders::remove_or_warn(&cache.path());
             }
         }
@@ -172,12 +172,12 @@ impl Machine {
             confinement: Some(Confinement { memory_bytes: Some(64 << 20), ..self.confinement(&folder) }),
             ..Plan::default()
         };
-        let process = self.supervisors.spawn(Job { plan, folder, owner: 0, output: Arc::new(|_| ()) });
-        let status = tokio::time::timeout(PROBE_DEADLINE, process.until(|_| false)).await;
-        let status = status.map_err(|_| format!("a trial did not end within {PROBE_DEADLINE:?}"))?;
-        match status.ending.unwrap_or(Ending::Stopped) {
-            Ending::Exited(0) => Ok(status.lacking),
-            Ending::NotStarted(why) => Err(why),
+        let process = self.supervisors.spawn(Spawn { plan, folder, owner: 0, output: Arc::new(|_| ()) });
+        let status = tokio::time::timeout(PROBE_TIMEOUT, process.until(|_| false)).await;
+        let status = status.map_err(|_| format!("a trial did not end within {PROBE_TIMEOUT:?}"))?;
+        match status.exit.unwrap_or(Exit::Stopped) {
+            Exit::Exited(0) => Ok(status.lacking),
+            Exit::NotStarted(why) => Err(why),
             other => Err(format!("a trial {}", describe(&other, None))),
         }
     }
@@ -185,7 +185,7 @@ impl Machine {
 
 /// A short path to a folder, and the thing that keeps it valid.
 fn short_name(folder: &Path) -> io::Result<(PathBuf, Box<dyn Send + Sync>)> {
-    if folder.as_os_str().len() <= LONGEST_SOCKET_FOLDER {
+    if folder.as_os_str().len() <= MAX_SOCKET_FOLDER_BYTES {
         return Ok((folder.to_owned(), Box::new(())));
     }
     if cfg!(target_os = "linux") {

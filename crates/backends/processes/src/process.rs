@@ -11,7 +11,7 @@ use std::{
 };
 
 use meitner_backend::Progress;
-use meitner_sandbox::protocol::{Ending, Placement, Plan, Report, encode};
+use meitner_sandbox::protocol::{Exit, Placement, Plan, Report, encode};
 use parking_lot::Mutex;
 use rustix::process::Signal;
 use tokio::{
@@ -27,9 +27,9 @@ use tokio_util::sync::CancellationToken;
 use crate::{blocking, folders, folders::Scratch, output::read_lines};
 
 /// How long a supervisor that was told to stop gets before it is killed.
-const STOP_DEADLINE: Duration = Duration::from_secs(30);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 /// Outside a sandbox, a stray process may keep the output open.
-const OUTPUT_DEADLINE: Duration = Duration::from_secs(5);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
 pub struct Status {
@@ -37,10 +37,10 @@ pub struct Status {
     pub listening: bool,
     pub placed: Option<Result<(), String>>,
     /// Set once no process is left and all output has been read.
-    pub ending: Option<Ending>,
+    pub exit: Option<Exit>,
 }
 
-pub struct Job {
+pub struct Spawn {
     pub plan: Plan,
     /// The plan's folder, kept until the processes are gone.
     pub folder: Arc<Scratch>,
@@ -59,7 +59,7 @@ struct Control {
 /// Dropping it ends the processes.
 pub struct Process {
     control: Control,
-    orders: mpsc::Sender<Vec<u8>>,
+    commands: mpsc::Sender<Vec<u8>>,
 }
 
 impl Process {
@@ -74,21 +74,19 @@ impl Process {
     {
         let mut status = self.control.status.clone();
         async move {
-            let found = status.wait_for(|status| reached(status) || status.ending.is_some()).await;
-            found.map_or(Status { ending: Some(Ending::Stopped), ..Status::default() }, |status| {
-                status.clone()
-            })
+            let found = status.wait_for(|status| reached(status) || status.exit.is_some()).await;
+            found.map_or(Status { exit: Some(Exit::Stopped), ..Status::default() }, |status| status.clone())
         }
     }
 
-    pub fn ended(&self) -> impl Future<Output = Ending> + use<> {
+    pub fn ended(&self) -> impl Future<Output = Exit> + use<> {
         let status = self.until(|_| false);
-        async { status.await.ending.unwrap_or(Ending::Stopped) }
+        async { status.await.exit.unwrap_or(Exit::Stopped) }
     }
 
     /// `None` if the process ended first.
     pub async fn place(&self, placement: &Placement) -> Option<Result<(), String>> {
-        self.orders.send(encode(placement).ok()?).await.ok()?;
+        self.commands.send(encode(placement).ok()?).await.ok()?;
         self.until(|status| status.placed.is_some()).await.placed
     }
 
@@ -105,19 +103,19 @@ impl Drop for Process {
 }
 
 /// Completes a sentence that starts with the program.
-pub fn describe(ending: &Ending, memory_bytes: Option<u64>) -> String {
-    match ending {
-        Ending::NotStarted(why) => format!("could not start: {why}"),
-        Ending::Exited(code) => format!("exited with code {code}"),
-        Ending::Signalled(signal) => match signal_name(*signal) {
+pub fn describe(exit: &Exit, memory_bytes: Option<u64>) -> String {
+    match exit {
+        Exit::NotStarted(why) => format!("could not start: {why}"),
+        Exit::Exited(code) => format!("exited with code {code}"),
+        Exit::Signalled(signal) => match signal_name(*signal) {
             Some(name) => format!("was killed by signal {signal} ({name})"),
             None => format!("was killed by signal {signal}"),
         },
-        Ending::OutOfMemory => match memory_bytes {
+        Exit::OutOfMemory => match memory_bytes {
             Some(bytes) => format!("ran out of memory at its limit of {} MiB", bytes >> 20),
             None => "was killed because the machine ran out of memory".to_owned(),
         },
-        Ending::Stopped => "was stopped".to_owned(),
+        Exit::Stopped => "was stopped".to_owned(),
     }
 }
 
@@ -153,10 +151,10 @@ impl Supervisors {
         self.running.lock().len()
     }
 
-    /// A failure to start shows as the process's ending.
-    pub fn spawn(&self, job: Job) -> Process {
+    /// A failure to start shows as the process's exit.
+    pub fn spawn(&self, job: Spawn) -> Process {
         let (status, watched) = watch::channel(Status::default());
-        let (orders, taken) = mpsc::channel(1);
+        let (commands, taken) = mpsc::channel(1);
         let control = Control { owner: job.owner, stop: CancellationToken::new(), status: watched };
         let key = (job.plan.namespace.clone(), job.folder.id.clone());
         self.running.lock().insert(key.clone(), control.clone());
@@ -165,12 +163,12 @@ impl Supervisors {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
-            let ending = follow(program, job, taken, &status, stop).await;
+            let exit = follow(program, job, taken, &status, stop).await;
             running.lock().remove(&key);
-            let ending = ending.unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
-            status.send_modify(|status| status.ending = Some(ending));
+            let exit = exit.unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
+            status.send_modify(|status| status.exit = Some(exit));
         });
-        Process { control, orders }
+        Process { control, commands }
     }
 
     /// Ends a namespace's processes, or those of one owner in it, and returns when they are gone.
@@ -182,72 +180,72 @@ impl Supervisors {
             .collect();
         chosen.iter().for_each(|control| control.stop.cancel());
         for mut control in chosen {
-            let _ = control.status.wait_for(|status| status.ending.is_some()).await;
+            let _ = control.status.wait_for(|status| status.exit.is_some()).await;
         }
     }
 }
 
 async fn follow(
     program: PathBuf,
-    job: Job,
-    mut orders: mpsc::Receiver<Vec<u8>>,
+    job: Spawn,
+    mut commands: mpsc::Receiver<Vec<u8>>,
     status: &watch::Sender<Status>,
     stop: CancellationToken,
-) -> io::Result<Ending> {
+) -> io::Result<Exit> {
     let folder = job.folder.clone();
     let title = [job.plan.namespace.clone(), job.plan.name.clone()];
     let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder)).await??;
     let (reports, mut writer) = socket.split();
     let plan = encode(&job.plan)?;
 
-    let give_orders = async {
+    let send_commands = async {
         let write = async {
             writer.write_all(&plan).await?;
-            while let Some(order) = orders.recv().await {
-                writer.write_all(&order).await?;
+            while let Some(command) = commands.recv().await {
+                writer.write_all(&command).await?;
             }
             io::Result::Ok(())
         };
         stop.run_until_cancelled(write).await;
         // The end of its input is what tells a supervisor to stop.
         let _ = writer.shutdown().await;
-        tokio::time::sleep(STOP_DEADLINE).await;
+        tokio::time::sleep(STOP_TIMEOUT).await;
     };
     let supervise = async {
         let reported = tokio::select! {
-            ending = take_reports(reports, status) => ending,
-            () = give_orders => None,
+            exit = read_reports(reports, status) => exit,
+            () = send_commands => None,
         };
         if reported.is_none() {
             let _ = child.start_kill();
         }
-        let exit = child.wait().await?;
-        Ok(reported.unwrap_or_else(|| match std::os::unix::process::ExitStatusExt::signal(&exit) {
-            Some(signal) => Ending::Signalled(signal),
-            None => Ending::NotStarted(format!("its supervisor ended with {exit}")),
+        let child_status = child.wait().await?;
+        Ok(reported.unwrap_or_else(|| match std::os::unix::process::ExitStatusExt::signal(&child_status) {
+            Some(signal) => Exit::Signalled(signal),
+            None => Exit::NotStarted(format!("its supervisor ended with {child_status}")),
         }))
     };
     let (mut supervise, mut read) = (pin!(supervise), pin!(read_lines(output, |line| (job.output)(line))));
     tokio::select! {
-        ending = &mut supervise => {
-            let _ = timeout(OUTPUT_DEADLINE, read).await;
-            ending
+        exit = &mut supervise => {
+            let _ = timeout(OUTPUT_TIMEOUT, read).await;
+            exit
         }
         () = &mut read => supervise.await,
     }
 }
 
-async fn take_reports(
+async fn read_reports(
     reports: tokio::net::unix::ReadHalf<'_>,
     status: &watch::Sender<Status>,
-) -> Option<Ending> {
+) -> Option<Exit> {
     let mut lines = BufReader::with_capacity(512, reports).lines();
     loop {
         match serde_json::from_str(&lines.next_line().await.ok()??).ok()? {
             Report::Lacking(lacking) => status.send_modify(|status| status.lacking = lacking),
             Report::Listening => status.send_modify(|status| status.listening = true),
             Report::Placed(placed) => status.send_modify(|status| status.placed = Some(placed)),
-            Report::Ended(ending) => return Some(ending),
+            Report::Ended(exit) => return Some(exit),
         }
     }
 }

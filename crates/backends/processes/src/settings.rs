@@ -14,7 +14,7 @@ pub enum SandboxMode {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Hidden from code. The runtime keeps its files in `run` and `build-caches` there.
+    /// Hidden from code. The backend keeps its files in `run` and `build-caches` there.
     pub data_dir: PathBuf,
     pub sandbox: SandboxMode,
     /// A program that answers `__sandbox` with [`meitner_sandbox::run`]. `None` is this program.

@@ -47,7 +47,7 @@ pub(crate) struct Builder {
 
 /// The files of one build.
 #[derive(Clone)]
-struct Job {
+struct BuildFiles {
     folder: PathBuf,
     previous: PathBuf,
 }
@@ -59,17 +59,17 @@ impl Builder {
 
     pub async fn build(
         &self,
-        order: Build,
+        build: Build,
         source: &mut (impl AsyncRead + Unpin),
         reporter: &Reporter,
     ) -> io::Result<()> {
         let mut builds = self.builds.lock().await;
         let folder = |number: u64| self.packages.join(number.to_string());
-        let job = Job { previous: folder(*builds), folder: folder(*builds + 1) };
+        let job = BuildFiles { previous: folder(*builds), folder: folder(*builds + 1) };
         *builds += 1;
         fs::create_dir(&job.folder)?;
-        wire::copy(source, &mut File::create(job.file("archive")).await?, order.size).await?;
-        if let Err(why) = self.run(&job, order, reporter).await {
+        wire::copy(source, &mut File::create(job.file("archive")).await?, build.size).await?;
+        if let Err(why) = self.run(&job, build, reporter).await {
             return reporter.send(&Report::BuildFailed(why.to_string())).await;
         }
         let mut result = File::open(job.file("result")).await?;
@@ -79,8 +79,8 @@ impl Builder {
         wire::copy(&mut result, &mut *writer, size).await
     }
 
-    async fn run(&self, job: &Job, order: Build, reporter: &Reporter) -> io::Result<()> {
-        let (program, arguments) = build_command::split(&order.command).map_err(io::Error::other)?;
+    async fn run(&self, job: &BuildFiles, build: Build, reporter: &Reporter) -> io::Result<()> {
+        let (program, arguments) = build_command::split(&build.command).map_err(io::Error::other)?;
         let (prepared, command) = (job.clone(), (program.clone(), arguments.clone()));
         let enclosing = spawn_blocking(move || prepared.prepare(&command.0, &command.1)).await??;
         fs::write(job.file("script"), job.script(&program, &arguments))?;
@@ -100,12 +100,12 @@ impl Builder {
         }
         let (built, result) = (job.deploy(), job.file("result"));
         let packed =
-            spawn_blocking(move || pack(&built, &enclosing, &result, order.keep_archive, Limits::default()));
+            spawn_blocking(move || pack(&built, &enclosing, &result, build.keep_archive, Limits::default()));
         packed.await?.map_err(io::Error::other)
     }
 }
 
-impl Job {
+impl BuildFiles {
     fn file(&self, name: &str) -> PathBuf {
         self.folder.join(name)
     }
@@ -156,8 +156,8 @@ impl Job {
             // Read before the log, so that no line written before the end is missed.
             let status = fs::read_to_string(self.file("status")).ok();
             loop {
-                let room = MAX_LINE_BYTES - line.len() as u64;
-                let at_end = (&mut log).take(room).read_until(b'\n', &mut line).await? == 0;
+                let left = MAX_LINE_BYTES - line.len() as u64;
+                let at_end = (&mut log).take(left).read_until(b'\n', &mut line).await? == 0;
                 let whole = line.ends_with(b"\n") || line.len() as u64 == MAX_LINE_BYTES;
                 if whole || (at_end && status.is_some() && !line.is_empty()) {
                     let text = String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).to_owned();

@@ -26,29 +26,29 @@ use meitner_packaging::{
 };
 
 /// Well under the time that a container takes to restart.
-const RESTART_CHECK: Duration = Duration::from_millis(200);
-const RECORD_FILE: &str = "claim-v1.json";
+const RESTART_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const SAVED_CLAIM_FILE: &str = "claim-v1.json";
 
 /// A claim whose files are in place.
 #[derive(Clone, Serialize, Deserialize)]
-struct Record {
+struct SavedClaim {
     holder: Holder,
     load: Load,
     loaded_before: bool,
 }
 
-pub(crate) struct Function {
+pub(crate) struct Loader {
     mode: Mode,
     root: PathBuf,
     runtime: SocketAddr,
     state: watch::Sender<State>,
-    placed: watch::Sender<Option<Record>>,
+    placed: watch::Sender<Option<SavedClaim>>,
 }
 
-impl Function {
+impl Loader {
     pub fn new(mode: Mode, root: PathBuf, runtime: SocketAddr, state: watch::Sender<State>) -> Self {
-        let saved = fs::read(root.join(STATE_FOLDER).join(RECORD_FILE)).ok();
-        let record: Option<Record> = saved.and_then(|json| serde_json::from_slice(&json).ok());
+        let saved = fs::read(root.join(STATE_FOLDER).join(SAVED_CLAIM_FILE)).ok();
+        let record: Option<SavedClaim> = saved.and_then(|json| serde_json::from_slice(&json).ok());
         if let Some(record) = &record {
             state.send_replace(State { phase: Phase::Loading, holder: Some(record.holder.clone()) });
         }
@@ -80,7 +80,8 @@ impl Function {
             self.state.send_replace(State { phase: Phase::Warm, holder: None });
             return Err(error);
         }
-        let record = Record { holder: claim.holder.clone(), load: claim.load.clone(), loaded_before: false };
+        let record =
+            SavedClaim { holder: claim.holder.clone(), load: claim.load.clone(), loaded_before: false };
         let root = self.root.clone();
         match tokio::task::spawn_blocking(move || place(&root, &archive, &claim)).await? {
             Ok(()) => {
@@ -93,7 +94,7 @@ impl Function {
     }
 
     /// Loads the function once its files are in place, whatever becomes of the claimant's connection.
-    pub async fn tend(&self) {
+    pub async fn run(&self) {
         self.await_runtime().await;
         if self.placed.borrow().is_none() {
             self.enter(Phase::Warm);
@@ -101,11 +102,11 @@ impl Function {
         let placed = self.placed.subscribe().wait_for(Option::is_some).await.map(|record| record.clone());
         let Ok(Some(mut record)) = placed else { return };
         // After a restart of the agent alone, the runtime still holds the function, and most refuse a second load.
-        let mut may_hold_it = record.loaded_before;
-        let mut pause = Duration::from_secs(1);
+        let mut may_be_loaded = record.loaded_before;
+        let mut backoff = Duration::from_secs(1);
         loop {
-            let phase = self.load(&record.load, may_hold_it).await;
-            may_hold_it = false;
+            let phase = self.load(&record.load, may_be_loaded).await;
+            may_be_loaded = false;
             let loaded = phase == Phase::Loaded;
             if loaded && !record.loaded_before {
                 record.loaded_before = true;
@@ -116,20 +117,20 @@ impl Function {
                 return;
             }
             if loaded {
-                pause = Duration::from_secs(1);
+                backoff = Duration::from_secs(1);
                 while !self.refuses_connections().await {
-                    sleep(RESTART_CHECK).await;
+                    sleep(RESTART_POLL_INTERVAL).await;
                 }
                 self.enter(Phase::Loading);
             } else {
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_secs(60));
+                sleep(backoff).await;
+                backoff = (backoff * 2).min(Duration::from_secs(60));
             }
             self.await_runtime().await;
         }
     }
 
-    async fn load(&self, load: &Load, may_hold_it: bool) -> Phase {
+    async fn load(&self, load: &Load, may_be_loaded: bool) -> Phase {
         let stream = match TcpStream::connect(self.runtime).await {
             Ok(stream) => stream,
             Err(error) => return Phase::Lost(format!("the runtime no longer listens: {error}")),
@@ -138,7 +139,7 @@ impl Function {
         let code = code_path(&self.root, load.environment_version);
         match timeout(load.timeout, specialize(stream, load, &self.root, &code)).await {
             Ok(Ok(())) => Phase::Loaded,
-            Ok(Err(SpecializeError::Refused { status, .. })) if may_hold_it && status.is_client_error() => {
+            Ok(Err(SpecializeError::Refused { status, .. })) if may_be_loaded && status.is_client_error() => {
                 Phase::Loaded
             }
             Ok(Err(error)) => Phase::LoadFailed(error.to_string()),
@@ -152,14 +153,14 @@ impl Function {
     async fn await_runtime(&self) {
         let start = Instant::now();
         while TcpStream::connect(self.runtime).await.is_err() {
-            // Eager while a start is likely, then slow, but always a small part of the wait so far.
-            sleep((start.elapsed() / 100).clamp(Duration::from_millis(5), RESTART_CHECK)).await;
+            // 1% of the time waited so far, so that polling adds little to a start.
+            sleep((start.elapsed() / 100).clamp(Duration::from_millis(5), RESTART_POLL_INTERVAL)).await;
         }
     }
 
     /// A busy runtime leaves a connection waiting; only a stopped one refuses it.
     async fn refuses_connections(&self) -> bool {
-        let result = timeout(RESTART_CHECK, TcpStream::connect(self.runtime)).await;
+        let result = timeout(RESTART_POLL_INTERVAL, TcpStream::connect(self.runtime)).await;
         matches!(result, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
@@ -168,11 +169,11 @@ impl Function {
     }
 
     /// Only a Deployment restarts the agent's container.
-    fn save(&self, record: &Record) {
+    fn save(&self, record: &SavedClaim) {
         if self.mode != Mode::Deployment {
             return;
         }
-        let path = self.root.join(STATE_FOLDER).join(RECORD_FILE);
+        let path = self.root.join(STATE_FOLDER).join(SAVED_CLAIM_FILE);
         let draft = path.with_extension("tmp");
         let saved =
             serde_json::to_vec(record).map_err(io::Error::from).and_then(|json| fs::write(&draft, json));

@@ -72,18 +72,18 @@ impl Sidecar {
     /// Serves until it is dropped.
     pub async fn serve(self) {
         let state = watch::Sender::new(wire::State::default());
-        let function = claim::Function::new(self.mode, self.root.clone(), self.runtime, state.clone());
+        let function = claim::Loader::new(self.mode, self.root.clone(), self.runtime, state.clone());
         let work = Arc::new(match self.mode {
             Mode::Builder => session::Work::Builds(build::Builder::new(&self.root)),
             Mode::Pool | Mode::Deployment => session::Work::Function(function),
         });
-        let tend = async {
+        let run = async {
             if let session::Work::Function(function) = &*work {
-                function.tend().await;
+                function.run().await;
             }
         };
         tokio::join!(
-            tend,
+            run,
             callbacks::serve(self.callbacks, state.subscribe()),
             session::accept(self.control, self.tls, Arc::clone(&work), state.subscribe()),
         );
@@ -126,7 +126,7 @@ async fn serve_pod(mode: Mode) -> io::Result<()> {
         callbacks: listen(CALLBACK_PORT).await?,
     };
     // If it gets lost, the control plane learns the pod's address from the kubelet.
-    let _ = std::env::var(ANNOUNCE_VARIABLE).map(|wish| announce(&wish));
+    let _ = std::env::var(ANNOUNCE_VARIABLE).map(|value| announce(&value));
     tokio::select! {
         () = sidecar.serve() => {}
         _ = terminate.recv() => {}
@@ -135,8 +135,8 @@ async fn serve_pod(mode: Mode) -> io::Result<()> {
 }
 
 /// Does what [`ANNOUNCE_VARIABLE`] asks for.
-pub fn announce(wish: &str) -> io::Result<()> {
-    let (address, token) = wish.split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
+pub fn announce(value: &str) -> io::Result<()> {
+    let (address, token) = value.split_once(' ').ok_or(io::ErrorKind::InvalidInput)?;
     let address: SocketAddr = address.parse().map_err(io::Error::other)?;
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

@@ -14,15 +14,15 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
 use crate::{
     build::Builder,
-    claim::Function,
-    wire::{self, Order, Report, State},
+    claim::Loader,
+    wire::{self, Command, Report, State},
 };
 
 const MAX_CONNECTIONS: usize = 128;
-const HANDSHAKE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) enum Work {
-    Function(Function),
+    Function(Loader),
     Builds(Builder),
 }
 
@@ -75,7 +75,7 @@ async fn session(
     mut state: watch::Receiver<State>,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let (mut reader, writer) = tokio::io::split(timeout(HANDSHAKE, acceptor.accept(stream)).await??);
+    let (mut reader, writer) = tokio::io::split(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??);
     let reporter = Reporter(Mutex::new(writer));
     let report = async {
         loop {
@@ -87,17 +87,19 @@ async fn session(
             let _ = timeout(wire::HEARTBEAT, state.changed()).await;
         }
     };
-    let obey = async {
+    let handle_commands = async {
         loop {
-            match (wire::read(&mut reader, wire::MAX_ORDER_BYTES).await?, &*work) {
-                (Order::Claim(claim), Work::Function(function)) => function.claim(claim, &mut reader).await?,
-                (Order::Build(build), Work::Builds(builder)) => {
+            match (wire::read(&mut reader, wire::MAX_COMMAND_BYTES).await?, &*work) {
+                (Command::Claim(claim), Work::Function(function)) => {
+                    function.claim(claim, &mut reader).await?
+                }
+                (Command::Build(build), Work::Builds(builder)) => {
                     builder.build(build, &mut reader, &reporter).await?;
                 }
                 _ => {
                     return Err(io::Error::new(
                         io::ErrorKind::InvalidData,
-                        "an order for another kind of pod",
+                        "a command for another kind of pod",
                     ));
                 }
             }
@@ -105,6 +107,6 @@ async fn session(
     };
     tokio::select! {
         result = report => result,
-        result = obey => result,
+        result = handle_commands => result,
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 const QUEUE_BYTES: usize = 512 << 10;
-const LONGEST_FLUSH: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 pub const DROPPED: &str = "log lines were dropped, because standard error did not take them";
 
 static STDERR: LazyLock<Arc<Queue>> = LazyLock::new(|| Queue::start(io::stderr()));
@@ -20,7 +20,7 @@ pub fn write_line(line: String) {
 
 /// Waits, for a bounded time, until all lines so far are written. Call it before the process exits.
 pub fn flush() {
-    STDERR.flush(LONGEST_FLUSH);
+    STDERR.flush(FLUSH_TIMEOUT);
 }
 
 pub fn dropped_lines() -> u64 {
@@ -72,8 +72,8 @@ impl Queue {
         self.changed.notify_all();
     }
 
-    fn flush(&self, longest: Duration) {
-        drop(self.changed.wait_timeout_while(self.state(), longest, |state| state.bytes > 0));
+    fn flush(&self, timeout: Duration) {
+        drop(self.changed.wait_timeout_while(self.state(), timeout, |state| state.bytes > 0));
     }
 
     fn drain_to(&self, mut output: impl Write) {

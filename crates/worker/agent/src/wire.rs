@@ -16,13 +16,13 @@ const VERSION: u8 = 1;
 /// The agent repeats its state this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A peer that is silent for this long is gone.
-pub const SILENCE: Duration = Duration::from_secs(35);
-pub const MAX_ORDER_BYTES: u32 = 64 << 20;
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(35);
+pub const MAX_COMMAND_BYTES: u32 = 64 << 20;
 pub const MAX_REPORT_BYTES: u32 = 256 << 10;
 
 /// From the control plane.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum Command {
     Claim(Box<Claim>),
     Build(Build),
 }
@@ -92,16 +92,16 @@ pub enum Phase {
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let json = serde_json::to_vec(message)?;
-    let length = u32::try_from(json.len()).ok().filter(|length| *length <= MAX_ORDER_BYTES);
-    let length = length.ok_or_else(|| too_long(MAX_ORDER_BYTES))?;
+    let length = u32::try_from(json.len()).ok().filter(|length| *length <= MAX_COMMAND_BYTES);
+    let length = length.ok_or_else(|| too_long(MAX_COMMAND_BYTES))?;
     Ok([&[VERSION][..], &length.to_be_bytes(), &json].concat())
 }
 
 pub async fn write(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
     for chunk in bytes.chunks(256 << 10) {
-        timeout(SILENCE, writer.write_all(chunk)).await??;
+        timeout(PEER_TIMEOUT, writer.write_all(chunk)).await??;
     }
-    timeout(SILENCE, writer.flush()).await?
+    timeout(PEER_TIMEOUT, writer.flush()).await?
 }
 
 /// Waits without a deadline. Not cancel-safe.
@@ -131,7 +131,7 @@ pub async fn copy(
     let mut left = size;
     while left > 0 {
         buffer.truncate(left.min(128 << 10) as usize);
-        timeout(SILENCE, reader.read_exact(&mut buffer)).await??;
+        timeout(PEER_TIMEOUT, reader.read_exact(&mut buffer)).await??;
         write(writer, &buffer).await?;
         left -= buffer.len() as u64;
     }
@@ -158,8 +158,8 @@ mod tests {
             "namespace": "shop", "keep_archive": false, "size": 2,
             "secrets": {"db": {"key": "/wA="}}, "config_maps": {},
         }});
-        let decoded: Order = serde_json::from_value(message.clone()).unwrap();
-        assert!(matches!(&decoded, Order::Claim(claim) if claim.secrets["db"]["key"] == b"\xff\0"[..]));
+        let decoded: Command = serde_json::from_value(message.clone()).unwrap();
+        assert!(matches!(&decoded, Command::Claim(claim) if claim.secrets["db"]["key"] == b"\xff\0"[..]));
         assert_eq!(json!(decoded), message);
     }
 }

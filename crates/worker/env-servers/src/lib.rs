@@ -16,8 +16,8 @@ pub use launch::{Launch, Servers};
 
 /// The first argument with which a binary is asked to hand the rest to [`run_builtin`].
 pub const SERVER_COMMAND: &str = "__server";
-/// Makes the Python server a parent that forks instances into sandboxes, at its socket's request.
-pub const PARENT_FLAG: &str = "--parent";
+/// Makes the Python server a zygote that forks instances into sandboxes, at its socket's request.
+pub const ZYGOTE_FLAG: &str = "--zygote";
 /// Names the Unix socket that a server listens on instead of TCP.
 pub const SOCKET_VARIABLE: &str = "MEITNER_SOCKET";
 /// Names the descriptor to which a server writes one byte once it listens.

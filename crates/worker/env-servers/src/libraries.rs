@@ -14,7 +14,7 @@ use tokio::process::Command;
 
 use crate::{Error, Kind, Launch, Servers, files};
 
-const DEADLINE: Duration = Duration::from_secs(600);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(600);
 const LINES_IN_ERROR: usize = 10;
 const MAX_OUTPUT: u64 = 16 << 20;
 
@@ -51,11 +51,11 @@ impl Servers {
             run_build(&build, scratch.path(), &source, &built, &mut progress).await?;
             files::publish(&built, &target)
         };
-        match tokio::time::timeout(DEADLINE, install).await {
+        match tokio::time::timeout(INSTALL_TIMEOUT, install).await {
             Ok(result) => result.map_err(|error| fail(error.to_string())),
-            Err(_) => {
-                Err(fail(format!("not done after {DEADLINE:?}; check that the package index is reachable")))
-            }
+            Err(_) => Err(fail(format!(
+                "not done after {INSTALL_TIMEOUT:?}; check that the package index is reachable"
+            ))),
         }
     }
 }

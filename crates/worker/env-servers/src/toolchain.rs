@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::Error;
 
-const PROBE_DEADLINE: Duration = Duration::from_secs(60);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone)]
 pub(crate) struct Toolchain {
@@ -21,7 +21,7 @@ pub(crate) struct Probe {
     args: &'static [&'static str],
     /// The program's path below the reported one, if that is a folder.
     program: Option<&'static str>,
-    oldest: (u32, u32),
+    min_version: (u32, u32),
     wanted: &'static str,
 }
 
@@ -29,21 +29,21 @@ pub(crate) const PYTHON: Probe = Probe {
     command: "python3",
     args: &["-ISc", "import sys; print(sys.executable); print('%d.%d' % sys.version_info[:2])"],
     program: None,
-    oldest: (3, 9),
+    min_version: (3, 9),
     wanted: "Python 3.9 or newer (python3)",
 };
 pub(crate) const NODE: Probe = Probe {
     command: "node",
     args: &["-p", "process.execPath + '\\n' + process.versions.node"],
     program: None,
-    oldest: (18, 0),
+    min_version: (18, 0),
     wanted: "Node.js 18 or newer (node)",
 };
 pub(crate) const GO: Probe = Probe {
     command: "go",
     args: &["env", "GOROOT", "GOVERSION"],
     program: Some("bin/go"),
-    oldest: (1, 18),
+    min_version: (1, 18),
     wanted: "Go 1.18 or newer (go)",
 };
 
@@ -54,7 +54,7 @@ impl Probe {
             .map_err(|cause| fail(format!("cannot run {} ({cause})", self.command)))?;
         let (place, version) = answer.trim().split_once('\n').unwrap_or_default();
         let mut numbers = version.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
-        if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < self.oldest {
+        if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < self.min_version {
             return Err(fail(format!("{} has version {version:?}", self.command)));
         }
         let program = self.program.map_or_else(|| PathBuf::from(place), |name| Path::new(place).join(name));
@@ -99,7 +99,7 @@ pub(crate) fn output_of(command: &mut Command) -> std::io::Result<String> {
         if let Some(status) = child.try_wait()? {
             break status;
         }
-        if started.elapsed() > PROBE_DEADLINE {
+        if started.elapsed() > PROBE_TIMEOUT {
             child.kill()?;
         }
         std::thread::sleep(Duration::from_millis(2));

@@ -1,4 +1,4 @@
-//! Unpacking a zip that a stranger made.
+//! Unpacking an untrusted zip.
 //!
 //! Links are made last, so nothing is ever written through one.
 
@@ -85,9 +85,9 @@ pub fn unpack(mut reader: impl Read + Seek, target: &Path, limits: Limits) -> Re
     reader.rewind()?;
     // Some slack, since the library may read an entry twice. The exact check follows.
     let entries = limits.entries.saturating_add(16);
-    let allowance = Cell::new(Some(Allowance { entries, bytes: MAX_DIRECTORY_BYTES }));
-    let opened = ZipArchive::new(Rationed { reader, allowance: &allowance });
-    if allowance.replace(Some(Allowance { entries: u64::MAX, bytes: u64::MAX })).is_none() {
+    let budget = Cell::new(Some(ReadBudget { entries, bytes: MAX_DIRECTORY_BYTES }));
+    let opened = ZipArchive::new(LimitedReader { reader, budget: &budget });
+    if budget.replace(Some(ReadBudget { entries: u64::MAX, bytes: u64::MAX })).is_none() {
         return Err(UnpackError::TooManyEntries(limits.entries));
     }
     let mut archive = opened.map_err(|error| UnpackError::Damaged(error.to_string()))?;
@@ -104,35 +104,35 @@ pub fn unpack(mut reader: impl Read + Seek, target: &Path, limits: Limits) -> Re
 }
 
 #[derive(Clone, Copy)]
-struct Allowance {
+struct ReadBudget {
     entries: u64,
     bytes: u64,
 }
 
 /// The zip library loads the whole list of entries before it tells their number. This stops it early.
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     reader: R,
     /// `None` once there were too many entries.
-    allowance: &'a Cell<Option<Allowance>>,
+    budget: &'a Cell<Option<ReadBudget>>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let entries = u64::from(buffer[..count].starts_with(b"PK\x01\x02"));
-        let left = self.allowance.take().and_then(|left| {
+        let left = self.budget.take().and_then(|left| {
             let entries = left.entries.checked_sub(entries)?;
-            Some(Allowance { entries, bytes: left.bytes.saturating_sub(count as u64) })
+            Some(ReadBudget { entries, bytes: left.bytes.saturating_sub(count as u64) })
         });
-        self.allowance.set(left);
+        self.budget.set(left);
         match left {
-            Some(Allowance { bytes: 1.., .. }) => Ok(count),
+            Some(ReadBudget { bytes: 1.., .. }) => Ok(count),
             _ => Err(io::Error::other("its list of entries is missing or too long")),
         }
     }
 }
 
-impl<R: Seek> Seek for Rationed<'_, R> {
+impl<R: Seek> Seek for LimitedReader<'_, R> {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
         self.reader.seek(position)
     }

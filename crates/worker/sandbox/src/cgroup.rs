@@ -46,11 +46,11 @@ impl Cgroup {
 
     /// Moves the calling process, which has one thread.
     pub fn join(&self) -> io::Result<()> {
-        self.entrance()?.write_all(b"0").step("join the cgroup")
+        self.procs_file()?.write_all(b"0").step("join the cgroup")
     }
 
     /// The file to which a process writes 0 to join.
-    pub fn entrance(&self) -> io::Result<File> {
+    pub fn procs_file(&self) -> io::Result<File> {
         // Moving a thread spares a system-wide lock that takes milliseconds.
         let file = if self.kind == CgroupKind::V2 { "cgroup.procs" } else { "tasks" };
         self.open(file, OFlags::WRONLY).step(format_args!("open the cgroup's {file}"))

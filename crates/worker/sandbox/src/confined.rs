@@ -21,12 +21,12 @@ use rustix::{
 };
 
 use crate::{
-    Context, Enclosure,
-    admission::Admission,
+    Context, Isolator,
     cgroup::Cgroup,
     filesystem,
-    protocol::{CgroupKind, Confinement, Ending, Placement, Plan},
+    protocol::{CgroupKind, Confinement, Exit, Placement, Plan},
     restrict,
+    zygote::ForkRequest,
 };
 use meitner_packaging::place::{code_path, place_files};
 
@@ -37,8 +37,8 @@ pub struct Confined<'a> {
     plan: &'a Plan,
     confinement: &'a Confinement,
     cgroups: Vec<Cgroup>,
-    /// Set if a parent is to fork the program.
-    admission: Option<Admission>,
+    /// Set if a zygote is to fork the program.
+    fork: Option<ForkRequest>,
 }
 
 impl<'a> Confined<'a> {
@@ -46,7 +46,7 @@ impl<'a> Confined<'a> {
         if geteuid().is_root() && confinement.user.is_none_or(|user| user == 0) {
             return Err(io::Error::other("the sandbox does not run code as root; give it another user ID"));
         }
-        let admission = plan.parent.as_deref().and_then(|socket| Admission::connect(socket).ok());
+        let fork = plan.zygote.as_deref().and_then(|socket| ForkRequest::connect(socket).ok());
         rustix::process::umask(Mode::from_raw_mode(0o022));
         let cgroups = confinement.cgroups.iter().map(|parent| Cgroup::create(parent, confinement));
         let cgroups = cgroups.collect::<io::Result<_>>()?;
@@ -64,7 +64,7 @@ impl<'a> Confined<'a> {
         let host_name = &plan.name.as_bytes()[plan.name.len().saturating_sub(63)..];
         rustix::system::sethostname(host_name).step("set the host name")?;
         filesystem::assemble(plan, confinement)?;
-        Ok(Self { plan, confinement, cgroups, admission })
+        Ok(Self { plan, confinement, cgroups, fork })
     }
 
     fn has_cgroup(&self, kind: CgroupKind) -> bool {
@@ -72,15 +72,15 @@ impl<'a> Confined<'a> {
     }
 }
 
-impl Enclosure for Confined<'_> {
+impl Isolator for Confined<'_> {
     fn enter(&mut self) -> io::Result<Vec<String>> {
         let mut lacking = Vec::new();
         self.cgroups.iter().try_for_each(Cgroup::join)?;
         let (memory_is_held, processes_are_held) =
             (self.has_cgroup(CgroupKind::MemoryV1), self.has_cgroup(CgroupKind::PidsV1));
         filesystem::enter(self.plan)?;
-        if let Some(admission) = &mut self.admission {
-            admission.note_surroundings(&self.cgroups, self.confinement.user)?;
+        if let Some(fork) = &mut self.fork {
+            fork.record_namespaces(&self.cgroups, self.confinement.user)?;
         }
 
         let mut has_user_namespace = true;
@@ -94,7 +94,7 @@ impl Enclosure for Confined<'_> {
         if has_user_namespace {
             // Holds for this namespace alone: the program cannot gain capabilities in one of its own.
             let _ = fs::write("/proc/sys/user/max_user_namespaces", "0");
-            self.admission.iter_mut().try_for_each(Admission::note_user_namespace)?;
+            self.fork.iter_mut().try_for_each(ForkRequest::record_user_namespace)?;
         }
         let mut limits = vec![lower_limit(Resource::Core, 0)?];
         if !processes_are_held {
@@ -106,17 +106,17 @@ impl Enclosure for Confined<'_> {
         }
         let mut restrictions = restrict::apply(self.confinement)?;
         lacking.append(&mut restrictions.lacking);
-        if let Some(admission) = &mut self.admission {
-            admission.note_restrictions(&limits, restrictions);
+        if let Some(fork) = &mut self.fork {
+            fork.record_restrictions(&limits, restrictions);
         }
         // The program has init's user ID, but must not read its memory or descriptors.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         Ok(lacking)
     }
 
-    fn admit_fork(&mut self, ready: PipeWriter) -> Result<io::Result<Ending>, PipeWriter> {
-        match self.admission.take() {
-            Some(admission) => Ok(admission.send_and_wait(self.plan, ready)),
+    fn fork_from_zygote(&mut self, ready: PipeWriter) -> Result<io::Result<Exit>, PipeWriter> {
+        match self.fork.take() {
+            Some(fork) => Ok(fork.send_and_wait(self.plan, ready)),
             None => Err(ready),
         }
     }

@@ -13,28 +13,28 @@ use rustix::{
 };
 
 use crate::{
-    Context, Enclosure,
-    protocol::{Ending, Plan, READY_VARIABLE, Report, encode},
+    Context, Isolator,
+    protocol::{Exit, Plan, READY_VARIABLE, Report, encode},
 };
 
 pub fn run(
     plan: &Plan,
-    mut enclosure: Box<dyn Enclosure + '_>,
+    mut isolator: Box<dyn Isolator + '_>,
     ready: PipeWriter,
     mut reports: PipeWriter,
 ) -> ! {
-    let ending = enter(&mut *enclosure, &mut reports)
-        .and_then(|()| enclosure.admit_fork(ready).unwrap_or_else(|ready| wait_for(start(plan, ready)?)))
-        .unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
-    let _ = encode(&Report::Ended(ending)).and_then(|line| reports.write_all(&line));
+    let exit = enter(&mut *isolator, &mut reports)
+        .and_then(|()| isolator.fork_from_zygote(ready).unwrap_or_else(|ready| wait_for(start(plan, ready)?)))
+        .unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
+    let _ = encode(&Report::Ended(exit)).and_then(|line| reports.write_all(&line));
     // SAFETY: ends the process without running destructors, which are the supervisor's to run.
     unsafe { libc::_exit(0) }
 }
 
-fn enter(enclosure: &mut dyn Enclosure, reports: &mut PipeWriter) -> io::Result<()> {
+fn enter(isolator: &mut dyn Isolator, reports: &mut PipeWriter) -> io::Result<()> {
     // Signals to "my process group" then stop short of the supervisor.
     rustix::process::setsid()?;
-    let lacking = enclosure.enter()?;
+    let lacking = isolator.enter()?;
     // After `enter`, because a change of user clears it.
     #[cfg(target_os = "linux")]
     die_with_parent()?;
@@ -63,12 +63,12 @@ fn die_with_parent() -> io::Result<()> {
     Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
 }
 
-fn wait_for(program: Pid) -> io::Result<Ending> {
+fn wait_for(program: Pid) -> io::Result<Exit> {
     loop {
         match wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid == program => {
-                let exited = Ending::Exited(status.exit_status().unwrap_or(1));
-                return Ok(status.terminating_signal().map_or(exited, Ending::Signalled));
+                let exited = Exit::Exited(status.exit_status().unwrap_or(1));
+                return Ok(status.terminating_signal().map_or(exited, Exit::Signalled));
             }
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),

@@ -5,13 +5,11 @@
 //!                                   └──── in the sandbox ────┘
 //! ```
 //!
-//! A program may instead be forked into the sandbox by a parent outside; see `admission`.
+//! A program may instead be forked into the sandbox by a zygote outside; see `zygote`.
 //!
 //! The supervisor ends everything when its socket closes. That also happens when the server is killed,
 //! and, unlike a parent-death signal, does not depend on which of the server's threads started it.
 
-#[cfg(target_os = "linux")]
-mod admission;
 #[cfg(target_os = "linux")]
 mod cgroup;
 #[cfg(target_os = "linux")]
@@ -24,6 +22,8 @@ pub mod protocol;
 mod restrict;
 mod supervisor;
 mod unconfined;
+#[cfg(target_os = "linux")]
+mod zygote;
 
 use std::{
     ffi::OsString,
@@ -32,13 +32,13 @@ use std::{
     process::ExitCode,
 };
 
-use protocol::{Ending, Placement};
+use protocol::{Exit, Placement};
 use rustix::process::Pid;
 
 /// The first argument that makes the program a supervisor.
 pub const COMMAND: &str = "__sandbox";
 
-/// Call it before any thread starts. The orders come on standard input, so `_arguments` are not read.
+/// Call it before any thread starts. The commands come on standard input, so `_arguments` are not read.
 pub fn run(_arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     match supervisor::supervise() {
         Ok(()) => ExitCode::SUCCESS,
@@ -50,13 +50,13 @@ pub fn run(_arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCod
 }
 
 /// What surrounds the program: a sandbox, or only a folder.
-trait Enclosure {
+trait Isolator {
     /// Called in init. Returns the protections that this system lacks.
     fn enter(&mut self) -> io::Result<Vec<String>>;
 
-    /// Called in init after `enter`. Has the plan's parent fork the program, and waits for its end.
-    /// Gives `ready` back if there is no parent.
-    fn admit_fork(&mut self, ready: PipeWriter) -> Result<io::Result<Ending>, PipeWriter> {
+    /// Called in init after `enter`. Has the plan's zygote fork the program, and waits for its end.
+    /// Gives `ready` back if there is no zygote.
+    fn fork_from_zygote(&mut self, ready: PipeWriter) -> Result<io::Result<Exit>, PipeWriter> {
         Err(ready)
     }
 

@@ -25,7 +25,7 @@ pub struct Plan {
     pub working_folder: PathBuf,
     /// The socket of a running copy of `program` that forks into the sandbox, which is far quicker than
     /// a start. If it does not answer, `program` is started.
-    pub parent: Option<PathBuf>,
+    pub zygote: Option<PathBuf>,
     /// Without it, `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
     pub confinement: Option<Confinement>,
 }
@@ -80,11 +80,11 @@ pub enum Report {
     Listening,
     Placed(Result<(), String>),
     /// The last report, sent when no process is left.
-    Ended(Ending),
+    Ended(Exit),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum Exit {
     NotStarted(String),
     Exited(i32),
     Signalled(i32),

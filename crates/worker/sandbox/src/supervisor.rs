@@ -1,4 +1,4 @@
-//! The process outside the sandbox: it takes orders, reports, and clears up.
+//! The process outside the sandbox: it takes commands, reports, and cleans up.
 #![allow(unsafe_code)]
 
 use std::{
@@ -11,8 +11,8 @@ use rustix::process::Pid;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Context, Enclosure, init,
-    protocol::{Ending, Plan, Report, encode},
+    Context, Isolator, init,
+    protocol::{Exit, Plan, Report, encode},
     unconfined::Unconfined,
 };
 
@@ -23,19 +23,19 @@ pub fn supervise() -> io::Result<()> {
     let mut server = Channel(BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?)));
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let plan: Plan = server.receive()?;
-    let ending = run(&plan, &mut server).unwrap_or_else(|error| Ending::NotStarted(error.to_string()));
+    let exit = run(&plan, &mut server).unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
     // Outside a sandbox the folder holds Secrets, and the server may no longer be there to remove it.
     if plan.confinement.is_none() && !plan.keep_folder {
         let _ = fs::remove_dir_all(&plan.folder);
     }
-    let _ = server.send(&Report::Ended(ending));
+    let _ = server.send(&Report::Ended(exit));
     Ok(())
 }
 
-fn run(plan: &Plan, server: &mut Channel) -> io::Result<Ending> {
+fn run(plan: &Plan, server: &mut Channel) -> io::Result<Exit> {
     let (ready, ready_writer) = io::pipe()?;
     let (reports, report_writer) = io::pipe()?;
-    let mut enclosure = enclose(plan)?;
+    let mut isolator = isolator_for(plan)?;
     // SAFETY: this process has one thread, so the child may go on as any program would.
     let forked = unsafe { libc::fork() };
     if forked < 0 {
@@ -45,19 +45,19 @@ fn run(plan: &Plan, server: &mut Channel) -> io::Result<Ending> {
         drop((ready, reports));
         // SAFETY: init never returns, so `server` is neither used nor dropped in this process.
         unsafe { libc::close(server.descriptor()) };
-        init::run(plan, enclosure, ready_writer, report_writer)
+        init::run(plan, isolator, ready_writer, report_writer)
     };
     drop((ready_writer, report_writer));
     // A broken socket means the same as a closed one.
-    let ending = attend(server, &*enclosure, ready, reports).unwrap_or(Ending::Stopped);
-    let out_of_memory = enclosure.end(init);
-    Ok(match ending {
-        Ending::Exited(1..) | Ending::Signalled(_) if out_of_memory => Ending::OutOfMemory,
+    let exit = relay(server, &*isolator, ready, reports).unwrap_or(Exit::Stopped);
+    let out_of_memory = isolator.end(init);
+    Ok(match exit {
+        Exit::Exited(1..) | Exit::Signalled(_) if out_of_memory => Exit::OutOfMemory,
         other => other,
     })
 }
 
-fn enclose(plan: &Plan) -> io::Result<Box<dyn Enclosure + '_>> {
+fn isolator_for(plan: &Plan) -> io::Result<Box<dyn Isolator + '_>> {
     match &plan.confinement {
         None => Ok(Box::new(Unconfined::new(plan)?)),
         #[cfg(target_os = "linux")]
@@ -70,12 +70,12 @@ fn enclose(plan: &Plan) -> io::Result<Box<dyn Enclosure + '_>> {
 }
 
 /// Serves both sides until one of them ends.
-fn attend(
+fn relay(
     server: &mut Channel,
-    enclosure: &dyn Enclosure,
+    isolator: &dyn Isolator,
     ready: PipeReader,
     reports: PipeReader,
-) -> io::Result<Ending> {
+) -> io::Result<Exit> {
     let mut init = Channel(BufReader::new(File::from(std::os::fd::OwnedFd::from(reports))));
     let mut ready = Some(ready);
     loop {
@@ -87,9 +87,9 @@ fn attend(
         };
         if from_init {
             match init.receive() {
-                Ok(Report::Ended(ending)) => return Ok(ending),
+                Ok(Report::Ended(exit)) => return Ok(exit),
                 Ok(report) => server.send(&report)?,
-                Err(_) => return Ok(Ending::Signalled(libc::SIGKILL)),
+                Err(_) => return Ok(Exit::Signalled(libc::SIGKILL)),
             }
         }
         if from_program
@@ -99,7 +99,7 @@ fn attend(
             server.send(&Report::Listening)?;
         }
         if from_server {
-            let placed = enclosure.place(&server.receive()?);
+            let placed = isolator.place(&server.receive()?);
             server.send(&Report::Placed(placed.map_err(|error| error.to_string())))?;
         }
     }

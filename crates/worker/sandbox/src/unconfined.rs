@@ -5,7 +5,7 @@ use std::{fs, io, os::unix::fs::symlink, path::Path};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 
 use crate::{
-    Context, Enclosure,
+    Context, Isolator,
     protocol::{Placement, Plan},
 };
 use meitner_packaging::place::{CONFIGS, PODINFO, SECRETS, USERFUNC, code_path, place_files, place_podinfo};
@@ -25,7 +25,7 @@ impl<'a> Unconfined<'a> {
     }
 }
 
-impl Enclosure for Unconfined<'_> {
+impl Isolator for Unconfined<'_> {
     fn enter(&mut self) -> io::Result<Vec<String>> {
         adopt_orphans()?;
         Ok(Vec::new())

@@ -20,7 +20,7 @@ pub(crate) const FUNCTION_WORKLOADS: &str = "meitner/workload in (pool,deploymen
 /// The content that a pod was made for: a template's key in a pool, a claim's in a Deployment.
 pub(crate) const KEY: &str = "meitner/key";
 /// On a pool pod, so that whoever adopts it knows how to load it.
-pub(crate) const LOADING: &str = "meitner/loading-v1";
+pub(crate) const LOAD_MODE: &str = "meitner/loading-v1";
 /// Fission's name for its sidecar, which users' pod specs and Fission's CLI refer to.
 pub(crate) const AGENT_CONTAINER: &str = "fetcher";
 

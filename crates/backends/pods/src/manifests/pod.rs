@@ -9,12 +9,12 @@ use meitner_resources::{Environment, Function, Resources, Violation};
 use serde_json::{Value, json};
 
 use super::{
-    AGENT_CONTAINER, Context, KEY, LOADING, WORKLOAD, inherited,
+    AGENT_CONTAINER, Context, KEY, LOAD_MODE, WORKLOAD, inherited,
     merge::{self, fill, items, overlay},
     object_name, owned_by,
     rights::AGENT_SECRET,
 };
-use crate::{api::POD, link::Loading, observed::Meta};
+use crate::{agent_client::LoadMode, api::POD, observed::Meta};
 
 const AGENT_USER: u64 = 65532;
 /// Seconds for which a deleted pod serves on, while every replica and node stops sending to it.
@@ -28,7 +28,7 @@ pub(crate) fn pool(context: &Context, template: &Template, suffix: &str) -> Resu
         &mut labels,
         &json!({WORKLOAD: Mode::Pool.as_str(), "executorType": "poolmgr", "managed": "true"}),
     );
-    let annotations = json!({KEY: template.key, LOADING: json!(Loading::of(environment)).to_string()});
+    let annotations = json!({KEY: template.key, LOAD_MODE: json!(LoadMode::of(environment)).to_string()});
     let name = object_name(&["poolmgr", environment.metadata.name()], suffix);
     let spec = runtime_spec(context, environment, Mode::Pool, None)?;
     Ok(bare_pod(&name, environment, labels, annotations, spec))

@@ -1,4 +1,4 @@
-//! Python instances after a tenant's first are forked from a parent.
+//! Python instances after a tenant's first are forked from a zygote.
 
 use std::{os::unix::fs::MetadataExt, process::Command};
 
@@ -7,12 +7,12 @@ use rustix::process::{Signal, geteuid, kill_process};
 use serde_json::{Value, json};
 
 use crate::{
-    bench::{Bench, call, call_json, loaded, until, warm},
+    fixture::{Fixture, call, call_json, loaded, until, warm},
     lifetime::descendants,
 };
 
 /// All that a process can see of how it is confined.
-const SURROUNDINGS: &str = r#"
+const CONFINEMENT: &str = r#"
 import os, platform, random, sys
 from pathlib import Path
 
@@ -65,12 +65,13 @@ fn with_variable(name: &str, value: &str) -> Value {
 }
 
 pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_other_tenants() {
-    let bench = Bench::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::Required).await;
     let (mut instances, mut seen) = (Vec::new(), Vec::new());
     for (namespace, count) in [("shop", 3), ("other", 2)] {
-        let tenant = bench.processes.functions_of(namespace);
+        let tenant = fixture.processes.functions_of(namespace);
         for _ in 0..count {
-            let instance = loaded(&*tenant, with_variable("COLOUR", "green"), bench.file(SURROUNDINGS)).await;
+            let instance =
+                loaded(&*tenant, with_variable("COLOUR", "green"), fixture.file(CONFINEMENT)).await;
             seen.push(call_json(&*instance).await);
             instances.push(instance);
         }
@@ -88,15 +89,15 @@ pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_
     }
     assert_ne!(fork["hash"], stranger["hash"]);
     drop(instances);
-    bench.until_nothing_is_left().await;
+    fixture.until_nothing_is_left().await;
 }
 
 pub async fn variables_that_python_reads_at_its_start_still_apply() {
     const CODE: &str = "import sys\ndef main(): return str(sys.flags.optimize)";
-    let bench = Bench::new(SandboxMode::Required).await;
-    let tenant = bench.processes.functions_of("shop");
+    let fixture = Fixture::new(SandboxMode::Required).await;
+    let tenant = fixture.processes.functions_of("shop");
     let _first = warm(&*tenant, json!({})).await.unwrap();
-    let second = loaded(&*tenant, with_variable("PYTHONOPTIMIZE", "2"), bench.file(CODE)).await;
+    let second = loaded(&*tenant, with_variable("PYTHONOPTIMIZE", "2"), fixture.file(CODE)).await;
     assert_eq!(call(&*second).await, "2");
 }
 
@@ -108,30 +109,30 @@ def run(method):
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(square, 3).result()
 def main(): return [os.getppid() == 0, *map(run, ('fork', 'spawn', 'forkserver'))]";
-    let bench = Bench::new(SandboxMode::Required).await;
-    let tenant = bench.processes.functions_of("pools");
-    let started = loaded(&*tenant, json!({}), bench.file(CODE)).await;
+    let fixture = Fixture::new(SandboxMode::Required).await;
+    let tenant = fixture.processes.functions_of("pools");
+    let started = loaded(&*tenant, json!({}), fixture.file(CODE)).await;
     assert_eq!(call_json(&*started).await, json!([false, 9, 9, 9]));
-    let fork = loaded(&*tenant, json!({}), bench.file(CODE)).await;
+    let fork = loaded(&*tenant, json!({}), fixture.file(CODE)).await;
     assert_eq!(call_json(&*fork).await, json!([python_can_fork(), 9, 9, 9]));
 }
 
-pub async fn a_fork_says_how_it_ended_and_a_lost_parent_is_replaced() {
+pub async fn a_fork_says_how_it_ended_and_a_lost_zygote_is_replaced() {
     const EXIT: &str = "import os\ndef main():\n  print('last words')\n  os._exit(7)";
     const IS_FORKED: &str = "import os\ndef main(): return str(os.getppid() == 0).lower()";
-    let bench = Bench::new(SandboxMode::Required).await;
-    let tenant = bench.processes.functions_of("orphans");
+    let fixture = Fixture::new(SandboxMode::Required).await;
+    let tenant = fixture.processes.functions_of("orphans");
     let _first = warm(&*tenant, json!({})).await.unwrap();
-    let exiting = loaded(&*tenant, json!({}), bench.file(EXIT)).await;
+    let exiting = loaded(&*tenant, json!({}), fixture.file(EXIT)).await;
     assert_eq!(call(&*exiting).await, "");
     let cause = exiting.ended().await.message;
     assert!(cause.contains("exited with code 7") && cause.contains("last words"), "{cause}");
 
-    let before = loaded(&*tenant, json!({}), bench.file(IS_FORKED)).await;
+    let before = loaded(&*tenant, json!({}), fixture.file(IS_FORKED)).await;
     let works_in_our_folder = |pid: &u32| {
         let command = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
         let folder = std::fs::read_link(format!("/proc/{pid}/cwd")).unwrap_or_default();
-        command.ends_with(b"--parent\0") && folder.starts_with(&bench.data)
+        command.ends_with(b"--zygote\0") && folder.starts_with(&fixture.data)
     };
     let outside: Vec<_> = descendants(std::process::id()).into_iter().filter(works_in_our_folder).collect();
     assert_eq!(outside.is_empty(), !python_can_fork());
@@ -140,10 +141,10 @@ pub async fn a_fork_says_how_it_ended_and_a_lost_parent_is_replaced() {
     }
     if python_can_fork() {
         before.ended().await;
-        until(|| bench.processes.running() == 1).await;
+        until(|| fixture.processes.running() == 1).await;
     }
-    let after = loaded(&*tenant, json!({}), bench.file(IS_FORKED)).await;
+    let after = loaded(&*tenant, json!({}), fixture.file(IS_FORKED)).await;
     assert_eq!(call(&*after).await, python_can_fork().to_string());
     tenant.stop_all().await.unwrap();
-    assert_eq!(bench.processes.running(), 0);
+    assert_eq!(fixture.processes.running(), 0);
 }

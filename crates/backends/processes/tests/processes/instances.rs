@@ -7,7 +7,7 @@ use meitner_backend::{LogQuery, Reason};
 use meitner_processes::{Isolation, SandboxMode, Settings};
 use serde_json::json;
 
-use crate::bench::{Bench, call, call_json, claim, environment, find, loaded, quiet, start, until, warm};
+use crate::fixture::{Fixture, call, call_json, claim, environment, find, loaded, quiet, start, until, warm};
 
 const LOOK_AROUND: &str = r#"
 import os, socket
@@ -34,15 +34,15 @@ pub async fn a_function_sees_its_files_and_variables_without_a_sandbox() {
 }
 
 async fn look_around(mode: SandboxMode) {
-    let bench = Bench::new(mode).await;
-    let tenant = bench.processes.functions_of("shop");
+    let fixture = Fixture::new(mode).await;
+    let tenant = fixture.processes.functions_of("shop");
     let variables = json!([
         {"name": "GREETING", "value": "hello"},
         {"name": "WHERE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
     ]);
     for (version, code, path) in [
-        (1, bench.file(LOOK_AROUND), "userfunc/user"),
-        (3, bench.zip(&[("main.py", LOOK_AROUND)]), "userfunc/deployarchive/main.py"),
+        (1, fixture.file(LOOK_AROUND), "userfunc/user"),
+        (3, fixture.zip(&[("main.py", LOOK_AROUND)]), "userfunc/deployarchive/main.py"),
     ] {
         let spec =
             json!({"version": version, "runtime": {"image": "python-env", "container": {"env": variables}}});
@@ -55,14 +55,14 @@ async fn look_around(mode: SandboxMode) {
             "localhost": "127.0.0.1",
         });
         assert_eq!(call_json(&*instance).await, expected);
-        assert_eq!(find(&bench.data, "password").len(), usize::from(mode == SandboxMode::Off));
+        assert_eq!(find(&fixture.data, "password").len(), usize::from(mode == SandboxMode::Off));
         instance.stop().await;
-        assert_eq!(find(&bench.data, "password").len(), 0);
+        assert_eq!(find(&fixture.data, "password").len(), 0);
     }
     let log = tenant.logs(LogQuery { function: "hello".to_owned(), tail: 100, follow: false });
     assert_eq!(log.collect::<Vec<_>>().await.iter().filter(|line| line.text == "looked around").count(), 2);
     drop(tenant);
-    bench.until_nothing_is_left().await;
+    fixture.until_nothing_is_left().await;
 }
 
 pub async fn code_is_unpacked_once_and_changes_stay_private() {
@@ -73,34 +73,34 @@ def main():
         notes.write(" scribble")
     return before
 "#;
-    let bench = Bench::with(SandboxMode::Required, |settings| settings.idle_code_bytes = 0).await;
-    let tenant = bench.processes.functions_of("shop");
-    let code = bench.zip(&[("main.py", SCRIBBLE), ("lib/notes", "clean")]);
+    let fixture = Fixture::with(SandboxMode::Required, |settings| settings.idle_code_bytes = 0).await;
+    let tenant = fixture.processes.functions_of("shop");
+    let code = fixture.zip(&[("main.py", SCRIBBLE), ("lib/notes", "clean")]);
     let first = loaded(&*tenant, json!({}), code.clone()).await;
     assert_eq!([call(&*first).await, call(&*first).await], ["clean", "clean scribble"]);
 
     fs::remove_file(&code.path).unwrap();
     let second = loaded(&*tenant, json!({}), code).await;
     assert_eq!(call(&*second).await, "clean");
-    assert_eq!(find(&bench.data, "notes").len(), 1);
+    assert_eq!(find(&fixture.data, "notes").len(), 1);
 
     drop((first, second));
-    let _other = loaded(&*tenant, json!({}), bench.file("def main(): return ''")).await;
-    until(|| find(&bench.data, "notes").is_empty()).await;
+    let _other = loaded(&*tenant, json!({}), fixture.file("def main(): return ''")).await;
+    until(|| find(&fixture.data, "notes").is_empty()).await;
 }
 
 pub async fn node_runs_within_a_small_memory_limit() {
-    let bench = Bench::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::Required).await;
     let spec = json!({"runtime": {"image": "node-env"}, "resources": {"limits": {"memory": "128Mi"}}});
-    let code = bench.file(
+    let code = fixture.file(
         "module.exports = async () => ({status: 200, body: await require('fs/promises').readFile('/secrets/shop/db/password', 'utf8')})",
     );
-    assert_eq!(call(&*loaded(&*bench.processes.functions_of("shop"), spec, code).await).await, "swordfish");
+    assert_eq!(call(&*loaded(&*fixture.processes.functions_of("shop"), spec, code).await).await, "swordfish");
 }
 
 pub async fn failures_name_their_cause() {
-    let bench = Bench::new(SandboxMode::Auto).await;
-    let tenant = bench.processes.functions_of("shop");
+    let fixture = Fixture::new(SandboxMode::Auto).await;
+    let tenant = fixture.processes.functions_of("shop");
     let unknown = tenant.check(&environment(json!({"runtime": {"image": "acme/cobol"}}))).unwrap_err();
     assert!(unknown.message.contains("acme/cobol"), "{unknown}");
 
@@ -118,7 +118,7 @@ pub async fn failures_name_their_cause() {
         (b"import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
         (b"PK\x03\x04 and no more", "cut off"),
     ] {
-        let (instance, claim) = (warm(&*tenant, json!({})).await.unwrap(), claim(bench.file(code)));
+        let (instance, claim) = (warm(&*tenant, json!({})).await.unwrap(), claim(fixture.file(code)));
         let problem = instance.load(&claim, quiet()).await.unwrap_err();
         assert!(problem.reason == Reason::LoadFailed && problem.message.contains(cause), "{problem:?}");
         assert_eq!(instance.load(&claim, quiet()).await.unwrap_err().reason, Reason::InstanceLost);
@@ -126,7 +126,7 @@ pub async fn failures_name_their_cause() {
 
     let dead = warm(&*tenant, json!({})).await.unwrap();
     dead.stop().await;
-    assert_eq!(dead.load(&claim(bench.file("")), quiet()).await.unwrap_err().reason, Reason::InstanceLost);
+    assert_eq!(dead.load(&claim(fixture.file("")), quiet()).await.unwrap_err().reason, Reason::InstanceLost);
 }
 
 pub async fn a_missing_sandbox_is_named_or_refused() {

@@ -10,7 +10,7 @@ use meitner_dispatch::Address;
 use meitner_processes::{Isolation, SandboxMode};
 use serde_json::{Value, json};
 
-use crate::bench::{Bench, call, call_json, find, loaded, warm};
+use crate::fixture::{Fixture, call, call_json, find, loaded, warm};
 
 pub async fn forbidden_things_fail_only_in_the_sandbox() {
     for open in probe(SandboxMode::Off).await.1 {
@@ -43,24 +43,24 @@ def main():
     open(path, "w").close()
     return path
 "#;
-    let bench =
-        Bench::with(mode, |settings| settings.hidden.push(settings.data_dir.join("servers/hidden"))).await;
-    let (home, servers) = (bench.folder.path().join("home"), bench.data.join("servers"));
-    let (kubeconfig, hidden) = (bench.data.join("kubeconfig"), servers.join("hidden/file"));
+    let fixture =
+        Fixture::with(mode, |settings| settings.hidden.push(settings.data_dir.join("servers/hidden"))).await;
+    let (home, servers) = (fixture.folder.path().join("home"), fixture.data.join("servers"));
+    let (kubeconfig, hidden) = (fixture.data.join("kubeconfig"), servers.join("hidden/file"));
     // Open to all users, so that only the sandbox stands in the way.
     for file in [&kubeconfig, &hidden, &home.join("diary")] {
         fs::create_dir_all(file.parent().unwrap()).unwrap();
         fs::write(file, "private").unwrap();
     }
-    for folder in [bench.folder.path(), &bench.data, &home, &servers] {
+    for folder in [fixture.folder.path(), &fixture.data, &home, &servers] {
         fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
     }
-    let code = bench.zip(&[("main.py", NEIGHBOUR), ("neighbour.txt", "")]);
-    let neighbour = loaded(&*bench.processes.functions_of("other"), json!({}), code).await;
+    let code = fixture.zip(&[("main.py", NEIGHBOUR), ("neighbour.txt", "")]);
+    let neighbour = loaded(&*fixture.processes.functions_of("other"), json!({}), code).await;
     let Address::Unix(socket) = neighbour.address() else { panic!("not a Unix socket") };
     let socket = socket.canonicalize().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let abstract_name = bench.folder.path().file_name().unwrap().to_str().unwrap();
+    let abstract_name = fixture.folder.path().file_name().unwrap().to_str().unwrap();
     #[cfg(target_os = "linux")]
     let _abstract = {
         use std::os::{linux::net::SocketAddrExt, unix::net::SocketAddr};
@@ -69,18 +69,18 @@ def main():
     };
     let targets = json!({
         "kubeconfig": kubeconfig, "home": home, "hidden": hidden, "servers": servers,
-        "neighbour_code": find(&bench.data, "neighbour.txt")[0],
+        "neighbour_code": find(&fixture.data, "neighbour.txt")[0],
         "neighbour_file": call(&*neighbour).await,
         "neighbour_socket": socket,
         "pid": std::process::id(),
         "abstract": abstract_name,
         "port": listener.local_addr().unwrap().port(),
     });
-    let code = bench.zip(&[("main.py", include_str!("probes.py")), ("targets.json", &targets.to_string())]);
-    let tenant = bench.processes.functions_of("shop");
+    let code = fixture.zip(&[("main.py", include_str!("probes.py")), ("targets.json", &targets.to_string())]);
+    let tenant = fixture.processes.functions_of("shop");
     let first = loaded(&*tenant, json!({}), code.clone()).await;
     let second = loaded(&*tenant, json!({}), code).await;
-    (bench.processes.isolation().clone(), [call_json(&*first).await, call_json(&*second).await])
+    (fixture.processes.isolation().clone(), [call_json(&*first).await, call_json(&*second).await])
 }
 
 pub async fn memory_and_processes_are_limited() {
@@ -102,21 +102,21 @@ def main():
     except MemoryError:
         return "refused"
 "#;
-    let bench = Bench::with(SandboxMode::Required, |settings| settings.instance_processes = 20).await;
-    let tenant = bench.processes.functions_of("shop");
+    let fixture = Fixture::with(SandboxMode::Required, |settings| settings.instance_processes = 20).await;
+    let tenant = fixture.processes.functions_of("shop");
     // The first one stays, to show that each has an allowance of its own.
     let mut forkers = Vec::new();
     for _ in 0..2 {
-        let forker = loaded(&*tenant, json!({}), bench.file(FORK)).await;
+        let forker = loaded(&*tenant, json!({}), fixture.file(FORK)).await;
         let children = call_json(&*forker).await["children"].as_u64().unwrap();
         assert!((10..20).contains(&children), "{children}");
         forkers.push(forker);
     }
     // A tenant's first instance is started, and later ones may be forks.
-    for tenant in [bench.processes.functions_of("other"), tenant] {
+    for tenant in [fixture.processes.functions_of("other"), tenant] {
         let limits = json!({"resources": {"limits": {"memory": "64Mi"}}});
-        let greedy = loaded(&*tenant, limits, bench.file(ALLOCATE)).await;
-        if bench.processes.isolation().to_string().contains("cgroups") {
+        let greedy = loaded(&*tenant, limits, fixture.file(ALLOCATE)).await;
+        if fixture.processes.isolation().to_string().contains("cgroups") {
             assert_eq!(call(&*greedy).await, "refused");
         } else {
             assert_eq!(call(&*greedy).await, "");
@@ -127,9 +127,9 @@ def main():
 }
 
 pub async fn a_swapped_socket_is_not_followed() {
-    let bench = Bench::new(SandboxMode::Required).await;
-    let tenant = bench.processes.functions_of("shop");
-    let decoy = bench.folder.path().join("decoy");
+    let fixture = Fixture::new(SandboxMode::Required).await;
+    let tenant = fixture.processes.functions_of("shop");
+    let decoy = fixture.folder.path().join("decoy");
     let _listener = UnixListener::bind(&decoy).unwrap();
 
     // An Environment's variables can run code before the server listens.
@@ -149,6 +149,6 @@ pub async fn a_swapped_socket_is_not_followed() {
         "import os\ndef main():\n  try: os.symlink({:?}, os.environ['MEITNER_SOCKET'])\n  except OSError: return 'refused'",
         decoy
     );
-    let instance = loaded(&*tenant, json!({}), bench.file(late)).await;
+    let instance = loaded(&*tenant, json!({}), fixture.file(late)).await;
     assert_eq!([call(&*instance).await, call(&*instance).await], ["refused", "refused"]);
 }

@@ -11,7 +11,7 @@ use meitner_backend::Backend;
 use meitner_processes::{SandboxMode, Settings};
 use serde_json::json;
 
-use crate::bench::{Bench, call, file_in, find, loaded, start, until, warm};
+use crate::fixture::{Fixture, call, file_in, find, loaded, start, until, warm};
 
 pub const SERVER_COMMAND: &str = "__test-server";
 
@@ -23,26 +23,26 @@ def main(): return "alive"
 "#;
 
 pub async fn stopping_a_tenant_spares_its_neighbour() {
-    let bench = Bench::new(SandboxMode::Required).await;
-    let (shop, shop2) = (bench.processes.functions_of("shop"), bench.processes.functions_of("shop2"));
-    let ours = loaded(&*shop, json!({}), bench.file(DAEMONIZE)).await;
-    let theirs = loaded(&*shop2, json!({}), bench.file(DAEMONIZE)).await;
+    let fixture = Fixture::new(SandboxMode::Required).await;
+    let (shop, shop2) = (fixture.processes.functions_of("shop"), fixture.processes.functions_of("shop2"));
+    let ours = loaded(&*shop, json!({}), fixture.file(DAEMONIZE)).await;
+    let theirs = loaded(&*shop2, json!({}), fixture.file(DAEMONIZE)).await;
     shop.stop_all().await.unwrap();
-    assert_eq!(bench.processes.running(), 1);
+    assert_eq!(fixture.processes.running(), 1);
     assert!(ours.ended().await.message.contains("was stopped"));
-    bench.processes.remove_all("shop").await.unwrap();
+    fixture.processes.remove_all("shop").await.unwrap();
     assert_eq!(call(&*theirs).await, "alive");
-    bench.processes.remove_all("shop2").await.unwrap();
-    assert_eq!(bench.processes.running(), 0);
+    fixture.processes.remove_all("shop2").await.unwrap();
+    assert_eq!(fixture.processes.running(), 0);
 
     // Dropped as soon as there is a process, and dropped when warm.
     tokio::select! {
         _ = warm(&*shop, json!({})) => {}
-        () = until(|| bench.processes.running() == 1) => {}
+        () = until(|| fixture.processes.running() == 1) => {}
     }
     drop(warm(&*shop, json!({})).await.unwrap());
     drop((shop, shop2, ours, theirs));
-    bench.until_nothing_is_left().await;
+    fixture.until_nothing_is_left().await;
 }
 
 /// Runs two instances until it is killed, or the test that started it is.
@@ -69,12 +69,12 @@ pub async fn killing_the_server_leaves_nothing() {
         command.arg(SERVER_COMMAND).arg(folder.path()).arg(mode).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut server = command.spawn().unwrap();
         let said = BufReader::new(server.stdout.take().unwrap()).lines().next();
-        let family = descendants(server.id());
+        let tree = descendants(server.id());
         server.kill().unwrap();
         server.wait().unwrap();
         assert_eq!(said.unwrap().unwrap(), "loaded");
-        assert!(family.len() >= 8, "twice supervisor, init, server and orphan: {family:?}");
-        until(|| family.iter().all(|pid| living_parent(*pid).is_none())).await;
+        assert!(tree.len() >= 8, "twice supervisor, init, server and orphan: {tree:?}");
+        until(|| tree.iter().all(|pid| living_parent(*pid).is_none())).await;
         assert_eq!(find(folder.path(), "password").len(), 0);
     }
 }

@@ -1,8 +1,8 @@
 //! Tests with real processes. They run side by side; an argument picks tests by a part of their name.
 #![allow(clippy::unwrap_used)]
 
-mod bench;
 mod builds;
+mod fixture;
 mod forks;
 mod instances;
 mod isolation;
@@ -41,7 +41,7 @@ const IN_A_SANDBOX: &[Test] = tests![
     forks::a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_other_tenants,
     forks::process_pools_work_in_started_and_forked_instances,
     forks::variables_that_python_reads_at_its_start_still_apply,
-    forks::a_fork_says_how_it_ended_and_a_lost_parent_is_replaced,
+    forks::a_fork_says_how_it_ended_and_a_lost_zygote_is_replaced,
     isolation::forbidden_things_fail_only_in_the_sandbox,
     isolation::memory_and_processes_are_limited,
     isolation::a_swapped_socket_is_not_followed,
@@ -90,7 +90,7 @@ fn main() -> ExitCode {
 
 fn block_on(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { tokio::time::timeout(3 * bench::PATIENCE, test).await.unwrap() });
+    runtime.block_on(async { tokio::time::timeout(3 * fixture::TIMEOUT, test).await.unwrap() });
 }
 
 /// Asks another program, so that a fault in our own probe cannot turn the tests off.

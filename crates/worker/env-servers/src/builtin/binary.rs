@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::go::executable_copy;
-use super::{Answer, Specialize, first_bytes, text};
+use super::{Reply, SpecializeBody, first_bytes, text};
 use crate::READY_FD_VARIABLE;
 
 /// The exit status decides the response's status, so the output is held until then.
@@ -28,14 +28,14 @@ pub(super) struct Script {
 }
 
 impl Script {
-    pub fn find(wish: &Specialize) -> Result<Script, String> {
-        let (file, folder) = if wish.filepath.is_dir() {
-            if wish.entry_point.is_empty() {
+    pub fn find(load: &SpecializeBody) -> Result<Script, String> {
+        let (file, folder) = if load.filepath.is_dir() {
+            if load.entry_point.is_empty() {
                 return Err("the package is a folder: name the file to run with --entrypoint".to_owned());
             }
-            (wish.filepath.join(wish.entry_point.trim_start_matches('/')), wish.filepath.as_path())
+            (load.filepath.join(load.entry_point.trim_start_matches('/')), load.filepath.as_path())
         } else {
-            (wish.filepath.clone(), wish.filepath.parent().unwrap_or(&wish.filepath))
+            (load.filepath.clone(), load.filepath.parent().unwrap_or(&load.filepath))
         };
         Script::prepare(&file, folder).map_err(|error| format!("cannot load {}: {error}", file.display()))
     }
@@ -67,7 +67,7 @@ impl Script {
         Ok(Script { program, args, search_path, _copy: copy })
     }
 
-    pub async fn call(&self, request: Request<Incoming>) -> Answer {
+    pub async fn call(&self, request: Request<Incoming>) -> Reply {
         match self.run(request).await {
             Ok(output) => {
                 let content_type = HeaderValue::from_static(sniff(&output));

@@ -16,10 +16,10 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, ChildStderr, Command};
 
 use super::listener::Listener;
-use super::{Specialize, first_bytes};
+use super::{SpecializeBody, first_bytes};
 use crate::READY_FD_VARIABLE;
 
-const START_DEADLINE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_CAUSE: usize = 32 << 10;
 const CURE: &str = "give the function its source (--src) in an Environment with a builder";
 
@@ -32,9 +32,9 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub async fn start(wish: &Specialize, listener: &Listener) -> Result<Program, String> {
-        let path = find(&wish.filepath)?;
-        let mut program = Program::spawn(&path, &wish.entry_point, listener)
+    pub async fn start(load: &SpecializeBody, listener: &Listener) -> Result<Program, String> {
+        let path = find(&load.filepath)?;
+        let mut program = Program::spawn(&path, &load.entry_point, listener)
             .map_err(|error| format!("cannot run {}: {error}", path.display()))?;
         let mut cause = Vec::new();
         let serving = async {
@@ -43,7 +43,7 @@ impl Program {
                 () = relay(&mut program.stderr, &mut cause) => false,
             }
         };
-        match tokio::time::timeout(START_DEADLINE, serving).await {
+        match tokio::time::timeout(START_TIMEOUT, serving).await {
             Ok(true) => Ok(program),
             _ if cause.is_empty() => {
                 Err(format!("{} did not start. A Go plugin cannot run here: {CURE}", path.display()))

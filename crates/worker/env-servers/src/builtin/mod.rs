@@ -27,7 +27,7 @@ use crate::Kind;
 
 const MAX_SPECIALIZE_BODY: usize = 4 << 20;
 
-type Answer = Response<Full<Bytes>>;
+type Reply = Response<Full<Bytes>>;
 
 /// Runs the server named by `args`, the arguments after [`crate::SERVER_COMMAND`]: `go` or `binary`.
 /// Call it outside any async runtime.
@@ -69,7 +69,7 @@ async fn serve_until_signal(kind: Kind) -> io::Result<()> {
 }
 
 #[derive(serde::Deserialize)]
-struct Specialize {
+struct SpecializeBody {
     filepath: PathBuf,
     #[serde(default, rename = "functionName")]
     entry_point: String,
@@ -109,16 +109,17 @@ impl Server {
         }
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Answer, Infallible> {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
         if let Some(script) = self.script.get() {
             return Ok(script.call(request).await);
         }
         let outcome = match (request.method(), request.uri().path()) {
             (&Method::POST, "/specialize") => {
-                self.load(Specialize { filepath: "/userfunc/user".into(), entry_point: String::new() }).await
+                self.load(SpecializeBody { filepath: "/userfunc/user".into(), entry_point: String::new() })
+                    .await
             }
             (&Method::POST, "/v2/specialize") => match read_specialize(request.into_body()).await {
-                Ok(wish) => self.load(wish).await,
+                Ok(load) => self.load(load).await,
                 Err(cause) => {
                     return Ok(text(StatusCode::BAD_REQUEST, format!("bad specialize request: {cause}")));
                 }
@@ -126,30 +127,29 @@ impl Server {
             (_, "/healthz") => Ok(()),
             _ => Err("no function is loaded yet".to_owned()),
         };
-        Ok(outcome
-            .map_or_else(|cause| text(StatusCode::INTERNAL_SERVER_ERROR, cause), |()| Answer::default()))
+        Ok(outcome.map_or_else(|cause| text(StatusCode::INTERNAL_SERVER_ERROR, cause), |()| Reply::default()))
     }
 
-    async fn load(&self, wish: Specialize) -> Result<(), String> {
+    async fn load(&self, load: SpecializeBody) -> Result<(), String> {
         const LOADED: &str = "a function is already loaded";
         let mut program = self.loading.lock().await;
         if self.kind == Kind::Binary {
-            return self.script.set(binary::Script::find(&wish)?).map_err(|_| LOADED.to_owned());
+            return self.script.set(binary::Script::find(&load)?).map_err(|_| LOADED.to_owned());
         }
         if program.is_some() || !self.listener.is_watched() {
             return Err(LOADED.to_owned());
         }
-        *program = Some(go::Program::start(&wish, &self.listener).await?);
+        *program = Some(go::Program::start(&load, &self.listener).await?);
         self.handed_over.notify_one();
         Ok(())
     }
 }
 
-async fn read_specialize(body: Incoming) -> Result<Specialize, Box<dyn std::error::Error + Send + Sync>> {
+async fn read_specialize(body: Incoming) -> Result<SpecializeBody, Box<dyn std::error::Error + Send + Sync>> {
     Ok(serde_json::from_slice(&Limited::new(body, MAX_SPECIALIZE_BODY).collect().await?.to_bytes())?)
 }
 
-fn text(status: StatusCode, message: String) -> Answer {
+fn text(status: StatusCode, message: String) -> Reply {
     let mut answer = Response::new(Full::from(message + "\n"));
     *answer.status_mut() = status;
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));

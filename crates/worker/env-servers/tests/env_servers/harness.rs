@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use meitner_env_servers::{Kind, Launch, READY_FD_VARIABLE, SOCKET_VARIABLE, Servers, run_builtin};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const KEPT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/servers");
 static SERVERS: LazyLock<Servers> = LazyLock::new(|| Servers::install(KEPT).unwrap());
 
@@ -94,7 +94,7 @@ impl Server {
             .spawn()
             .unwrap();
         let (server, mut signal) = (Server { child, dir }, Vec::new());
-        ready.set_read_timeout(Some(PATIENCE)).unwrap();
+        ready.set_read_timeout(Some(TIMEOUT)).unwrap();
         ready.read_to_end(&mut signal).unwrap();
         assert_eq!(signal.len(), 1, "{}", server.log());
         server
@@ -106,7 +106,7 @@ impl Server {
         let (server, start) = (Server::start(kind), Instant::now());
         // Both frameworks load OpenSSL, which the server itself does not.
         while !fs::read_to_string(format!("/proc/{}/maps", server.child.id())).unwrap().contains("ssl") {
-            assert!(start.elapsed() < PATIENCE, "{kind} did not preload: {}", server.log());
+            assert!(start.elapsed() < TIMEOUT, "{kind} did not preload: {}", server.log());
             std::thread::sleep(Duration::from_millis(10));
         }
         server
@@ -136,13 +136,13 @@ impl Server {
     }
 
     pub fn load(&self, path: &Path, entry_point: &str) -> Reply {
-        let wish = serde_json::json!({"filepath": path, "functionName": entry_point, "envVersion": 3});
-        self.connect().call("POST /v2/specialize", "application/json", &wish.to_string())
+        let body = serde_json::json!({"filepath": path, "functionName": entry_point, "envVersion": 3});
+        self.connect().call("POST /v2/specialize", "application/json", &body.to_string())
     }
 
     pub fn connect(&self) -> Client {
         let stream = UnixStream::connect(self.dir.path().join("socket")).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Client(BufReader::new(stream))
     }
 
@@ -170,7 +170,7 @@ impl Drop for Server {
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

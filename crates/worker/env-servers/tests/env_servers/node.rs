@@ -173,7 +173,7 @@ fn attachments_and_types_are_as_in_express() {
             r#"application/zip | attachment; filename="?? (1).zip"; filename*=UTF-8''%E6%8A%A5%E5%91%8A%20%281%29.zip"#,
         ),
     ] {
-        let wish = serde_json::json!([method, name]).to_string();
-        server.connect().call("POST /", "application/json", &wish).expect(200, headers);
+        let body = serde_json::json!([method, name]).to_string();
+        server.connect().call("POST /", "application/json", &body).expect(200, headers);
     }
 }

@@ -1,4 +1,4 @@
-//! A tenant's namespace as a place to run pods, once Meitner has its rights there.
+//! What the backend keeps for a tenant's namespace: the API client, watches and logs.
 
 use std::{
     collections::BTreeSet,
@@ -17,28 +17,28 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Pods, Settings,
+    agent_client::Dialer,
+    announcements::AnnouncementListener,
     api::{AUTOSCALER, Api, DEPLOYMENT, FailedAction, POD, REPLICA_SET, SERVICE},
-    arrivals::Arrivals,
     authority::agent_name,
     launch::Pending,
-    link::Dialer,
-    logs::LogBook,
+    logs::LogCache,
     manifests::{Context, WORKLOAD},
     observed::{Deployment, Pod},
 };
 
 /// Less than the time that offboarding is given.
-const REMOVAL: Duration = Duration::from_secs(45);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(45);
 
-pub(crate) struct Site {
+pub(crate) struct TenantState {
     /// That of [`Rights`](crate::Rights), which ends after those of all workloads.
     pub scope: Scope,
     pub api: Api,
     pub dialer: Dialer,
-    pub arrivals: Option<Arc<Arrivals>>,
-    pub logs: LogBook,
+    pub announcements: Option<Arc<AnnouncementListener>>,
+    pub logs: LogCache,
     /// The pods that a task of this process is starting or building in.
-    pub occupied: Mutex<BTreeSet<String>>,
+    pub in_use: Mutex<BTreeSet<String>>,
     pub pending: Pending,
     settings: Arc<Settings>,
     pods: Mutex<Weak<Watched<Pod>>>,
@@ -64,14 +64,14 @@ impl<K> Watched<K> {
     }
 }
 
-impl Site {
+impl TenantState {
     pub fn new(cluster: &Pods, scope: Scope) -> Self {
         Self {
             api: cluster.api(scope.name()),
             dialer: Dialer { config: Arc::clone(&cluster.agent_tls), agent_name: agent_name(scope.uid()) },
-            arrivals: cluster.arrivals.clone(),
-            logs: LogBook::default(),
-            occupied: Mutex::default(),
+            announcements: cluster.announcements.clone(),
+            logs: LogCache::default(),
+            in_use: Mutex::default(),
             pending: Pending::default(),
             settings: Arc::clone(&cluster.settings),
             pods: Mutex::default(),
@@ -82,7 +82,7 @@ impl Site {
 
     /// Waits for onboarding to grant the rights.
     pub async fn of(tenant: &Tenant) -> Result<Arc<Self>, Problem> {
-        tenant.wait_for().await.ok_or_else(gone)
+        tenant.wait_for().await.ok_or_else(tenant_gone)
     }
 
     pub fn manifest<T>(&self, make: impl FnOnce(&Context) -> T) -> T {
@@ -141,12 +141,12 @@ impl Site {
     }
 }
 
-pub(crate) fn gone() -> Problem {
+pub(crate) fn tenant_gone() -> Problem {
     Problem::new(Reason::TenantGone, "The tenant was removed, or the server is stopping.")
 }
 
-/// Repeats a write through an outage of the API server, for some minutes.
-pub(crate) async fn persist<T, F>(write: impl Fn() -> F)
+/// Retries a write through an outage of the API server, for some minutes.
+pub(crate) async fn retry_write<T, F>(write: impl Fn() -> F)
 where
     F: Future<Output = Result<T, FailedAction>>,
 {
@@ -179,7 +179,7 @@ pub(crate) async fn remove_workloads(api: &Api, selector: &str) -> Result<(), Pr
         if left == 0 {
             return Ok(());
         }
-        if start.elapsed() > REMOVAL {
+        if start.elapsed() > REMOVAL_TIMEOUT {
             tracing::warn!(
                 tenant = api.namespace,
                 left,

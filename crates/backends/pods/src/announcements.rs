@@ -1,7 +1,7 @@
-//! Hearing of a new pod's address from its agent, up to a second before the kubelet reports it.
+//! A new pod's agent announces its address, up to a second before the kubelet reports it.
 //!
-//! What arrives is only a hint at where to dial. The agent there must still show the tenant's certificate,
-//! and where no hint gets through, the pod's status serves.
+//! An announcement only says where to dial: the agent there must still show the tenant's certificate.
+//! If it is lost, the address comes from the pod's status.
 
 use std::{
     collections::HashMap,
@@ -22,22 +22,22 @@ use crate::manifests::AGENT_CONTAINER;
 
 const TOKEN_BYTES: usize = 16;
 
-/// By token. Each entry is removed by its [`Arrival`].
+/// By token. Each entry is removed by its [`Announcement`].
 type Expected = Arc<Mutex<HashMap<Vec<u8>, oneshot::Sender<IpAddr>>>>;
 
-pub(crate) struct Arrivals {
+pub(crate) struct AnnouncementListener {
     address: SocketAddr,
     expected: Expected,
     _listener: AbortOnDropHandle<()>,
 }
 
-pub(crate) struct Arrival {
+pub(crate) struct Announcement {
     token: String,
     source: oneshot::Receiver<IpAddr>,
     expected: Expected,
 }
 
-impl Arrivals {
+impl AnnouncementListener {
     /// Listens on a free UDP port of `ip`, where pods can reach this replica.
     pub async fn listen(ip: IpAddr) -> io::Result<Self> {
         let (socket, expected) = (UdpSocket::bind((ip, 0)).await?, Expected::default());
@@ -59,7 +59,7 @@ impl Arrivals {
 
     /// Tells the pod's agent to announce itself, unless the owner has added containers: the function may
     /// need them, and they start after the agent.
-    pub fn expect(&self, pod: &mut Value) -> Option<Arrival> {
+    pub fn expect(&self, pod: &mut Value) -> Option<Announcement> {
         let [_, agent] = pod["spec"]["containers"].as_array_mut()?.as_mut_slice() else { return None };
         if agent["name"] != AGENT_CONTAINER || !agent["env"].is_null() {
             return None;
@@ -68,17 +68,17 @@ impl Arrivals {
         agent["env"] = json!([{"name": ANNOUNCE_VARIABLE, "value": format!("{} {token}", self.address)}]);
         let (sender, source) = oneshot::channel();
         self.expected.lock().insert(token.clone().into_bytes(), sender);
-        Some(Arrival { token, source, expected: Arc::clone(&self.expected) })
+        Some(Announcement { token, source, expected: Arc::clone(&self.expected) })
     }
 }
 
-impl Arrival {
+impl Announcement {
     pub async fn source(mut self) -> Option<IpAddr> {
         (&mut self.source).await.ok()
     }
 }
 
-impl Drop for Arrival {
+impl Drop for Announcement {
     fn drop(&mut self) {
         self.expected.lock().remove(self.token.as_bytes());
     }
@@ -98,22 +98,22 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_pods_own_token_announces_it() {
-        let arrivals = Arrivals::listen(Ipv4Addr::LOCALHOST.into()).await.unwrap();
+        let announcements = AnnouncementListener::listen(Ipv4Addr::LOCALHOST.into()).await.unwrap();
         let mut pods = [(); 2].map(|()| pod(&["python", AGENT_CONTAINER]));
-        let [first, mut second] = pods.each_mut().map(|pod| arrivals.expect(pod).unwrap());
+        let [first, mut second] = pods.each_mut().map(|pod| announcements.expect(pod).unwrap());
         for noise in ["", "guess", &"0".repeat(1000)] {
-            announce(&format!("{} {noise}", arrivals.address)).unwrap();
+            announce(&format!("{} {noise}", announcements.address)).unwrap();
         }
         announce(pods[0]["spec"]["containers"][1]["env"][0]["value"].as_str().unwrap()).unwrap();
         assert_eq!(first.source().await, Some(Ipv4Addr::LOCALHOST.into()));
         assert!(second.source.try_recv().is_err());
         drop(second);
-        assert!(arrivals.expected.lock().is_empty());
+        assert!(announcements.expected.lock().is_empty());
     }
 
     #[tokio::test]
-    async fn a_pod_with_further_containers_is_left_to_the_kubelet() {
-        let arrivals = Arrivals::listen(Ipv4Addr::LOCALHOST.into()).await.unwrap();
-        assert!(arrivals.expect(&mut pod(&["python", AGENT_CONTAINER, "proxy"])).is_none());
+    async fn a_pod_with_extra_containers_is_left_to_the_kubelet() {
+        let announcements = AnnouncementListener::listen(Ipv4Addr::LOCALHOST.into()).await.unwrap();
+        assert!(announcements.expect(&mut pod(&["python", AGENT_CONTAINER, "proxy"])).is_none());
     }
 }

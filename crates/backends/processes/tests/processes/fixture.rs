@@ -1,4 +1,4 @@
-//! A runtime in a temporary folder, and the things that tests give it.
+//! A backend in a temporary folder, and the things that tests give it.
 
 use std::{
     fs,
@@ -17,15 +17,15 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Bench {
+pub struct Fixture {
     pub processes: Processes,
     pub data: PathBuf,
     pub folder: TempDir,
 }
 
-impl Bench {
+impl Fixture {
     pub async fn new(sandbox: SandboxMode) -> Self {
         Self::with(sandbox, |_| ()).await
     }
@@ -140,7 +140,7 @@ pub async fn call_json(instance: &dyn Instance) -> Value {
 pub async fn until(condition: impl Fn() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < PATIENCE, "the condition never held");
+        assert!(started.elapsed() < TIMEOUT, "the condition never held");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

@@ -1,5 +1,5 @@
-//! Letting a process from outside into the sandbox: a fork of a parent that has already done the slow
-//! part of a start. Init notes each step of its own way in, and the fork takes the same steps.
+//! Asking a zygote, which has already done the slow part of a start, to fork into the sandbox.
+//! Init records each step by which it entered the sandbox, and the fork repeats them.
 //! The other side is `environments/python/meitner_env/forking.py`.
 #![allow(unsafe_code)]
 
@@ -24,11 +24,11 @@ use serde::Serialize;
 use crate::{
     Context,
     cgroup::Cgroup,
-    protocol::{Ending, Plan, encode},
+    protocol::{Exit, Plan, encode},
     restrict::{FILTER_FLAGS, Restrictions},
 };
 
-const MOST_DESCRIPTORS: usize = 32;
+const MAX_DESCRIPTORS: usize = 32;
 
 /// A place in the list of descriptors that comes with the steps.
 type Descriptor = usize;
@@ -63,26 +63,26 @@ struct Seccomp {
     filter: Vec<(u16, u8, u8, u32)>,
 }
 
-pub struct Admission {
-    parent: UnixStream,
+pub struct ForkRequest {
+    zygote: UnixStream,
     steps: Steps,
     descriptors: Vec<OwnedFd>,
 }
 
-impl Admission {
+impl ForkRequest {
     pub fn connect(socket: &Path) -> io::Result<Self> {
         let (folder, name) = socket.parent().zip(socket.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         // The path itself may be too long for a socket.
         let folder = File::open(folder)?;
         let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name);
-        Ok(Self { parent: UnixStream::connect(short)?, steps: Steps::default(), descriptors: Vec::new() })
+        Ok(Self { zygote: UnixStream::connect(short)?, steps: Steps::default(), descriptors: Vec::new() })
     }
 
     /// Called with the new root in place, and before the change to `user`.
-    pub fn note_surroundings(&mut self, cgroups: &[Cgroup], user: Option<u32>) -> io::Result<()> {
+    pub fn record_namespaces(&mut self, cgroups: &[Cgroup], user: Option<u32>) -> io::Result<()> {
         for cgroup in cgroups {
-            let entrance = self.add(cgroup.entrance()?);
-            self.steps.cgroups.push(entrance);
+            let procs_file = self.add(cgroup.procs_file()?);
+            self.steps.cgroups.push(procs_file);
         }
         self.steps.namespaces_before_fork = vec![self.namespace("pid")?];
         self.steps.namespaces = vec![self.namespace("mnt")?, self.namespace("ipc")?, self.namespace("uts")?];
@@ -90,7 +90,7 @@ impl Admission {
         Ok(())
     }
 
-    pub fn note_user_namespace(&mut self) -> io::Result<()> {
+    pub fn record_user_namespace(&mut self) -> io::Result<()> {
         let namespace = self.namespace("user")?;
         match self.steps.user {
             Some(_) => self.steps.namespaces_as_user.push(namespace),
@@ -100,7 +100,7 @@ impl Admission {
         Ok(())
     }
 
-    pub fn note_restrictions(&mut self, limits: &[(Resource, u64)], restrictions: Restrictions) {
+    pub fn record_restrictions(&mut self, limits: &[(Resource, u64)], restrictions: Restrictions) {
         self.steps.limits = limits.iter().map(|(resource, value)| (*resource as u32, *value)).collect();
         self.steps.landlock = (restrictions.ruleset)
             .map(|ruleset| Landlock { call: libc::SYS_landlock_restrict_self, ruleset: self.add(ruleset) });
@@ -113,7 +113,7 @@ impl Admission {
     }
 
     /// Returns when the fork has ended.
-    pub fn send_and_wait(mut self, plan: &Plan, ready: PipeWriter) -> io::Result<Ending> {
+    pub fn send_and_wait(mut self, plan: &Plan, ready: PipeWriter) -> io::Result<Exit> {
         self.steps.working_folder.clone_from(&plan.working_folder);
         self.steps.variables.clone_from(&plan.variables);
         self.steps.output = self.add(io::stdout().as_fd().try_clone_to_owned()?);
@@ -123,22 +123,22 @@ impl Admission {
         self.send().step("reach the process that forks instances")?;
         self.descriptors.clear();
 
-        let mut ending = String::new();
-        let _ = BufReader::new(&self.parent).read_line(&mut ending);
-        // With no word, the parent was stopped.
-        Ok(serde_json::from_str(&ending).unwrap_or(Ending::Stopped))
+        let mut exit = String::new();
+        let _ = BufReader::new(&self.zygote).read_line(&mut exit);
+        // No reply means that the zygote was stopped.
+        Ok(serde_json::from_str(&exit).unwrap_or(Exit::Stopped))
     }
 
     fn send(&mut self) -> io::Result<()> {
         let line = encode(&self.steps)?;
         let descriptors: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
             return Err(io::Error::other("there are too many descriptors"));
         }
-        let sent = sendmsg(&self.parent, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
-        self.parent.write_all(&line[sent..])
+        let sent = sendmsg(&self.zygote, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
+        self.zygote.write_all(&line[sent..])
     }
 
     fn namespace(&mut self, kind: &str) -> io::Result<Descriptor> {

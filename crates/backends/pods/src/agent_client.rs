@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use meitner_agent::wire::{self, Holder, Order, Phase, Report, State};
+use meitner_agent::wire::{self, Command, Holder, Phase, Report, State};
 use meitner_backend::{Claim, Code, Problem, Reason};
 use meitner_env_servers::specialize::Load;
 use meitner_resources::Environment;
@@ -20,9 +20,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::observed::Meta;
 
-const DIAL: Duration = Duration::from_secs(5);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// For unpacking the largest archive.
-const PLACING: Duration = Duration::from_secs(300);
+const UNPACK_TIMEOUT: Duration = Duration::from_secs(300);
 
 type Writer = WriteHalf<TlsStream<TcpStream>>;
 
@@ -52,7 +52,7 @@ impl Dialer {
                 _ => Err(io::Error::new(io::ErrorKind::InvalidData, "the agent did not state what it holds")),
             }
         };
-        timeout(DIAL, connect).await?
+        timeout(DIAL_TIMEOUT, connect).await?
     }
 
     /// Keeps trying while a new pod's agent starts.
@@ -63,63 +63,63 @@ impl Dialer {
                 Ok(connection) => return Ok(connection),
                 Err(error) => error,
             };
-            let (patience, cure) = match error.kind() {
+            let (limit, cure) = match error.kind() {
                 // Its image may still be on its way.
                 io::ErrorKind::ConnectionRefused => (300, "Check the agent's image."),
                 io::ErrorKind::InvalidData => (0, "Check the agent's image, and Secret meitner-agent."),
                 _ => (10, "Check that no NetworkPolicy keeps Meitner from the tenant's pods."),
             };
-            if start.elapsed() >= Duration::from_secs(patience) {
+            if start.elapsed() >= Duration::from_secs(limit) {
                 let message = format!("Cannot reach the pod's agent: {error}. {cure}");
                 return Err(Problem::new(Reason::AgentUnreachable, message));
             }
-            pause_since(start).await;
+            poll_delay(start).await;
         }
     }
 }
 
-/// A pause between two tries that is a small part of the wait so far.
-pub(crate) async fn pause_since(start: Instant) {
+/// Sleeps between two polls, for 2% of the time waited so far. A backoff would slow cold starts.
+pub(crate) async fn poll_delay(start: Instant) {
     sleep((start.elapsed() / 50).clamp(Duration::from_millis(10), Duration::from_secs(1))).await;
 }
 
 pub(crate) async fn read_report(reader: &mut ReadHalf<TlsStream<TcpStream>>) -> io::Result<Report> {
-    timeout(wire::SILENCE, wire::read(reader, wire::MAX_REPORT_BYTES)).await?
+    timeout(wire::PEER_TIMEOUT, wire::read(reader, wire::MAX_REPORT_BYTES)).await?
 }
 
-/// Sends an encoded order and the code that follows it.
-pub(crate) async fn send_with_code(writer: &mut Writer, mut order: Vec<u8>, code: &Code) -> io::Result<()> {
+/// Sends an encoded command and the code that follows it.
+pub(crate) async fn send_with_code(writer: &mut Writer, mut command: Vec<u8>, code: &Code) -> io::Result<()> {
     if code.size <= 64 << 10 {
         // One write, so that a cold start wakes the agent once.
-        order.extend(tokio::fs::read(&code.path).await?);
-        return wire::write(writer, &order).await;
+        command.extend(tokio::fs::read(&code.path).await?);
+        return wire::write(writer, &command).await;
     }
     let mut file = tokio::fs::File::open(&code.path).await?;
-    wire::write(writer, &order).await?;
+    wire::write(writer, &command).await?;
     wire::copy(&mut file, writer, code.size).await
 }
 
 /// What an Environment says about loading code.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Loading {
+pub(crate) struct LoadMode {
     pub version: i64,
     pub keep_archive: bool,
 }
 
-impl Loading {
+impl LoadMode {
     pub fn of(environment: &Environment) -> Self {
         Self { version: environment.spec.version, keep_archive: environment.spec.keep_archive }
     }
 }
 
 /// Follows an agent's state, and carries at most one claim.
-pub(crate) struct Link {
+pub(crate) struct AgentClient {
     state: watch::Receiver<State>,
     writer: Arc<Mutex<Option<Writer>>>,
     _follower: AbortOnDropHandle<()>,
 }
 
-impl Link {
+impl AgentClient {
     pub fn new(dialer: Dialer, address: SocketAddr, connection: Connection) -> Self {
         let (sender, state) = watch::channel(connection.state);
         let writer = Arc::new(Mutex::new(Some(connection.writer)));
@@ -150,15 +150,15 @@ impl Link {
     }
 
     /// Returns once the function is loaded.
-    pub async fn claim(&self, loading: Loading, claim: &Claim) -> Result<(), Problem> {
+    pub async fn claim(&self, load_mode: LoadMode, claim: &Claim) -> Result<(), Problem> {
         let lost = |why: String| Problem::new(Reason::InstanceLost, why);
         let taken = || lost("The pod was claimed already.".into());
         let ticket = fastrand::u64(..);
-        let order = wire::encode(&order(loading, claim, ticket)).map_err(|error| {
+        let command = wire::encode(&claim_command(load_mode, claim, ticket)).map_err(|error| {
             Problem::new(Reason::LoadFailed, format!("Its Secrets and ConfigMaps are too large: {error}."))
         })?;
         let mut writer = self.writer.lock().take().ok_or_else(taken)?;
-        let sent = send_with_code(&mut writer, order, &claim.code).await;
+        let sent = send_with_code(&mut writer, command, &claim.code).await;
         sent.map_err(|error| lost(format!("Cannot send the code to the pod: {error}.")))?;
 
         let mut states = self.state();
@@ -166,7 +166,7 @@ impl Link {
             let ours = state.holder.as_ref().map(|holder| holder.ticket == ticket);
             ours.is_some_and(|ours| !ours || state.phase != Phase::Loading)
         });
-        let state = match timeout(claim.function.specialization_timeout() + PLACING, settled).await {
+        let state = match timeout(claim.function.specialization_timeout() + UNPACK_TIMEOUT, settled).await {
             Ok(Ok(state)) => state.clone(),
             _ => return Err(lost("The pod's agent went away while it loaded the function.".into())),
         };
@@ -185,9 +185,9 @@ pub(crate) fn failure(phase: &Phase) -> Option<Problem> {
     }
 }
 
-pub(crate) fn order(loading: Loading, claim: &Claim, ticket: u64) -> Order {
+pub(crate) fn claim_command(load_mode: LoadMode, claim: &Claim, ticket: u64) -> Command {
     let metadata = &claim.function.metadata;
-    Order::Claim(Box::new(wire::Claim {
+    Command::Claim(Box::new(wire::Claim {
         holder: Holder {
             ticket,
             function: metadata.name().to_owned(),
@@ -195,13 +195,13 @@ pub(crate) fn order(loading: Loading, claim: &Claim, ticket: u64) -> Order {
             claim_key: claim.key.clone(),
         },
         load: Load {
-            environment_version: loading.version,
+            environment_version: load_mode.version,
             entry_point: claim.function.entry_point().to_owned(),
             function_metadata: serde_json::json!(metadata),
             timeout: claim.function.specialization_timeout(),
         },
         namespace: metadata.namespace.clone().unwrap_or_default(),
-        keep_archive: loading.keep_archive,
+        keep_archive: load_mode.keep_archive,
         secrets: claim.secrets.clone(),
         config_maps: claim.config_maps.clone(),
         size: claim.code.size,
