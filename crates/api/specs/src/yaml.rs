@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::{Error, MessageFormatter, Spanned, UserMessageFormatter};
+use serde_saphyr::{
+    Error, ExternalMessageSource, MessageFormatter, Spanned, UserMessageFormatter, granit_parser::ErrorKind,
+};
 
 pub(crate) enum Node {
     Scalar(Value),
@@ -102,6 +104,10 @@ impl Chunk {
 fn is_too_complex(error: &Error) -> bool {
     match error {
         Error::AliasError { error, .. } => is_too_complex(error),
+        Error::ExternalMessage { source, .. } => matches!(
+            source.as_ref(),
+            ExternalMessageSource::Parser(error) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded)
+        ),
         Error::Budget { .. }
         | Error::AliasReplayCounterOverflow { .. }
         | Error::AliasReplayLimitExceeded { .. }

@@ -184,7 +184,8 @@ async fn watching_applies_each_change_and_outlasts_a_mistake() {
 async fn yaml_that_is_too_complex_gets_a_whole_message() {
     let setup = setup!();
     let doubling: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)).collect();
-    for text in [format!("a0: &a0 [x]\n{doubling}"), format!("a: {}{}", "[".repeat(200), "]".repeat(200))] {
+    let nested = |depth| format!("a: {}{}", "[".repeat(depth), "]".repeat(depth));
+    for text in [format!("a0: &a0 [x]\n{doubling}"), nested(200), nested(500)] {
         setup.write("specs/app.yaml", text);
         let mut command = setup.command(&setup.binary);
         command.args(["spec", "validate"]);
