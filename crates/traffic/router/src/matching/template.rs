@@ -54,19 +54,26 @@ enum Piece<'a> {
 pub(crate) enum Precedence {
     /// As on Fission, whole paths are all equal, whatever their variables.
     Whole,
-    /// A prefix, or a path that ends in a catch-all. The counts leave the catch-all out.
-    Unowned { text: Reverse<usize>, variables: Reverse<usize>, patterns: Reverse<usize>, kind: PathKind },
+    /// A prefix, or the whole path that takes all paths. The counts leave a closing catch-all out.
+    Open { text: Reverse<usize>, variables: Reverse<usize>, patterns: Reverse<usize>, kind: PathKind },
 }
 
 impl Precedence {
     fn of(pieces: &[Piece<'_>], kind: PathKind) -> Self {
+        let takes_all = matches!(
+            pieces,
+            [Piece::Text("/"), Piece::Variable { pattern: Some(".*" | ".+"), .. }, Piece::Text("")]
+        );
+        // Any other ranking would hand some whole path's requests to a route that is no more specific.
+        if kind == PathKind::Exact && !takes_all {
+            return Self::Whole;
+        }
         let pieces = match pieces {
             [before @ .., Piece::Variable { pattern: Some(pattern), .. }, Piece::Text("")]
                 if is_catch_all(pattern) =>
             {
                 before
             }
-            _ if kind == PathKind::Exact => return Self::Whole,
             _ => pieces,
         };
         let (mut text, mut variables, mut patterns) = (0, 0, 0);
@@ -79,12 +86,7 @@ impl Precedence {
                 }
             }
         }
-        Self::Unowned {
-            text: Reverse(text),
-            variables: Reverse(variables),
-            patterns: Reverse(patterns),
-            kind,
-        }
+        Self::Open { text: Reverse(text), variables: Reverse(variables), patterns: Reverse(patterns), kind }
     }
 }
 

@@ -15,8 +15,6 @@ async fn the_route_that_spells_out_more_of_the_path_wins() {
         ("d-api", "prefix", "/api"),
         ("e-version", "prefix", "/api/{version}"),
         ("f-users", "prefix", "/api/v1/u"),
-        ("g-private", "prefix", "/files/private"),
-        ("h-index", "relativeurl", "/files/{name}"),
     ] {
         world.echo("shop", name).await;
         assert!(world.route("shop", name, json!({field: path})).await.admitted, "{name}");
@@ -28,8 +26,6 @@ async fn the_route_that_spells_out_more_of_the_path_wins() {
         ("/api/v1", "e-version"),
         ("/api/v1/u/7", "f-users"),
         ("/files/a/b", "b-files"),
-        ("/files/private/b", "g-private"),
-        ("/files/a", "h-index"),
     ] {
         assert_eq!(world.who(&format!("GET {path}")).await, winner, "{path}");
     }
@@ -66,4 +62,33 @@ async fn the_root_prefix_answers_on_its_tenants_hosts_alone() {
     world.annotate("shop", "meitner/hosts", "shop.example").await;
     until(async || world.route_status("shop", "named", 1).await.admitted).await;
     assert_eq!(world.who("GET shop.example/a").await, "site");
+}
+
+#[tokio::test]
+async fn an_older_url_keeps_its_paths_unless_it_takes_every_path() {
+    let world = World::new().await;
+    // Oldest first, and by tenant and name within one second.
+    for (tenant, name, field, path) in [
+        ("default", "a-all", "relativeurl", "/{p:.*}"),
+        ("default", "b-files", "relativeurl", "/files/{p:.*}"),
+        ("default", "c-three", "relativeurl", "/{a}/{b}/{c}"),
+        ("shop", "d-two", "relativeurl", "/{a}/{b}"),
+        ("shop", "e-docs", "relativeurl", "/docs/{p:.*}"),
+        ("shop", "f-any", "prefix", "/{a}/long-name"),
+        ("shop", "g-api", "prefix", "/api"),
+    ] {
+        world.echo(tenant, name).await;
+        assert!(world.route(tenant, name, json!({field: path})).await.admitted, "{name}");
+    }
+    for (path, winner) in [
+        ("/files/x", "b-files"),
+        ("/files/long-name/x/y", "b-files"),
+        ("/docs/x/y", "c-three"),
+        ("/docs/x/y/z", "e-docs"),
+        ("/api/x", "d-two"),
+        ("/api", "g-api"),
+        ("/other", "a-all"),
+    ] {
+        assert_eq!(world.who(&format!("GET {path}")).await, winner, "{path}");
+    }
 }
