@@ -1,6 +1,7 @@
 // Fission's three calling conventions, chosen by the number of parameters that the function declares.
 
 import { BadBody, parseBody } from "./body.mjs";
+import { mayReachResponse } from "./reach.mjs";
 import { isFetchResponse, sendFetchResponse, sendResult } from "./result.mjs";
 
 /** @typedef {import("./request.mjs").Request} Request */
@@ -22,7 +23,7 @@ export async function invoke(fn, request, response) {
     if (response.headersSent) return;
     if (isFetchResponse(result)) return sendFetchResponse(response, result);
     if (callback) return;
-    if (fn.length === 0 ? !result?.status : result === undefined || result === null) {
+    if (result === undefined || result === null || (!result.status && (fn.length === 0 || !mayReachResponse(fn)))) {
       throw new TypeError("the function gave no response: return { status, body, headers } or a Response");
     }
     reply(response, result.status, result.body, result.headers);

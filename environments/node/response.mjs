@@ -100,6 +100,7 @@ export class Response extends ServerResponse {
   send(body) {
     if (body === undefined || body === null) return this.#finish("", "");
     if (typeof body === "string") return this.#finish("text/html; charset=utf-8", body);
+    if (body instanceof ArrayBuffer || body instanceof SharedArrayBuffer) return this.send(Buffer.from(body));
     if (!ArrayBuffer.isView(body)) return this.json(body);
     return this.#finish("application/octet-stream", Buffer.from(body.buffer, body.byteOffset, body.byteLength));
   }

@@ -19,15 +19,23 @@ export function isFetchResponse(value) {
  * @param {globalThis.Response} result
  */
 export function sendFetchResponse(response, result) {
+  sendResult(response, result.status, result, undefined);
+}
+
+/**
+ * Copies the headers, and returns the body.
+ * @param {Response} response
+ * @param {globalThis.Response} result
+ */
+function unwrap(response, result) {
   if (result.bodyUsed) throw new TypeError("the body of the Response was read already: return a new Response, or a clone()");
-  response.status(result.status);
   copyHeaders(response, result.headers);
   const wasFetched = Boolean(result.url);
   const wasDecoded = wasFetched && /^((x-gzip|gzip|deflate|br)( *, *|$))+$/i.test(result.headers.get("content-encoding") ?? "");
   if (wasDecoded) response.removeHeader("content-encoding");
   // `new Response(changedBody, upstream)` has the length of another body.
   if (wasDecoded || (!wasFetched && result.body)) response.removeHeader("content-length");
-  sendBody(response, result.body);
+  return result.body;
 }
 
 /**
@@ -37,10 +45,11 @@ export function sendFetchResponse(response, result) {
  * @param {any} headers
  */
 export function sendResult(response, status, body, headers) {
+  const content = isFetchResponse(body) ? unwrap(response, body) : body;
   if (headers?.[Symbol.iterator]) copyHeaders(response, headers);
   else if (headers) response.set(headers);
   response.status(Number(status));
-  sendBody(response, body);
+  sendBody(response, content);
 }
 
 /**
@@ -59,8 +68,14 @@ function copyHeaders(response, headers) {
  * @param {any} body
  */
 function sendBody(response, body) {
+  if (typeof body?.arrayBuffer === "function" && typeof body.stream === "function") return sendBlob(response, body);
   const stream = typeof body?.getReader === "function" ? Readable.fromWeb(body) : body;
   if (typeof stream?.pipe !== "function") return void response.send(body);
+  // Newer versions of `pipeline` would throw, and leave the stream running.
+  if (response.destroyed) {
+    stream.destroy?.();
+    return void response.end();
+  }
   correctFraming(response, true);
   const stages = [stream];
   if (response.hasHeader("content-encoding")) stages.push(checkEncoding(response));
@@ -68,6 +83,16 @@ function sendBody(response, body) {
   pipeline([...stages, response], (/** @type {NodeJS.ErrnoException | null} */ error) => {
     if (error && error.code !== "ERR_STREAM_PREMATURE_CLOSE") console.error(error);
   });
+}
+
+/**
+ * @param {Response} response
+ * @param {Blob} blob
+ */
+function sendBlob(response, blob) {
+  if (!response.hasHeader("content-type")) response.setHeader("Content-Type", blob.type || "application/octet-stream");
+  response.setHeader("Content-Length", blob.size);
+  sendBody(response, blob.stream());
 }
 
 /**

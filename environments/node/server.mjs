@@ -7,6 +7,7 @@ import { connect } from "node:net";
 import { fileURLToPath } from "node:url";
 import { inspect } from "node:util";
 import { readBody } from "./body.mjs";
+import { noteCall, watchForHangUp } from "./hang-up.mjs";
 import { invoke } from "./invoke.mjs";
 import { addLibraries, load, missingLibrary, requireLibrary } from "./load.mjs";
 import { Request } from "./request.mjs";
@@ -25,7 +26,7 @@ let sockets;
  * @param {Response} response
  */
 function handle(request, response) {
-  if (userFunction) return invoke(userFunction, request, response);
+  if (userFunction) return noteCall(response, invoke(userFunction, request, response));
   request.parseUrl();
   response.type("text");
   if (request.path === "/healthz") return response.send();
@@ -104,7 +105,8 @@ function upgrade(request, socket, head) {
 function httpServer() {
   const classes = /** @type {any} */ ({ IncomingMessage: Request, ServerResponse: Response });
   const limits = { keepAliveTimeout: 0, headersTimeout: 0, requestTimeout: 0, maxHeaderSize: 1 << 20 };
-  return createServer({ ...classes, ...limits, requireHostHeader: false }, /** @type {any} */ (handle));
+  const server = createServer({ ...classes, ...limits, requireHostHeader: false }, /** @type {any} */ (handle));
+  return server.on("connection", watchForHangUp);
 }
 
 /** Loads and calls a function of our own, so that the real one does not wait for this code to be compiled. */

@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "python"))
 
-from meitner_env import fastapi_app, loading, serving
+from meitner_env import fastapi_app, hang_ups, loading, serving
 from meitner_env.wire import Exchange
 
 PREINSTALLED = {"fastapi", "starlette", "pydantic", "uvicorn", "anyio", "click", "h11", "typing_extensions"}
@@ -40,13 +40,14 @@ class Environment:
             app, lifespan="off", access_log=False, log_level="warning", timeout_keep_alive=FOREVER_SECONDS
         )
         config.load()
+        config.http_protocol_class = hang_ups.keeping_connections(config.http_protocol_class)
         self.server = uvicorn.Server(config)
         self.server.handle_exit = lambda *_: os._exit(0)
 
     def install(self, path: str, entry_point: str) -> None:
-        if os.path.isdir(path) and {"fastapi", "starlette", "pydantic"}.intersection(os.listdir(path)):
+        if loading.brings_any(path, {"fastapi", "starlette", "pydantic"}):
             self._forget_libraries()
-            sys.path.insert(loading.after_standard_library(), path)
+            loading.add_package(path)
         if not self.server:
             self.prepare()
 

@@ -26,7 +26,7 @@ _real_import = builtins.__import__
 
 def _prefer_vendored_flask(path: str) -> None:
     """Forgets all of the preloaded Flask if the package has any part of it, so that versions never mix."""
-    if os.path.isdir(path) and not FLASK_PACKAGES.isdisjoint(os.listdir(path)):
+    if loading.brings_any(path, FLASK_PACKAGES):
         flask_app.spares.clear()
         for name in [name for name in sys.modules if name.partition(".")[0] in FLASK_PACKAGES]:
             del sys.modules[name]

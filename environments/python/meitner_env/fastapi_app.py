@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from . import forwarded, relaying
+from . import forwarded, hang_ups, relaying
 
 _SUSPECT = {name.encode() for name in relaying.SUSPECT}
 # The socket whose handler is running.
@@ -46,7 +46,7 @@ def create(get_function: Callable[[], Any]) -> Any:
     async def call(scope: Any, receive: Any, send: Any) -> None:
         _describe_caller(scope)
         if scope["type"] == "http":
-            result = await invoke(request_class(scope, receive, send))
+            result = await hang_ups.follow(scope, invoke(request_class(scope, receive, send)))
             response = result if isinstance(result, Response) else JSONResponse(jsonable_encoder(result))
             if response is result:
                 await _correct_headers(response, scope["method"])

@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from . import aliases
+from . import aliases, dependencies
 from .wire import Exchange
 
 Function = Callable[..., Any]
@@ -41,14 +41,25 @@ def hide_own_folders() -> None:
     sys.path[:] = [folder for folder in sys.path if not os.path.exists(os.path.join(folder, "libraries.txt"))]
 
 
-def load(path: str, entry_point: str, preinstalled: Collection[str]) -> Function:
+def add_package(path: str) -> None:
     """Vendored packages come before preinstalled ones, but after the standard library."""
+    position = after_standard_library()
+    if (inner := dependencies.folder_of(path)) != path:
+        dependencies.expose(inner, position)
+    sys.path.insert(position, path)
+    sys.path_importer_cache.pop(path, None)
+
+
+def brings_any(path: str, libraries: set[str]) -> bool:
+    return os.path.isdir(path) and not libraries.isdisjoint(os.listdir(dependencies.folder_of(path)))
+
+
+def load(path: str, entry_point: str, preinstalled: Collection[str]) -> Function:
     module_name, _, name = entry_point.rpartition(".")
     name = name or "main"
     aliases.tell_children(path)
     if os.path.isdir(path):
-        sys.path.insert(after_standard_library(), path)
-        sys.path_importer_cache.pop(path, None)
+        add_package(path)
         module = _import_entry(path, module_name.replace("/", ".") or "main", preinstalled)
     else:
         module = _import_file(path)

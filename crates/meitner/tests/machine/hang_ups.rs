@@ -67,3 +67,50 @@ async fn leave_once_it_spins(tenant: &Tenant<'_>, function: &str, query: &str) {
         answer = Answer::of(tenant.request("GET", &format!("/{function}?{query}"))) => assert!(!answer.is_ok()),
     }
 }
+
+/// These go on for a few turns of the event loop after the hang-up, and then block or answer.
+const NODE_AWAITS: &str = "
+const instance = String(Math.random());
+module.exports = async ({ request }) => {
+    if (request.url.includes('?')) {
+        console.log('spinning');
+        await new Promise((resolve) => request.socket.on('close', () => setTimeout(resolve, 50)));
+        while ('spin' in request.query);
+    }
+    return { status: 200, body: instance };
+}";
+
+const FASTAPI_AWAITS: &str = "
+import asyncio, uuid
+instance = uuid.uuid4().hex
+async def main(request):
+    if request.query_params:
+        print('spinning', flush=True)
+        while not await request.is_disconnected(): await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+        while 'spin' in request.query_params: pass
+    return instance
+";
+
+#[tokio::test]
+async fn a_call_that_awaits_after_its_caller_left_costs_the_instance_only_if_it_overruns() {
+    let platform = setup!().start().await;
+    let tenant = platform.tenant("left").await;
+    for (language, code) in [("node", NODE_AWAITS), ("python-fastapi", FASTAPI_AWAITS)] {
+        tenant.environment(language, 0).await;
+        let (stuck, healthy) = (format!("{language}-stuck"), format!("{language}-healthy"));
+        tenant.function(&stuck, language, code, "--fntimeout 2 --rpp 5").await;
+        let before = tenant.instances().await;
+        leave_once_it_spins(&tenant, &stuck, "spin").await;
+        eventually(&format!("the instance of {stuck} to end"), async || {
+            check(tenant.instances().await, |now| now.len() < before.len())
+        })
+        .await;
+        tenant.call(&format!("/{stuck}")).await.ok();
+
+        tenant.function(&healthy, language, code, "--concurrency 1").await;
+        let instance = tenant.call(&format!("/{healthy}")).await.ok();
+        leave_once_it_spins(&tenant, &healthy, "answer").await;
+        assert_eq!(tenant.call(&format!("/{healthy}")).await.ok(), instance);
+    }
+}

@@ -211,6 +211,11 @@ impl Client {
         self.0.get_mut().write_all(bytes.as_ref()).unwrap();
     }
 
+    /// As the router does when its caller leaves.
+    pub fn half_close(&mut self) {
+        self.0.get_ref().shutdown(std::net::Shutdown::Write).unwrap();
+    }
+
     pub fn call(&mut self, request: &str, content_type: &str, body: &str) -> Reply {
         let headers = match content_type {
             "" => String::new(),

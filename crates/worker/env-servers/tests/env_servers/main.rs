@@ -4,8 +4,10 @@
 mod compiled;
 mod contract;
 mod forwarded;
+mod hang_ups;
 mod harness;
 mod node;
+mod node_results;
 mod python;
 mod python_imports;
 mod python_threads;

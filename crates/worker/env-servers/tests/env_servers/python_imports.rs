@@ -47,3 +47,23 @@ fn a_module_that_cannot_be_imported_by_its_name_must_be_renamed() {
         .load(package.path(), "requests.main")
         .mentions(500, "requests.py hides the library");
 }
+
+#[test]
+fn dependencies_are_found_in_a_folder_that_the_entry_point_names() {
+    let package = folder(&[
+        (
+            "pkg/main.py",
+            "import idna, words\nfrom . import click\ndef handler(*_): return [idna.MINE, words.MINE]",
+        ),
+        // The package's own modules hide no library.
+        ("pkg/click.py", "import click\nclick.command"),
+        ("pkg/words/__init__.py", "MINE = 1"),
+        ("pkg/words-1.dist-info/RECORD", "words/__init__.py,,\n"),
+        ("pkg/idna.py", "MINE = 2"),
+        ("pkg/idna-1.dist-info/RECORD", "idna.py,,\n"),
+    ]);
+    for kind in [Python, PythonFastapi] {
+        install_libraries(kind);
+        Server::with_package(kind, package.path(), "pkg.main.handler").get("/").mentions(200, "[2,1]");
+    }
+}
