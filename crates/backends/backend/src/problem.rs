@@ -108,8 +108,7 @@ reasons! {
     StartTimeout, InvalidPodSpec, PodRefused, PodSecurity, QuotaExceeded, Unschedulable, Evicted,
     ImagePullFailed, ContainerNotStarted, NotListening, AgentUnreachable, AuthorityUnusable,
     // The API server.
-    ApiFailed, ApiTimedOut, InvalidSpec, Forbidden, MissingPermission, NotFound, RemoveFailed,
-    SurveyTimedOut, SurveyIncomplete,
+    ApiFailed, ApiTimedOut, InvalidSpec, Forbidden, MissingPermission, NotFound,
     // Ingresses and HTTPRoutes.
     NotRequested, InvalidIngressConfig, RouteNotAdmitted,
 }

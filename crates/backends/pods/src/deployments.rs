@@ -74,11 +74,8 @@ impl FunctionDeployment {
         let _ =
             timeout(API_TIMEOUT, view.wait_for(|view| view.listed || view.error.is_some())).await.map(drop);
         let view = view.borrow();
-        if !view.listed {
-            let slow = || {
-                Problem::new(Reason::ApiFailed, "The API server is slow to list the tenant's Deployments.")
-            };
-            return Err(view.error.clone().unwrap_or_else(slow));
+        if let Some(problem) = view.problem("Deployments").filter(|_| !view.listed) {
+            return Err(problem);
         }
         Ok(view.objects.iter().filter(|it| it.metadata.label("functionUid") == self.uid).cloned().collect())
     }

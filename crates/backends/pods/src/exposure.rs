@@ -11,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Pods,
-    api::{Api, HTTP_ROUTE, INGRESS, Kind},
+    api::{Api, FailedAction, HTTP_ROUTE, INGRESS, Kind},
     manifests::route::{self, TENANT},
 };
 
@@ -182,13 +182,8 @@ impl Exposure {
         for (key, kind) in stale.collect::<Vec<_>>() {
             match api.delete(kind, &key.0).await {
                 Ok(()) => drop(written.remove(&key)),
-                Err(error) => {
-                    tracing::warn!(
-                        tenant = scope.name(),
-                        action = error.action,
-                        error = error.cause.message,
-                        "will retry"
-                    );
+                Err(FailedAction { action, cause }) => {
+                    tracing::warn!(tenant = scope.name(), action, error = cause.message, "will retry");
                     settled = false;
                 }
             }

@@ -202,12 +202,8 @@ impl NewPod {
             }
         };
         let result = timeout(START_TIMEOUT, report_progress).await;
-        result.unwrap_or_else(|_| {
-            Problem::new(
-                Reason::StartTimeout,
-                format!("The pod did not start within {} s. {latest}", START_TIMEOUT.as_secs()),
-            )
-        })
+        let message = format!("The pod did not start within {} s. {latest}", START_TIMEOUT.as_secs());
+        result.unwrap_or(Problem::new(Reason::StartTimeout, message))
     }
 
     /// Why the watch does not show the pod, if it never will.

@@ -246,29 +246,26 @@ impl ContainerStatus {
         }
         let Detail { reason, message, .. } = self.state.waiting.as_ref()?;
         let (name, image) = (&self.name, &self.image);
-        match reason.as_str() {
-            "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => {
-                Some(Problem::new(
-                    Reason::ImagePullFailed,
-                    format!("Cannot pull image {image}: {message}. Check its name, and the pull secret."),
-                ))
-            }
-            "CreateContainerConfigError" if message.contains("runAsNonRoot") => Some(Problem::new(
+        let (reason, message) = match reason.as_str() {
+            "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull" => (
+                Reason::ImagePullFailed,
+                format!("Cannot pull image {image}: {message}. Check its name, and the pull secret."),
+            ),
+            "CreateContainerConfigError" if message.contains("runAsNonRoot") => (
                 Reason::PodSecurity,
                 format!(
                     "Image {image} does not name a numeric user other than root, which this pod requires. \
                      Use one that does, or set securityContext.runAsUser in the pod spec."
                 ),
-            )),
-            "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" => {
-                Some(Problem::new(
-                    Reason::ContainerNotStarted,
-                    format!("Container {name} cannot start: {message}. Check its image and settings."),
-                ))
-            }
-            "CrashLoopBackOff" => self.last_state.terminated.as_ref().map(|exit| self.crash(pod, exit)),
-            _ => None,
-        }
+            ),
+            "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" => (
+                Reason::ContainerNotStarted,
+                format!("Container {name} cannot start: {message}. Check its image and settings."),
+            ),
+            "CrashLoopBackOff" => return Some(self.crash(pod, self.last_state.terminated.as_ref()?)),
+            _ => return None,
+        };
+        Some(Problem::new(reason, message))
     }
 
     fn crash(&self, pod: &Pod, exit: &Detail) -> Problem {

@@ -181,11 +181,7 @@ impl TenantPods {
         let _ = timeout(Duration::from_secs(5), shown).await.map(drop);
         let pod = {
             let view = view.borrow();
-            let slow =
-                || Problem::new(Reason::ApiFailed, "The API server is slow to list the tenant's pods.");
-            let missing =
-                || view.error.clone().unwrap_or_else(|| if view.listed { deleted(name) } else { slow() });
-            view.objects.get(name).cloned().ok_or_else(missing)?
+            view.objects.get(name).cloned().ok_or_else(|| view.problem("pods").unwrap_or(deleted(name)))?
         };
         let lost = |why: &str| Problem::new(Reason::InstanceLost, format!("Pod {name} cannot serve: {why}"));
         if let Some(problem) = pod.problem() {

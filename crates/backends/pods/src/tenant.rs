@@ -58,6 +58,14 @@ pub(crate) struct View<K> {
     pub error: Option<Problem>,
 }
 
+impl<K> View<K> {
+    /// Why the watch of these `objects` cannot be relied on, if so.
+    pub fn problem(&self, objects: &str) -> Option<Problem> {
+        let slow = || format!("The API server is slow to list the tenant's {objects}.");
+        self.error.clone().or_else(|| (!self.listed).then(|| Problem::new(Reason::ApiFailed, slow())))
+    }
+}
+
 impl<K> Watched<K> {
     pub fn view(&self) -> watch::Receiver<View<K>> {
         self.view.clone()
@@ -151,13 +159,9 @@ where
     F: Future<Output = Result<T, FailedAction>>,
 {
     let (start, mut backoff) = (Instant::now(), Backoff::default());
-    while let Err(error) = tolerate(write().await, &[404]).map(drop) {
+    while let Err(FailedAction { action, cause }) = tolerate(write().await, &[404]).map(drop) {
         if start.elapsed() > Duration::from_secs(600) {
-            return tracing::warn!(
-                action = error.action,
-                error = error.cause.message,
-                "giving up on a write"
-            );
+            return tracing::warn!(action, error = cause.message, "giving up on a write");
         }
         backoff.wait().await;
     }

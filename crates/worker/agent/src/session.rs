@@ -1,6 +1,6 @@
 //! Connections from the control plane.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, io::ErrorKind::InvalidData, sync::Arc, time::Duration};
 
 use rustls::ServerConfig;
 use tokio::{
@@ -59,7 +59,7 @@ where
             Some(ended) = tasks.join_next() => {
                 // A peer that merely hangs up is not worth a line.
                 if let Ok(Err(error)) = ended
-                    && error.kind() == io::ErrorKind::InvalidData
+                    && error.kind() == InvalidData
                 {
                     crate::stderr::write_line(format!("refused a connection: {error}"));
                 }
@@ -96,12 +96,7 @@ async fn session(
                 (Command::Build(build), Work::Builds(builder)) => {
                     builder.build(build, &mut reader, &reporter).await?;
                 }
-                _ => {
-                    return Err(io::Error::new(
-                        io::ErrorKind::InvalidData,
-                        "a command for another kind of pod",
-                    ));
-                }
+                _ => return Err(io::Error::new(InvalidData, "a command for another kind of pod")),
             }
         }
     };
