@@ -34,6 +34,7 @@ const FORBIDDEN: &[(&str, &str)] = &[
     ("crates/control/tenancy", "meitner-resources"),
     ("crates/control/archives", "meitner-agent"),
     ("crates/backends/pods", "meitner-control-api"),
+    ("crates/events/triggers", "meitner-router"),
 ];
 
 struct Package {
