@@ -19,28 +19,21 @@ pub struct Api {
 }
 
 /// The server's own refusal.
-#[derive(Debug)]
-pub struct Refused {
+#[derive(Debug, thiserror::Error)]
+#[error("{}", crate::output::printable(.message))]
+pub struct ServerError {
     pub code: u16,
     pub message: String,
 }
 
-impl std::fmt::Display for Refused {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&crate::output::printable(&self.message))
-    }
-}
-
-impl std::error::Error for Refused {}
-
-pub fn refusal_code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<Refused>().map(|refused| refused.code)
+pub fn status_code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<ServerError>().map(|refused| refused.code)
 }
 
 /// Turns "not found" into `None`.
 pub fn found<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if refusal_code(&error) == Some(404) => Ok(None),
+        Err(error) if status_code(&error) == Some(404) => Ok(None),
         other => other.map(Some),
     }
 }
@@ -69,7 +62,7 @@ impl Api {
 
     pub fn explain(&self, error: ApiError) -> anyhow::Error {
         match error.code {
-            Some(code) => Refused { code, message: error.message }.into(),
+            Some(code) => ServerError { code, message: error.message }.into(),
             None => anyhow!(
                 "cannot reach {}: {}. Is the server running? `meitner serve` starts one; --kubeconfig names another",
                 self.server,

@@ -69,7 +69,7 @@ impl Code {
     /// New source leaves the deployment alone, so that the last good build serves until the next.
     /// A new deployment leaves the source alone, unless a build would then replace the deployment.
     pub fn apply(&self, flags: Flags, package: &mut Package) {
-        let is_at_rest = !matches!(package.status.build_status.as_str(), "pending" | "running" | "failed")
+        let is_built = !matches!(package.status.build_status.as_str(), "pending" | "running" | "failed")
             && readiness::condition(&package.to_json(), "Ready").is_some_and(|ready| ready.is_true());
         let spec = &mut package.spec;
         let built_with = (spec.environment.name.clone(), spec.build_command.clone());
@@ -77,7 +77,7 @@ impl Code {
         flags.set("buildcmd", &mut spec.build_command);
         if let Some(deployment) = &self.deployment {
             spec.deployment = deployment.clone();
-            if !is_at_rest || built_with != (spec.environment.name.clone(), spec.build_command.clone()) {
+            if !is_built || built_with != (spec.environment.name.clone(), spec.build_command.clone()) {
                 spec.source = Archive::default();
             }
         }

@@ -9,7 +9,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use meitner_api_client::ApiError;
-use meitner_control_api::{OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
+use meitner_control_api::{Activity, OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
 use meitner_resources::TENANT_ACCOUNT;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use tokio_util::{
 };
 use tower::ServiceExt;
 
-use crate::api::{Api, REQUEST_TIMEOUT, Refused, refusal_code, segment};
+use crate::api::{Api, REQUEST_TIMEOUT, ServerError, segment, status_code};
 
 pub type Body = UnsyncBoxBody<Bytes, std::io::Error>;
 
@@ -91,6 +91,10 @@ impl Control {
         tokio::time::timeout(REQUEST_TIMEOUT, answer).await.context("the server did not answer")?
     }
 
+    pub async fn activity(&self, tenant: &str) -> Result<Activity> {
+        self.get(&Route::tenant(tenant, "/activity")).await
+    }
+
     pub async fn call(&self, method: Method, route: &Route) -> Result<Response<Incoming>> {
         self.send(route, || Ok(Request::builder().method(method.clone()).body(whole(""))?)).await
     }
@@ -104,7 +108,7 @@ impl Control {
         let known = self.token.lock().ok().and_then(|token| token.clone());
         let known = known.filter(|(tenant, _)| *tenant == route.tenant).map(|(_, token)| token);
         match self.send_once(route, request()?, known.as_deref()).await {
-            Err(error) if refusal_code(&error) == Some(401) => {
+            Err(error) if status_code(&error) == Some(401) => {
                 let token = self.new_token(&route.tenant).await?;
                 if let Ok(mut kept) = self.token.lock() {
                     *kept = Some((route.tenant.clone(), token.clone()));
@@ -137,7 +141,7 @@ impl Control {
         }
         let document: Value = read_json(response).await.unwrap_or_default();
         if let Some(message) = document["error"].as_str() {
-            return Err(Refused { code: status.as_u16(), message: message.to_owned() }.into());
+            return Err(ServerError { code: status.as_u16(), message: message.to_owned() }.into());
         }
         // Not Meitner's answer but that of the API server in front of it.
         let message = document["message"].as_str().map_or_else(|| status.to_string(), str::to_owned);
@@ -149,7 +153,7 @@ impl Control {
                 "you have no rights to reach Meitner in namespace {}: {message}",
                 self.install_namespace
             );
-            return Err(Refused { code: status.as_u16(), message }.into());
+            return Err(ServerError { code: status.as_u16(), message }.into());
         }
         Err(anyhow!(
             "Meitner does not answer in namespace {}: {message}. Is it running there? --meitner-namespace names another",
@@ -169,14 +173,14 @@ impl Control {
             let path = format!("/api/v1/namespaces/{}/serviceaccounts/{account}/token", segment(namespace));
             match self.api.send(Method::POST, &path, Some(&ask)).await {
                 Ok(answer) => return Ok(answer["status"]["token"].as_str().unwrap_or_default().to_owned()),
-                Err(error) if refusal_code(&error).is_none() => return Err(error),
+                Err(error) if status_code(&error).is_none() => return Err(error),
                 Err(error) => refusal = Some(error),
             }
         }
         let refusal = refusal.unwrap_or_else(|| anyhow!("no namespace was named"));
-        Err(match refusal_code(&refusal) {
+        Err(match status_code(&refusal) {
             // The account exists for as long as the namespace is a tenant.
-            Some(404) => Refused { code: 404, message: meitner_control_api::not_a_tenant(tenant) }.into(),
+            Some(404) => ServerError { code: 404, message: meitner_control_api::not_a_tenant(tenant) }.into(),
             Some(401) => refusal,
             _ => refusal.context(format!(
                 "you have no rights to functions in namespace {tenant}; ask for the `edit` role there"

@@ -47,7 +47,7 @@ async fn to_delete<K: Object>(
 ) -> Result<String> {
     let mut lines = String::new();
     for object in objects::fetch_all::<K>(session).await?.iter().filter(|object| refers(object)) {
-        let cure = session.cure(&format!("{group} delete --name {}", object.name())).await;
+        let cure = session.suggest(&format!("{group} delete --name {}", object.name())).await;
         lines += &format!("\n  {} '{}': {cure}", K::KIND.kind, object.name());
     }
     Ok(lines)
@@ -66,7 +66,7 @@ async fn routes(session: &Session<'_>, function: &str) -> Result<String> {
             Some(other) => format!("route update --name {name} --function {other}"),
             None => format!("route delete --name {name}"),
         };
-        lines += &format!("\n  HTTPTrigger '{name}' ({}): {}", route.path(), session.cure(&command).await);
+        lines += &format!("\n  HTTPTrigger '{name}' ({}): {}", route.path(), session.suggest(&command).await);
     }
     Ok(lines)
 }

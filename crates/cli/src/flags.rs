@@ -51,6 +51,11 @@ pub fn verb(name: &'static str, about: &'static str, flags: impl IntoIterator<It
     Command::new(name).about(about).args(flags)
 }
 
+/// A command of Fission's that is only recognized, in order to say that it is not supported.
+pub fn unsupported(name: &'static str) -> Command {
+    verb(name, "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)]).hide(true)
+}
+
 /// One command's flags. A flag that the command lacks reads as not given.
 #[derive(Clone, Copy)]
 pub struct Flags<'a> {

@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    api::{self, found, refusal_code},
+    api::{self, found, status_code},
     dependents,
     flags::{self, Flags, changes, output_format, switch, text, verb},
     output,
@@ -103,8 +103,7 @@ pub fn wait_command() -> Command {
 }
 
 pub fn random_name() -> String {
-    let hex = format!("{:032x}", fastrand::u128(..));
-    format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
+    meitner_resources::uuid(fastrand::u128(..).to_be_bytes())
 }
 
 /// The name from `--name`, else a random one, in the command's namespace.
@@ -153,7 +152,7 @@ pub async fn store<K: Object>(session: &Session<'_>, object: &K) -> Result<K> {
     let namespace = object.meta().namespace.as_deref().unwrap_or_default();
     let stored =
         session.api().await?.send(Method::POST, &api::collection(K::KIND, namespace), Some(&document)).await;
-    let stored = stored.map_err(|error| match refusal_code(&error) {
+    let stored = stored.map_err(|error| match status_code(&error) {
         Some(404) => error
             .context(format!("cannot create it; check -n, or have an operator make the namespace with `meitner tenant enable {namespace}`")),
         Some(409) => error.context("cannot create it; use `update`, or another name"),
@@ -169,7 +168,7 @@ pub async fn create<K: Object>(session: &Session<'_>, object: &K) -> Result<()> 
         check(object)?;
         return crate::commands::spec::write(session.flags, &[serde_json::to_value(object)?]);
     }
-    readiness::settle(session, &store(session, object).await?).await
+    readiness::wait_if_wanted(session, &store(session, object).await?).await
 }
 
 pub async fn fetch<K: Object>(session: &Session<'_>, name: &str) -> Result<K> {
@@ -196,13 +195,9 @@ pub async fn modify<K: Object>(
         let mut object: K = fetch(session, name).await?;
         change(&mut object)?;
         check(&object)?;
-        match session
-            .api()
-            .await?
-            .send(Method::PUT, &object.path(), Some(&serde_json::to_value(&object)?))
-            .await
-        {
-            Err(error) if refusal_code(&error) == Some(409) && tries_left > 0 => tries_left -= 1,
+        let document = serde_json::to_value(&object)?;
+        match session.api().await?.send(Method::PUT, &object.path(), Some(&document)).await {
+            Err(error) if status_code(&error) == Some(409) && tries_left > 0 => tries_left -= 1,
             stored => return Ok(serde_json::from_value(stored?)?),
         }
     }
@@ -226,7 +221,7 @@ pub async fn update<K: Object>(
     session: &Session<'_>,
     change: impl Fn(Flags, &mut K) -> Result<()>,
 ) -> Result<()> {
-    readiness::settle(session, &store_changes(session, change).await?).await
+    readiness::wait_if_wanted(session, &store_changes(session, change).await?).await
 }
 
 pub fn print<K: Object>(flags: Flags, objects: &[K]) -> Result<()> {
@@ -288,7 +283,7 @@ async fn wait<K: Object>(session: &Session<'_>) -> Result<()> {
         wanted.strip_prefix("condition=").context("--for takes condition=TYPE or condition=TYPE=STATUS")?;
     let (type_, status) = wanted.split_once('=').unwrap_or((wanted, "True"));
     let path = api::object(K::KIND, &session.namespace().await?, &name);
-    let mut pace = readiness::Pace::new(duration(session.flags, "timeout")?);
+    let mut poller = readiness::Poller::new(duration(session.flags, "timeout")?);
     loop {
         let object = found(session.api().await?.get::<Value>(&path).await)?;
         let seen = match object.as_ref().map(|object| condition(object, type_)) {
@@ -297,7 +292,11 @@ async fn wait<K: Object>(session: &Session<'_>) -> Result<()> {
             Some(None) => "it has no such condition".to_owned(),
             None => "it was not found".to_owned(),
         };
-        ensure!(pace.pause().await, "timed out waiting for {type_}={status} on {} '{name}'; {seen}", K::NOUN);
+        ensure!(
+            poller.wait().await,
+            "timed out waiting for {type_}={status} on {} '{name}'; {seen}",
+            K::NOUN
+        );
     }
     say!("{} '{name}' condition met: {type_}={status}", K::NOUN);
     Ok(())

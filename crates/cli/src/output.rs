@@ -14,12 +14,12 @@ macro_rules! say {
 }
 
 macro_rules! warn {
-    ($($format:tt)*) => { $crate::output::aside(&$crate::output::paint("33", "Warning: ", &std::io::stderr()), &format!($($format)*)) };
+    ($($format:tt)*) => { $crate::output::write_stderr(&$crate::output::paint("33", "Warning: ", &std::io::stderr()), &format!($($format)*)) };
 }
 
 /// Says what the command is waiting for.
 macro_rules! progress {
-    ($($format:tt)*) => { $crate::output::aside("", &format!($($format)*)) };
+    ($($format:tt)*) => { $crate::output::write_stderr("", &format!($($format)*)) };
 }
 
 static VERBOSITY: AtomicI64 = AtomicI64::new(1);
@@ -44,7 +44,7 @@ pub fn write(bytes: &[u8]) {
     }
 }
 
-pub fn aside(label: &str, text: &str) {
+pub fn write_stderr(label: &str, text: &str) {
     if verbosity() > 0 {
         let _ = writeln!(std::io::stderr(), "{label}{}", printable(text));
     }

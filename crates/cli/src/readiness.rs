@@ -11,7 +11,7 @@ use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger, Packag
 use serde_json::Value;
 
 use crate::{
-    api::{found, refusal_code, segment},
+    api::{found, segment, status_code},
     control::{self, Route},
     objects::Object,
     output::printable,
@@ -19,12 +19,12 @@ use crate::{
 };
 
 /// Long enough for an image pull; a build that prints its log is followed for as long as it runs.
-pub const LONGEST_WAIT: Duration = Duration::from_secs(600);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(600);
 /// A first condition comes in milliseconds if any controller is there to write it.
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const FIRST_CONDITION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Reasons for which an object is on its way.
-const UNDER_WAY: &[&str] = &["Starting", "Progressing", "BuildPending", "BuildRunning", "InProgress"];
+/// Reasons for which an object is not ready yet.
+const IN_PROGRESS: &[&str] = &["Starting", "Progressing", "BuildPending", "BuildRunning", "InProgress"];
 /// Reasons that only warn: a script's next commands may well cure them, or Fission's CLI lets them pass.
 const TOLERATED: &[&str] = &[
     "FunctionNotFound",
@@ -38,13 +38,13 @@ const TOLERATED: &[&str] = &[
     "NotActedOn",
 ];
 
-/// Polls quickly at first, then twice a second, until a deadline.
-pub struct Pace {
+/// Polls quickly at first, then twice a second, until a timeout.
+pub struct Poller {
     started: Instant,
     limit: Duration,
 }
 
-impl Pace {
+impl Poller {
     pub fn new(limit: Duration) -> Self {
         Self { started: Instant::now(), limit }
     }
@@ -54,7 +54,7 @@ impl Pace {
     }
 
     /// False once the time is up.
-    pub async fn pause(&mut self) -> bool {
+    pub async fn wait(&mut self) -> bool {
         let elapsed = self.elapsed();
         tokio::time::sleep((elapsed / 8).clamp(Duration::from_millis(3), Duration::from_millis(500))).await;
         elapsed < self.limit
@@ -82,11 +82,11 @@ pub async fn is_served(session: &Session<'_>, namespace: &str) -> Result<bool> {
         return Ok(true);
     };
     // The label may be so new that the server has not seen it.
-    if refusal_code(&error) == Some(404) && crate::commands::tenant::is_labelled(session, namespace).await {
+    if status_code(&error) == Some(404) && crate::commands::tenant::is_labelled(session, namespace).await {
         return Ok(true);
     }
     // No tenant, or no rights to ask: storing objects needs neither.
-    let is_harmless = matches!(refusal_code(&error), Some(403 | 404)) && !session.flags.is_on("wait");
+    let is_harmless = matches!(status_code(&error), Some(403 | 404)) && !session.flags.is_on("wait");
     if !is_harmless && !session.flags.is_on("no-wait") {
         return Err(error.context("the objects are stored, but cannot be waited for (--no-wait only stores)"));
     }
@@ -99,14 +99,14 @@ pub async fn should_wait(session: &Session<'_>) -> Result<bool> {
 }
 
 /// Waits for an object that the command has just stored.
-pub async fn settle<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
+pub async fn wait_if_wanted<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
     if should_wait(session).await? {
-        until_it_works(session, object).await?;
+        wait_until_ready(session, object).await?;
     }
     Ok(())
 }
 
-pub async fn until_it_works<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
+pub async fn wait_until_ready<K: Object>(session: &Session<'_>, object: &K) -> Result<()> {
     let namespace = object.meta().namespace.clone().unwrap_or_default();
     if K::KIND.kind == MessageQueueTrigger::KIND.kind {
         return Ok(());
@@ -115,11 +115,11 @@ pub async fn until_it_works<K: Object>(session: &Session<'_>, object: &K) -> Res
         let generation = object.meta().generation.unwrap_or_default();
         return prepare(session, &namespace, object.name(), generation, &object.path()).await;
     }
-    until_ready(session, K::KIND, K::NOUN, &namespace, object.name()).await
+    wait_for_ready_condition(session, K::KIND, K::NOUN, &namespace, object.name()).await
 }
 
 /// Waits for the condition `Ready`, showing a build's log on the way.
-pub async fn until_ready(
+pub async fn wait_for_ready_condition(
     session: &Session<'_>,
     kind: &Kind,
     noun: &str,
@@ -127,8 +127,8 @@ pub async fn until_ready(
     name: &str,
 ) -> Result<()> {
     let what = format!("{noun} '{name}'");
-    let mut pace = Pace::new(LONGEST_WAIT);
-    let (mut told, mut log_shown) = (String::new(), false);
+    let mut poller = Poller::new(WAIT_TIMEOUT);
+    let (mut last_message, mut log_shown) = (String::new(), false);
     loop {
         let stored: Value = session.api().await?.get(&crate::api::object(kind, namespace, name)).await?;
         // `rebuild` sets the state without a new generation, so the old condition still stands for a moment.
@@ -138,7 +138,7 @@ pub async fn until_ready(
             _ if is_building => {
                 log_shown = follow_build(session, namespace, name).await.unwrap_or(false);
                 if log_shown {
-                    pace = Pace::new(LONGEST_WAIT);
+                    poller = Poller::new(WAIT_TIMEOUT);
                 }
             }
             Some(seen) if seen.is_true() || seen.reason == "InProgress" => {
@@ -150,32 +150,32 @@ pub async fn until_ready(
             // Functions and triggers reach the server by different watches.
             Some(seen)
                 if seen.reason == "FunctionNotFound"
-                    && pace.elapsed() < LONGEST_SILENCE
+                    && poller.elapsed() < FIRST_CONDITION_TIMEOUT
                     && functions_exist(session, namespace, &stored["spec"]).await? => {}
-            Some(seen) if seen.status.is_none() || UNDER_WAY.contains(&seen.reason.as_str()) => {
-                tell(&pace, &mut told, &what, seen.message);
+            Some(seen) if seen.status.is_none() || IN_PROGRESS.contains(&seen.reason.as_str()) => {
+                print_progress(&poller, &mut last_message, &what, seen.message);
             }
             Some(seen) => {
                 let log = stored["status"]["buildlog"].as_str().filter(|_| !log_shown).unwrap_or_default();
                 if !log.is_empty() {
                     progress!("{}", log.trim_end());
                 }
-                return judge(&what, &seen.reason, &seen.message);
+                return fail_or_warn(&what, &seen.reason, &seen.message);
             }
-            None if pace.elapsed() > LONGEST_SILENCE => {
+            None if poller.elapsed() > FIRST_CONDITION_TIMEOUT => {
                 bail!(
                     "{what} is stored, but the server has not looked at it; see `meitner tenant status {namespace}`"
                 )
             }
             None => {}
         }
-        if !pace.pause().await {
-            bail!("{what} is stored, but still not ready after {} s. {told}", LONGEST_WAIT.as_secs());
+        if !poller.wait().await {
+            bail!("{what} is stored, but still not ready after {} s. {last_message}", WAIT_TIMEOUT.as_secs());
         }
     }
 }
 
-/// What a route that answers still lacks. `None` until the server has judged its Ingress.
+/// What a route that answers still lacks. `None` until the server has reported on its Ingress.
 fn caveats(stored: &Value) -> Option<Vec<String>> {
     if stored["kind"] != HttpTrigger::KIND.kind {
         return Some(Vec::new());
@@ -203,14 +203,14 @@ async fn functions_exist(session: &Session<'_>, namespace: &str, spec: &Value) -
     Ok(true)
 }
 
-fn tell(pace: &Pace, told: &mut String, what: &str, message: String) {
-    if pace.elapsed() > Duration::from_secs(1) && *told != message {
+fn print_progress(poller: &Poller, last_message: &mut String, what: &str, message: String) {
+    if poller.elapsed() > Duration::from_secs(1) && *last_message != message {
         progress!("{what}: {message}");
-        *told = message;
+        *last_message = message;
     }
 }
 
-fn judge(what: &str, reason: &str, message: &str) -> Result<()> {
+fn fail_or_warn(what: &str, reason: &str, message: &str) -> Result<()> {
     if !TOLERATED.contains(&reason) {
         bail!("{what} is stored, but does not work: {}", printable(message));
     }
@@ -230,44 +230,49 @@ async fn prepare(
     let route = Route::function(namespace, name, &format!("/prepare?generation={generation}"));
     let control = session.control().await?;
     let prepared = async {
-        let mut pace = Pace::new(LONGEST_SILENCE);
+        let mut poller = Poller::new(FIRST_CONDITION_TIMEOUT);
         loop {
             match found(control.call(Method::POST, &route).await)? {
                 Some(answer) => return control::read_json::<meitner_control_api::Prepared>(answer).await,
-                None if pace.pause().await => {}
+                None if poller.wait().await => {}
                 None => bail!(meitner_control_api::not_a_tenant(namespace)),
             }
         }
     };
     tokio::select! {
         prepared = prepared => match prepared?.problem {
-            Some(problem) => judge(&what, &problem.reason, &problem.message),
+            Some(problem) => fail_or_warn(&what, &problem.reason, &problem.message),
             None => Ok(()),
         },
-        () = narrate(session, path, &what, |_| true) => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
+        () = show_progress(session, path, &what, |_| true) => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
     }
 }
 
-/// Shows why an object is not `Ready`, for the reasons that `matters` picks. Ends after [`LONGEST_WAIT`].
-async fn narrate(session: &Session<'_>, path: &str, what: &str, matters: fn(&str) -> bool) {
-    let (mut pace, mut told) = (Pace::new(LONGEST_WAIT), String::new());
+/// Shows why an object is not `Ready`, for the reasons that `matters` picks. Ends after [`WAIT_TIMEOUT`].
+async fn show_progress(session: &Session<'_>, path: &str, what: &str, matters: fn(&str) -> bool) {
+    let (mut poller, mut last_message) = (Poller::new(WAIT_TIMEOUT), String::new());
     tokio::time::sleep(Duration::from_secs(1)).await;
-    while pace.pause().await {
+    while poller.wait().await {
         let stored = async { session.api().await?.get::<Value>(path).await };
         let seen = stored.await.ok().and_then(|stored| condition(&stored, "Ready"));
         if let Some(seen) = seen.filter(|seen| !seen.is_true() && matters(&seen.reason)) {
-            tell(&pace, &mut told, what, seen.message);
+            print_progress(&poller, &mut last_message, what, seen.message);
         }
     }
 }
 
 /// Does `work`, and meanwhile shows what the object is waiting for.
-pub async fn narrated<T>(session: &Session<'_>, path: &str, what: &str, work: impl Future<Output = T>) -> T {
+pub async fn with_progress<T>(
+    session: &Session<'_>,
+    path: &str,
+    what: &str,
+    work: impl Future<Output = T>,
+) -> T {
     let mut work = std::pin::pin!(work);
     let is_waiting = |reason: &str| ["Starting", "Loading", "BuildPending"].contains(&reason);
     tokio::select! {
         done = &mut work => done,
-        () = narrate(session, path, what, is_waiting) => work.await,
+        () = show_progress(session, path, what, is_waiting) => work.await,
     }
 }
 
@@ -286,7 +291,7 @@ pub fn warn_of(what: &str, object: &Value, types: &[&str]) {
 pub async fn follow_build(session: &Session<'_>, namespace: &str, package: &str) -> Result<bool> {
     let (path, what) =
         (crate::api::object(&Package::KIND, namespace, package), format!("package '{package}'"));
-    narrated(session, &path, &what, print_build_log(session, namespace, package)).await
+    with_progress(session, &path, &what, print_build_log(session, namespace, package)).await
 }
 
 async fn print_build_log(session: &Session<'_>, namespace: &str, package: &str) -> Result<bool> {

@@ -43,7 +43,7 @@ impl<'a> Session<'a> {
     }
 
     /// A command to print, in backticks, that reaches the same server and namespace as this one.
-    pub async fn cure(&self, command: &str) -> String {
+    pub async fn suggest(&self, command: &str) -> String {
         let namespace = self.namespace().await.unwrap_or_default();
         let mut line = format!("meitner {command}");
         if !namespace.is_empty() {

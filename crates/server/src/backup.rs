@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use meitner_local_apiserver::{DATABASE, DataDir, Embedded};
+use meitner_local_apiserver::{DATABASE, DataDir, LocalApiServer};
 use ring::digest;
 
 pub(crate) const ARCHIVES: &str = "archives";
@@ -137,7 +137,7 @@ pub async fn restore(file: &Path, data_dir: &Path) -> Result<()> {
     fs::create_dir_all(folder_of(data_dir)).with_context(cannot_write)?;
     let draft = private_folder_beside(data_dir).with_context(cannot_write)?;
     unpack(file, draft.path()).with_context(|| format!("cannot restore from {}", file.display()))?;
-    Embedded::open(&DataDir::open(draft.path())?)?.close().await;
+    LocalApiServer::open(&DataDir::open(draft.path())?)?.close().await;
     fs::rename(draft.path(), data_dir).with_context(cannot_write)?;
     Ok(File::open(folder_of(data_dir))?.sync_all()?)
 }

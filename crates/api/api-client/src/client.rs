@@ -129,8 +129,9 @@ async fn read(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     collected.map(|body| body.to_bytes()).map_err(|error| ApiError::transport(&*error))
 }
 
+/// Only an object, since callers index the result.
 fn decode(body: &[u8]) -> Result<Value, ApiError> {
-    serde_json::from_slice(body).map_err(|_| ApiError::malformed("response"))
+    serde_json::from_slice(body).map(Value::Object).map_err(|_| ApiError::malformed("response"))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@
 //! | `GET`, `POST /tenants/T/archives` | [`StoredArchive`]s; stores the body |
 //! | `GET`, `DELETE /tenants/T/archives/ID` | Its bytes; deletes it |
 //!
-//! Failures are [`Failure`] documents.
+//! Failures are [`ErrorBody`] documents.
 
 mod invoke;
 mod views;
@@ -43,7 +43,7 @@ pub fn base_path(namespace: &str) -> String {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Failure {
+pub struct ErrorBody {
     pub error: String,
 }
 

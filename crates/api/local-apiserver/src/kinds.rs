@@ -8,7 +8,7 @@ use meitner_resources::GROUP;
 use crate::shape::{self, Shape};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Family {
+pub(crate) enum Category {
     Core(Shape),
     Fission,
     /// Always empty. Clients list these to look for a cluster installation.
@@ -21,7 +21,7 @@ pub(crate) struct Kind {
     pub plural: &'static str,
     pub short_names: &'static [&'static str],
     pub namespaced: bool,
-    pub family: Family,
+    pub category: Category,
     /// Selectable besides the name and namespace.
     fields: &'static [&'static str],
 }
@@ -30,20 +30,20 @@ const fn core(
     name: &'static str,
     plural: &'static str,
     short: &'static [&'static str],
-    family: Family,
+    category: Category,
 ) -> Kind {
-    Kind { group: "", name, plural, short_names: short, namespaced: true, family, fields: &[] }
+    Kind { group: "", name, plural, short_names: short, namespaced: true, category, fields: &[] }
 }
 
 pub(crate) static NAMESPACES: Kind = Kind {
     namespaced: false,
     fields: &["status.phase"],
-    ..core("Namespace", "namespaces", &["ns"], Family::Core(shape::NAMESPACE))
+    ..core("Namespace", "namespaces", &["ns"], Category::Core(shape::NAMESPACE))
 };
 pub(crate) static SECRETS: Kind =
-    Kind { fields: &["type"], ..core("Secret", "secrets", &[], Family::Core(shape::SECRET)) };
+    Kind { fields: &["type"], ..core("Secret", "secrets", &[], Category::Core(shape::SECRET)) };
 pub(crate) static CONFIG_MAPS: Kind =
-    core("ConfigMap", "configmaps", &["cm"], Family::Core(shape::CONFIG_MAP));
+    core("ConfigMap", "configmaps", &["cm"], Category::Core(shape::CONFIG_MAP));
 pub(crate) static EVENTS: Kind = Kind {
     fields: &[
         "involvedObject.apiVersion",
@@ -54,16 +54,16 @@ pub(crate) static EVENTS: Kind = Kind {
         "reason",
         "type",
     ],
-    ..core("Event", "events", &["ev"], Family::Core(shape::EVENT))
+    ..core("Event", "events", &["ev"], Category::Core(shape::EVENT))
 };
-static PODS: Kind = Kind { fields: &["status.phase"], ..core("Pod", "pods", &["po"], Family::Absent) };
-static SERVICES: Kind = core("Service", "services", &["svc"], Family::Absent);
+static PODS: Kind = Kind { fields: &["status.phase"], ..core("Pod", "pods", &["po"], Category::Absent) };
+static SERVICES: Kind = core("Service", "services", &["svc"], Category::Absent);
 
 static FISSION: LazyLock<Vec<Kind>> = LazyLock::new(|| {
     let row = |kind: &meitner_resources::Kind| Kind {
         group: GROUP,
         namespaced: kind.namespaced,
-        ..core(kind.kind, kind.plural, kind.short_names, Family::Fission)
+        ..core(kind.kind, kind.plural, kind.short_names, Category::Fission)
     };
     meitner_resources::KINDS.iter().map(row).collect()
 });
@@ -73,7 +73,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Kind> {
 }
 
 pub(crate) fn namespaced() -> impl Iterator<Item = &'static Kind> {
-    all().filter(|kind| kind.namespaced && !matches!(kind.family, Family::Absent))
+    all().filter(|kind| kind.namespaced && !matches!(kind.category, Category::Absent))
 }
 
 pub(crate) fn find(group: &str, plural: &str) -> Option<&'static Kind> {
@@ -87,7 +87,7 @@ impl Kind {
 
     /// These have a generation and a status subresource.
     pub fn is_fission(&self) -> bool {
-        matches!(self.family, Family::Fission)
+        matches!(self.category, Category::Fission)
     }
 
     pub fn selectable_fields(&self) -> impl Iterator<Item = &'static str> + use<> {

@@ -2,7 +2,7 @@
 //! differs from Kubernetes is in `docs/resource-api.md`.
 //!
 //! ```text
-//! let api = Embedded::open(&DataDir::open(path)?)?;       // in a test: Embedded::temporary()?
+//! let api = LocalApiServer::open(&DataDir::open(path)?)?;       // in a test: LocalApiServer::temporary()?
 //! let client = api.client();                              // in this process, with every right
 //! let tls = api.publish(listener.local_addr())?;          // writes <data-dir>/kubeconfig
 //! let router = api.router();                              // for the network; demands a token
@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub use access::Identity;
-use access::{Authority, Caller, Grants};
+use access::{Authority, Grants, Principal};
 pub use data_dir::DataDir;
 pub use error::{Error, StatusError};
 pub use reserve::{DISK_FULL, Loan, Reserve, is_disk_full};
@@ -41,20 +41,20 @@ pub const KUBECONFIG: &str = "kubeconfig";
 
 /// A running store. Clones, clients and routers share it and keep it and its data folder open.
 #[derive(Clone)]
-pub struct Embedded(Arc<Shared>);
+pub struct LocalApiServer(Arc<Shared>);
 
 struct Shared {
     store: Store,
     authority: Authority,
     grants: Grants,
-    /// Given up by [`Embedded::close`].
+    /// Given up by [`LocalApiServer::close`].
     folder: Mutex<Option<DataDir>>,
     address: Mutex<Option<SocketAddr>>,
     closed: CancellationToken,
     network_closing: CancellationToken,
 }
 
-impl Embedded {
+impl LocalApiServer {
     /// Opens the store in `folder`, or makes one with the namespace `default`.
     pub fn open(folder: &DataDir) -> Result<Self, Error> {
         let (store, grants) = Store::open(folder, |tx| {
@@ -83,22 +83,24 @@ impl Embedded {
         kube::Client::new(self.admin_router(), "default")
     }
 
-    /// What [`Embedded::client`] talks to, for wrapping in tower layers. It asks for no token, so it must
+    /// What [`LocalApiServer::client`] talks to, for wrapping in tower layers. It asks for no token, so it must
     /// never face the network.
     pub fn admin_router(&self) -> axum::Router {
         let shared = self.0.clone();
         axum::Router::new().fallback(async move |request: Request| {
-            api::handle(&shared, Caller::admin(shared.closed.clone()), request).await
+            api::handle(&shared, Principal::admin(shared.closed.clone()), request).await
         })
     }
 
     /// The API for the network. It is a router's fallback, so other routes can be merged beside it;
-    /// those must call [`Embedded::authenticate`] themselves.
+    /// those must call [`LocalApiServer::authenticate`] themselves.
     pub fn router(&self) -> axum::Router {
         let shared = self.0.clone();
-        axum::Router::new().fallback(async move |request: Request| match shared.caller(request.headers()) {
-            Some(caller) => api::handle(&shared, caller, request).await,
-            None => StatusError::unauthorized().into_response(),
+        axum::Router::new().fallback(async move |request: Request| {
+            match shared.principal(request.headers()) {
+                Some(principal) => api::handle(&shared, principal, request).await,
+                None => StatusError::unauthorized().into_response(),
+            }
         })
     }
 
@@ -116,22 +118,22 @@ impl Embedded {
 
     /// Who sent the bearer token in these headers.
     pub fn authenticate(&self, headers: &HeaderMap) -> Option<Identity> {
-        self.0.caller(headers).map(|caller| caller.identity())
+        self.0.principal(headers).map(|principal| principal.identity())
     }
 
     /// Resolves once the token in these headers no longer works: for ending a long response, such as
     /// followed logs.
     pub fn revoked(&self, headers: &HeaderMap) -> impl Future<Output = ()> + Send + use<> {
-        let caller = self.0.caller(headers);
+        let principal = self.0.principal(headers);
         async move {
-            if let Some(caller) = caller {
-                caller.revoked().await;
+            if let Some(principal) = principal {
+                principal.revoked().await;
             }
         }
     }
 
     /// A kubeconfig with a new token for one namespace. It works until revoked, or until that namespace is
-    /// deleted. Needs [`Embedded::publish`] first.
+    /// deleted. Needs [`LocalApiServer::publish`] first.
     pub async fn issue_kubeconfig(&self, namespace: &str) -> Result<String, StatusError> {
         let address =
             self.0.address.lock().ok_or_else(|| StatusError::internal("the API is not listening"))?;
@@ -145,7 +147,7 @@ impl Embedded {
         self.0.store.write(move |tx| grants.revoke(tx, &namespace)).await
     }
 
-    /// Ends the watches of [`Embedded::router`], now and from now on, so that its listener can drain.
+    /// Ends the watches of [`LocalApiServer::router`], now and from now on, so that its listener can drain.
     pub fn end_network_watches(&self) {
         self.0.network_closing.cancel();
     }
@@ -159,9 +161,9 @@ impl Embedded {
 }
 
 impl Shared {
-    fn caller(&self, headers: &HeaderMap) -> Option<Caller> {
+    fn principal(&self, headers: &HeaderMap) -> Option<Principal> {
         let token = access::bearer_token(headers)?;
         let grant = if self.authority.is_admin(token) { None } else { Some(self.grants.find(token)?) };
-        Some(Caller { grant, closing: self.network_closing.clone() })
+        Some(Principal { grant, closing: self.network_closing.clone() })
     }
 }

@@ -14,28 +14,30 @@ pub const DISK_FULL: &str = "the server's disk is full, so nothing new can be sa
     still work";
 
 /// The reserve is many files, so that it holds inodes too.
-const PIECES: u64 = 128;
-const PIECE_BYTES: u64 = 256 << 10;
+const RESERVE_FILES: u64 = 128;
+const FILE_BYTES: u64 = 256 << 10;
 /// With less than either, a disk counts as full.
-const LEAST_BYTES: u64 = 4 << 20;
-const LEAST_INODES: u64 = 16;
+const MIN_FREE_BYTES: u64 = 4 << 20;
+const MIN_FREE_INODES: u64 = 16;
 
 /// Whether the disk that holds `folder` is full. One that tells no size is not.
 pub fn is_disk_full(folder: &Path) -> bool {
-    !has_room(folder, 0)
+    !has_space(folder, 0)
 }
 
 /// Whether the disk would not be full with this many more pieces on it.
-fn has_room(folder: &Path, pieces: u64) -> bool {
-    has_bytes(folder, pieces * PIECE_BYTES)
+fn has_space(folder: &Path, pieces: u64) -> bool {
+    has_bytes(folder, pieces * FILE_BYTES)
         && rustix::fs::statvfs(folder)
             .ok()
-            .is_none_or(|it| it.f_files == 0 || it.f_favail >= LEAST_INODES + pieces)
+            .is_none_or(|it| it.f_files == 0 || it.f_favail >= MIN_FREE_INODES + pieces)
 }
 
 pub(crate) fn has_bytes(folder: &Path, bytes: u64) -> bool {
     let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0);
-    disk.is_none_or(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) >= LEAST_BYTES.saturating_add(bytes))
+    disk.is_none_or(|disk| {
+        disk.f_bavail.saturating_mul(disk.f_frsize) >= MIN_FREE_BYTES.saturating_add(bytes)
+    })
 }
 
 /// Its methods block.
@@ -60,7 +62,7 @@ impl Reserve {
     /// Takes over what an earlier server set aside.
     pub(crate) fn of(data_dir: &Path) -> Self {
         let mut pieces = Pieces { data_dir: data_dir.to_owned(), held: 0, lent: 0 };
-        while pieces.next().metadata().is_ok_and(|file| file.len() == PIECE_BYTES) {
+        while pieces.next().metadata().is_ok_and(|file| file.len() == FILE_BYTES) {
             pieces.held += 1;
         }
         Self(Arc::new(Mutex::new(pieces)))
@@ -69,13 +71,14 @@ impl Reserve {
     /// Space that is only lent does not count as free.
     pub fn is_disk_full(&self) -> bool {
         let pieces = self.0.lock();
-        !has_room(&pieces.data_dir, pieces.lent)
+        !has_space(&pieces.data_dir, pieces.lent)
     }
 
     /// Sets aside what is missing, but never more than it leaves free.
     pub fn top_up(&self) {
         let mut pieces = self.0.lock();
-        while pieces.lent == 0 && pieces.held < PIECES && has_room(&pieces.data_dir, pieces.held + 1) {
+        while pieces.lent == 0 && pieces.held < RESERVE_FILES && has_space(&pieces.data_dir, pieces.held + 1)
+        {
             if pieces.add().is_err() {
                 return;
             }
@@ -128,9 +131,9 @@ impl Pieces {
 
 fn allocate(path: &Path) -> io::Result<()> {
     let mut file = File::create(path)?;
-    fallocate(&file, FallocateFlags::empty(), 0, PIECE_BYTES).or_else(|_| {
+    fallocate(&file, FallocateFlags::empty(), 0, FILE_BYTES).or_else(|_| {
         // Random, so that the file system cannot compress it.
-        let mut content = vec![0; PIECE_BYTES as usize];
+        let mut content = vec![0; FILE_BYTES as usize];
         fastrand::fill(&mut content);
         file.write_all(&content)
     })

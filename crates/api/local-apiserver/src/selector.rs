@@ -12,12 +12,12 @@ const MAX_SELECTOR_BYTES: usize = 4096;
 
 /// All that selectors can see of an object.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Facets {
+pub(crate) struct Selectable {
     labels: Vec<(String, String)>,
     fields: Vec<(String, String)>,
 }
 
-impl Facets {
+impl Selectable {
     pub fn of(kind: &Kind, object: &Value) -> Self {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let labels = object["metadata"]["labels"].as_object().into_iter().flatten();
@@ -93,9 +93,9 @@ impl Selector {
         self.labels.is_empty() && self.fields.is_empty()
     }
 
-    pub fn matches(&self, facets: &Facets) -> bool {
-        self.labels.iter().all(|requirement| requirement.holds(&facets.labels))
-            && self.fields.iter().all(|requirement| requirement.holds(&facets.fields))
+    pub fn matches(&self, selectable: &Selectable) -> bool {
+        self.labels.iter().all(|requirement| requirement.holds(&selectable.labels))
+            && self.fields.iter().all(|requirement| requirement.holds(&selectable.fields))
     }
 
     /// The only name that can match, if there is such a one.

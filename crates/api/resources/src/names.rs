@@ -38,3 +38,9 @@ fn is_dns_part(part: &str) -> bool {
         && !part.ends_with('-')
         && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
+
+/// Random bytes as a version 4 UUID.
+pub fn uuid(random: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(random) & !(0xf << 76 | 3 << 62) | 4 << 76 | 2 << 62);
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| &hex[range]).join("-")
+}

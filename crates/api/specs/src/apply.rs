@@ -7,11 +7,10 @@ use meitner_api_client::ApiClient;
 use meitner_resources::{Archive, CanaryConfig};
 use serde_json::Value;
 
-use crate::cluster::Cluster;
 use crate::folder::text;
 use crate::pack::{LoneFile, Packed, pack};
 use crate::plan::{self, Action, Change, Existing};
-use crate::{BoxError, Error, Key, Problem, SPEC_KINDS, SpecObject, Specs};
+use crate::{BoxError, Diagnostic, Error, Key, SPEC_KINDS, SpecObject, Specs, requests};
 
 /// Controllers write to objects all the time, so an update may lose a race more than once.
 const UPDATE_ATTEMPTS: usize = 10;
@@ -36,10 +35,10 @@ pub struct ApplyOptions {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Outcome {
+pub struct Applied {
     /// In the order in which they were made. Empty if everything was up to date.
     pub changes: Vec<Change>,
-    pub warnings: Vec<Problem>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// Makes the server match the specs. It does not call [`Specs::validate`]. Archives are packed and
@@ -49,24 +48,23 @@ pub async fn apply(
     specs: &Specs,
     options: &ApplyOptions,
     uploader: &impl Uploader,
-) -> Result<Outcome, Error> {
+) -> Result<Applied, Error> {
     if options.delete && specs.uid().is_none() {
         return Err(Error::NoOwner(specs.dir.clone()));
     }
-    let cluster = Cluster(client);
     let mut warnings = Vec::new();
     let packed = pack_archives(specs, &mut warnings)?;
-    let existing = cluster.list(SPEC_KINDS, specs.namespaces()).await?;
+    let existing = requests::list(client, SPEC_KINDS, specs.namespaces()).await?;
     let mut urls = uploaded_before(specs, &packed, &existing, uploader).await?;
     let (mut resolved, missing) = resolve(specs, &packed, &urls);
     let mut changes = plan::plan(&resolved, &existing, options)?;
     if changes.iter().any(|change| change.action == Action::Delete) {
-        Error::unless_empty(specs.doubtful.clone())?;
+        Error::unless_empty(specs.suspect_documents.clone())?;
     }
     warnings.extend(plan::unused_deployments(&resolved, &existing));
-    warnings.extend(missing_secrets_and_configmaps(&cluster, specs).await);
+    warnings.extend(missing_secrets_and_configmaps(client, specs).await);
     if options.dry_run {
-        return Ok(Outcome { changes, warnings });
+        return Ok(Applied { changes, warnings });
     }
     if !missing.is_empty() {
         for (place, (name, archive)) in missing {
@@ -76,44 +74,43 @@ pub async fn apply(
         resolved = resolve(specs, &packed, &urls).0;
         changes = plan::plan(&resolved, &existing, options)?;
     }
-    make_all(&cluster, &resolved, &changes, options).await?;
-    Ok(Outcome { changes, warnings })
+    make_all(client, &resolved, &changes, options).await?;
+    Ok(Applied { changes, warnings })
 }
 
 /// Deletes the objects that the folder describes and owns; with `all_owned`, also those that it no
 /// longer describes. One that it describes but does not own stays, with a warning.
-pub async fn destroy(client: &ApiClient, specs: &Specs, all_owned: bool) -> Result<Outcome, Error> {
+pub async fn destroy(client: &ApiClient, specs: &Specs, all_owned: bool) -> Result<Applied, Error> {
     if specs.uid().is_none() {
         return Err(Error::NoOwner(specs.dir.clone()));
     }
-    let cluster = Cluster(client);
-    let existing = cluster.list(SPEC_KINDS, specs.namespaces()).await?;
+    let existing = requests::list(client, SPEC_KINDS, specs.namespaces()).await?;
     let described: BTreeSet<Key> = specs.objects.iter().map(SpecObject::key).collect();
     let changes = plan::deletions(specs, &existing, |key| all_owned || described.contains(key));
-    make_all(&cluster, specs, &changes, &ApplyOptions::default()).await?;
+    make_all(client, specs, &changes, &ApplyOptions::default()).await?;
     let is_foreign =
         |object: &&SpecObject| existing.get(&object.key()).is_some_and(|found| !plan::owns(specs, found));
     let kept = specs.objects.iter().filter(is_foreign);
     let warnings =
         kept.map(|object| object.problem("", "was kept, because this folder did not create it")).collect();
-    Ok(Outcome { changes, warnings })
+    Ok(Applied { changes, warnings })
 }
 
 /// The objects in `namespaces` that carry the deployment `uid`, CanaryConfigs too.
 pub async fn list(client: &ApiClient, uid: &str, namespaces: BTreeSet<String>) -> Result<Existing, Error> {
-    let mut found = Cluster(client).list(&[SPEC_KINDS, &[CanaryConfig::KIND]].concat(), namespaces).await?;
+    let mut found = requests::list(client, &[SPEC_KINDS, &[CanaryConfig::KIND]].concat(), namespaces).await?;
     found.retain(|_, object| plan::owner(object) == Some(uid));
     Ok(found)
 }
 
 async fn make_all(
-    cluster: &Cluster<'_>,
+    client: &ApiClient,
     specs: &Specs,
     changes: &[Change],
     options: &ApplyOptions,
 ) -> Result<(), Error> {
     for (done, change) in changes.iter().enumerate() {
-        match make(cluster, specs, change.clone(), options).await {
+        match make(client, specs, change.clone(), options).await {
             Err(cause) if done > 0 => {
                 return Err(Error::Interrupted { cause: Box::new(cause), done, planned: changes.len() });
             }
@@ -124,16 +121,21 @@ async fn make_all(
 }
 
 async fn make(
-    cluster: &Cluster<'_>,
+    client: &ApiClient,
     specs: &Specs,
     mut change: Change,
     options: &ApplyOptions,
 ) -> Result<(), Error> {
     for _ in 1..UPDATE_ATTEMPTS {
-        match cluster.make(&change).await {
-            Err(error) if error.has_code(409) && change.action != Action::Delete => {
+        match requests::make(client, &change).await {
+            Err(error @ Error::Api { code: Some(409), .. }) if change.action != Action::Delete => {
                 let desired = specs.objects.iter().find(|object| object.key() == change.key).ok_or(error)?;
-                match plan::change(specs, desired, cluster.get(&change.key).await?.as_ref(), options)? {
+                match plan::change(
+                    specs,
+                    desired,
+                    requests::get(client, &change.key).await?.as_ref(),
+                    options,
+                )? {
                     Some(fresh) => change = fresh,
                     None => return Ok(()),
                 }
@@ -141,12 +143,12 @@ async fn make(
             other => return other,
         }
     }
-    cluster.make(&change).await
+    requests::make(client, &change).await
 }
 
 fn pack_archives<'a>(
     specs: &'a Specs,
-    warnings: &mut Vec<Problem>,
+    warnings: &mut Vec<Diagnostic>,
 ) -> Result<BTreeMap<&'a str, Packed>, Error> {
     let mut packed = BTreeMap::new();
     for object in &specs.objects {
@@ -217,14 +219,14 @@ fn resolve<'a>(
     (resolved, missing)
 }
 
-async fn missing_secrets_and_configmaps(cluster: &Cluster<'_>, specs: &Specs) -> Vec<Problem> {
+async fn missing_secrets_and_configmaps(client: &ApiClient, specs: &Specs) -> Vec<Diagnostic> {
     let mut warnings = Vec::new();
     for object in &specs.objects {
         for (field, kind) in [("secrets", "Secret"), ("configmaps", "ConfigMap")] {
             for reference in object.value["spec"].get(field).and_then(Value::as_array).into_iter().flatten() {
                 let key = Key { kind, name: text(&reference["name"]).to_owned(), ..object.key() };
-                // Applying needs no right to read Secrets, so a refusal is no news.
-                if matches!(cluster.get(&key).await, Ok(None)) {
+                // Applying needs no right to read Secrets, so a refusal is ignored.
+                if matches!(requests::get(client, &key).await, Ok(None)) {
                     warnings.push(
                         object.problem(&format!("spec.{field}"), format!("{key} does not exist; create it")),
                     );

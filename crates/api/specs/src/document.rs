@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use serde_saphyr::Spanned;
 
 use crate::yaml::{Chunk, Node};
-use crate::{Origin, Problem};
+use crate::{Diagnostic, Origin};
 
 const TEXTS: Shape = Shape::List(&Shape::Text);
 const TEXT_MAP: Shape = Shape::Map(&Shape::Text);
@@ -48,7 +48,7 @@ const RESOURCE: Object = Object {
 };
 
 /// Paths that say nothing about what to apply: they choose the type, or a server wrote them.
-const PASSED_OVER: &[&str] = &[
+const IGNORED: &[&str] = &[
     "apiVersion",
     "kind",
     "status",
@@ -64,8 +64,8 @@ pub(crate) struct Converter<'a> {
     chunk: &'a Chunk,
     spec: Shape,
     pub origin: Origin,
-    pub errors: Vec<Problem>,
-    pub warnings: Vec<Problem>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 impl<'a> Converter<'a> {
@@ -128,14 +128,14 @@ impl<'a> Converter<'a> {
                 Ok(child) => {
                     map.insert(key.to_owned(), self.convert(node, child, &path));
                 }
-                Err(_) if PASSED_OVER.iter().any(|known| known.eq_ignore_ascii_case(&path)) => {}
+                Err(_) if IGNORED.iter().any(|known| known.eq_ignore_ascii_case(&path)) => {}
                 Err(object) => self.warnings.push(self.problem(&path, &object.explain_unknown(key))),
             }
         }
         map
     }
 
-    pub fn problem(&self, field: &str, message: &str) -> Problem {
+    pub fn problem(&self, field: &str, message: &str) -> Diagnostic {
         self.origin.problem(field, Violation::new(field, message).to_string())
     }
 }

@@ -5,14 +5,14 @@ pub use meitner_api_client::BoxError;
 
 /// An error or a warning about a place in a spec file.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
+pub struct Diagnostic {
     pub file: PathBuf,
     /// From 1.
     pub line: u64,
     pub message: String,
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}: {}", self.file.display(), self.line, self.message)
     }
@@ -21,8 +21,8 @@ impl fmt::Display for Problem {
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Nothing was changed.
-    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
-    Invalid(Vec<Problem>),
+    #[error("{}", .0.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n"))]
+    Invalid(Vec<Diagnostic>),
     #[error("{path} is not a spec folder; run `meitner spec init --specdir {path}`, or name another with --specdir", path = .0.display())]
     NoFolder(PathBuf),
     #[error("{} exists already; to start again, delete it first", .0.display())]
@@ -41,8 +41,8 @@ pub enum Error {
     Interrupted { cause: Box<Error>, done: usize, planned: usize },
 }
 
-impl From<Problem> for Error {
-    fn from(problem: Problem) -> Self {
+impl From<Diagnostic> for Error {
+    fn from(problem: Diagnostic) -> Self {
         Self::Invalid(vec![problem])
     }
 }
@@ -52,11 +52,7 @@ impl Error {
         move |error| Self::Io { path: path.to_owned(), error }
     }
 
-    pub(crate) fn unless_empty(problems: Vec<Problem>) -> Result<(), Self> {
+    pub(crate) fn unless_empty(problems: Vec<Diagnostic>) -> Result<(), Self> {
         if problems.is_empty() { Ok(()) } else { Err(Self::Invalid(problems)) }
-    }
-
-    pub(crate) fn has_code(&self, wanted: u16) -> bool {
-        matches!(self, Self::Api { code, .. } if *code == Some(wanted))
     }
 }

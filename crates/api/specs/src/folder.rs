@@ -10,7 +10,7 @@ use meitner_resources::{
 };
 use serde_json::{Value, json};
 
-use crate::Problem;
+use crate::Diagnostic;
 
 /// How a Package's `url` names an [`ArchiveSpec`].
 pub const ARCHIVE_SCHEME: &str = "archive://";
@@ -33,9 +33,9 @@ pub struct Specs {
     pub archives: Vec<ArchiveSpec>,
     pub objects: Vec<SpecObject>,
     /// From reading. [`Specs::validate`] repeats them.
-    pub warnings: Vec<Problem>,
+    pub warnings: Vec<Diagnostic>,
     /// Skipped documents that look like an object with a misspelt kind.
-    pub(crate) doubtful: Vec<Problem>,
+    pub(crate) suspect_documents: Vec<Diagnostic>,
     /// From [`Specs::place`].
     pub(crate) default_namespace: String,
 }
@@ -97,11 +97,11 @@ impl fmt::Display for Key {
 
 impl Origin {
     /// A problem at the line of `field`, or of the nearest field around it that was written.
-    pub(crate) fn problem(&self, mut field: &str, message: String) -> Problem {
+    pub(crate) fn problem(&self, mut field: &str, message: String) -> Diagnostic {
         while !field.is_empty() && !self.lines.contains_key(field) {
             field = &field[..field.rfind(['.', '[']).unwrap_or(0)];
         }
-        Problem { file: self.file.clone(), line: self.lines.get(field).copied().unwrap_or(1), message }
+        Diagnostic { file: self.file.clone(), line: self.lines.get(field).copied().unwrap_or(1), message }
     }
 
     pub(crate) fn place(&self) -> String {
@@ -144,7 +144,7 @@ impl SpecObject {
         Key::of(self.kind.kind, &self.value)
     }
 
-    pub(crate) fn problem(&self, field: &str, message: impl Into<String>) -> Problem {
+    pub(crate) fn problem(&self, field: &str, message: impl Into<String>) -> Diagnostic {
         self.origin.problem(field, format!("{}: {}", self.key(), Violation::new(field, message)))
     }
 

@@ -4,7 +4,6 @@
 //! [`list`] or [`destroy`] it. [`init`] and [`save`] write one.
 
 mod apply;
-mod cluster;
 mod document;
 mod error;
 mod folder;
@@ -12,6 +11,7 @@ pub mod pack;
 mod patterns;
 pub mod plan;
 mod read;
+mod requests;
 mod validate;
 mod write;
 mod yaml;
@@ -19,8 +19,8 @@ mod yaml;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use apply::{ApplyOptions, Outcome, Uploader, apply, destroy, list};
-pub use error::{BoxError, Error, Problem};
+pub use apply::{Applied, ApplyOptions, Uploader, apply, destroy, list};
+pub use error::{BoxError, Diagnostic, Error};
 pub use folder::{ARCHIVE_SCHEME, ArchiveSpec, DeploymentConfig, Key, Origin, SPEC_KINDS, SpecObject, Specs};
 pub use validate::Report;
 pub use write::{init, save, to_yaml};

@@ -6,7 +6,7 @@ use meitner_resources::{Archive, Kind, admit};
 use serde_json::{Map, Value};
 
 use crate::folder::text;
-use crate::{ApplyOptions, Error, Key, Problem, SPEC_KINDS, SpecObject, Specs};
+use crate::{ApplyOptions, Diagnostic, Error, Key, SPEC_KINDS, SpecObject, Specs};
 
 pub const NAME_ANNOTATION: &str = "fission-name";
 pub const UID_ANNOTATION: &str = "fission-uid";
@@ -97,7 +97,7 @@ pub(crate) fn change(
     desired: &SpecObject,
     existing: Option<&Value>,
     options: &ApplyOptions,
-) -> Result<Option<Change>, Problem> {
+) -> Result<Option<Change>, Diagnostic> {
     let mut object = desired.value.clone();
     let Some(existing) = existing else {
         object["metadata"] = metadata(specs, &object["metadata"], &object["metadata"]);
@@ -166,7 +166,7 @@ fn has(spec: &Value, field: &str) -> bool {
 }
 
 /// Warns of each Package whose own deployment gives way to the build of its source.
-pub(crate) fn unused_deployments(specs: &Specs, existing: &Existing) -> Vec<Problem> {
+pub(crate) fn unused_deployments(specs: &Specs, existing: &Existing) -> Vec<Diagnostic> {
     let is_unused = |desired: &&SpecObject| {
         let (Some(stored), wanted) = (existing.get(&desired.key()), &desired.value["spec"]) else {
             return false;

@@ -11,7 +11,9 @@ use serde_saphyr::Spanned;
 use crate::document::{ARCHIVE_UPLOAD_SPEC, Converter, DEPLOYMENT_CONFIG};
 use crate::patterns::Ignore;
 use crate::yaml::{self, Node};
-use crate::{ArchiveSpec, DeploymentConfig, Error, Problem, SPEC_KINDS, SpecObject, Specs, sorted_children};
+use crate::{
+    ArchiveSpec, DeploymentConfig, Diagnostic, Error, SPEC_KINDS, SpecObject, Specs, sorted_children,
+};
 
 const LARGEST_FILE: u64 = 16 * 1024 * 1024;
 
@@ -37,11 +39,11 @@ impl Specs {
     }
 
     /// Adds the documents in `text` as if `file` held it, and returns the errors.
-    pub fn add_text(&mut self, file: &Path, text: &str) -> Vec<Problem> {
+    pub fn add_text(&mut self, file: &Path, text: &str) -> Vec<Diagnostic> {
         let mut errors = Vec::new();
         for chunk in yaml::split(text) {
             match chunk.parse() {
-                Err((line, message)) => errors.push(Problem { file: file.to_owned(), line, message }),
+                Err((line, message)) => errors.push(Diagnostic { file: file.to_owned(), line, message }),
                 Ok(root) => {
                     let mut converter = Converter::new(file, &chunk, &root);
                     errors.extend(self.add_document(&mut converter, &root).err());
@@ -53,7 +55,7 @@ impl Specs {
         errors
     }
 
-    fn add_document(&mut self, converter: &mut Converter, root: &Spanned<Node>) -> Result<(), Problem> {
+    fn add_document(&mut self, converter: &mut Converter, root: &Spanned<Node>) -> Result<(), Diagnostic> {
         let entries = match &root.value {
             Node::Map(entries) => entries,
             Node::Scalar(Value::Null) => return Ok(()),
@@ -104,7 +106,7 @@ impl Specs {
             converter.warnings.push(warning);
             if text_of("apiVersion") == API_VERSION && !KINDS.iter().any(|known| known.kind == kind) {
                 let cure = "has an unknown kind, so --delete might delete its object; correct the kind, or list the file in .specignore";
-                self.doubtful.push(converter.problem("", cure));
+                self.suspect_documents.push(converter.problem("", cure));
             }
         }
         Ok(())
@@ -115,7 +117,7 @@ fn field<T: serde::de::DeserializeOwned + Default>(
     converter: &Converter,
     document: &Value,
     key: &str,
-) -> Result<T, Problem> {
+) -> Result<T, Diagnostic> {
     let Some(value) = document.get(key) else { return Ok(T::default()) };
     let cure =
         if matches!(key, "include" | "exclude") { "must be a list of patterns" } else { "must be text" };
@@ -137,7 +139,8 @@ fn skipped(kind: &str) -> String {
 }
 
 pub(crate) fn read_text(file: &Path) -> Result<String, Error> {
-    let problem = |line, message: &str| Problem { file: file.to_owned(), line, message: message.to_owned() };
+    let problem =
+        |line, message: &str| Diagnostic { file: file.to_owned(), line, message: message.to_owned() };
     let metadata = file.metadata().map_err(Error::io(file))?;
     if !metadata.is_file() || metadata.len() > LARGEST_FILE {
         return Err(
@@ -155,7 +158,7 @@ fn read_ignore(dir: &Path, name: Option<&str>) -> Result<Ignore, Error> {
     if name != ".specignore" || file.exists() {
         for (line, pattern) in (1..).zip(read_text(&file)?.trim_start_matches('\u{feff}').lines()) {
             let message = |reason| format!("{pattern:?} is not a valid pattern: {reason}");
-            ignore.add(pattern).map_err(|reason| Problem {
+            ignore.add(pattern).map_err(|reason| Diagnostic {
                 file: file.clone(),
                 line,
                 message: message(reason),

@@ -7,12 +7,12 @@ use meitner_resources::schema::nearest;
 use meitner_resources::{FunctionRef, HttpTrigger};
 
 use crate::folder::text;
-use crate::{Key, Problem, SpecObject, Specs};
+use crate::{Diagnostic, Key, SpecObject, Specs};
 
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    pub errors: Vec<Problem>,
-    pub warnings: Vec<Problem>,
+    pub errors: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 impl Specs {
@@ -31,7 +31,7 @@ impl Specs {
         report
     }
 
-    pub(crate) fn repeats(&self) -> Vec<Problem> {
+    pub(crate) fn repeats(&self) -> Vec<Diagnostic> {
         let objects = self.objects.iter().map(|object| (object.key().to_string(), &object.origin));
         let archives =
             self.archives.iter().map(|spec| (format!("ArchiveUploadSpec {}", spec.name), &spec.origin));
@@ -99,7 +99,7 @@ impl Specs {
         user: &SpecObject,
         field: &str,
         name: &str,
-    ) -> Result<&crate::ArchiveSpec, Problem> {
+    ) -> Result<&crate::ArchiveSpec, Diagnostic> {
         self.archives.iter().find(|archive| archive.name == name).ok_or_else(|| {
             user.problem(
                 &format!("spec.{field}.url"),

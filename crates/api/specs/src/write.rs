@@ -110,9 +110,6 @@ fn create(file: &Path, content: &str) -> Result<bool, Error> {
 
 fn new_uuid() -> Result<String, Error> {
     let random = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new());
-    let mut bytes =
-        random.map_err(|_| Error::Unwritable("no random numbers; give --deployid".to_owned()))?.expose();
-    bytes[6] = bytes[6] & 0x0f | 0x40;
-    bytes[8] = bytes[8] & 0x3f | 0x80;
-    Ok([0..4, 4..6, 6..8, 8..10, 10..16].map(|range| hex::encode(&bytes[range])).join("-"))
+    let no_random = |_| Error::Unwritable("no random numbers; give --deployid".to_owned());
+    Ok(meitner_resources::uuid(random.map_err(no_random)?.expose()))
 }

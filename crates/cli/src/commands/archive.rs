@@ -14,7 +14,7 @@ use meitner_control_api::StoredArchive;
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    api::{found, refusal_code, segment},
+    api::{found, segment, status_code},
     control::{self, Control, Route},
     flags::{group, output_format, text, verb},
     output,
@@ -84,8 +84,8 @@ pub fn id_in(url: &str) -> Option<String> {
 pub async fn is_stored(control: &Control, namespace: &str, url: &str) -> Result<bool> {
     let Some(id) = id_in(url) else { return Ok(false) };
     match found(control.call(Method::GET, &one(namespace, &id)).await) {
-        // Who may not ask may not upload either, and can still apply the rest.
-        Err(error) if refusal_code(&error) == Some(403) => Ok(true),
+        // A user who may not ask may not upload either, but can still apply the rest.
+        Err(error) if status_code(&error) == Some(403) => Ok(true),
         answer => Ok(answer?.is_some()),
     }
 }

@@ -63,7 +63,7 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             ensure!(
                 trigger.spec.function_ref.function_weights.contains_key(&function),
                 "route '{name}' has no weight for function '{function}'; give it one with {}",
-                session.cure(&cure).await
+                session.suggest(&cure).await
             );
         }
     }

@@ -2,13 +2,11 @@
 
 use anyhow::{Result, ensure};
 use clap::{Arg, Command};
-use meitner_control_api::Activity;
 use meitner_resources::{Environment, Function};
 use serde_json::{Value, json};
 
 use super::{function_runs::print_instances, pod_resources};
 use crate::{
-    control::Route,
     flags::{self, Flags, changes, group, number, split_change, switch, text, verb},
     objects::{self, Object, object},
     session::Session,
@@ -134,8 +132,7 @@ async fn users(session: &Session<'_>, environment: &str) -> Result<Vec<Function>
 
 async fn pods(session: &Session<'_>, name: &str) -> Result<()> {
     objects::fetch::<Environment>(session, name).await?;
-    let route = Route::tenant(&session.namespace().await?, "/activity");
-    let activity: Activity = session.control().await?.get(&route).await?;
+    let activity = session.control().await?.activity(&session.namespace().await?).await?;
     let wanted =
         |executor: &str| session.flags.get::<String>("executortype").is_none_or(|only| only == executor);
     let mut users = users(session, name).await?;

@@ -1,7 +1,7 @@
 //! `meitner fn`
 
 use anyhow::{Result, bail, ensure};
-use clap::{Arg, Command};
+use clap::Command;
 use meitner_resources::{ExecutorType, Function, FunctionRef, HttpTrigger, Package};
 
 use super::{function_runs, function_settings as settings, package, route, spec};
@@ -25,9 +25,6 @@ object!(Function, "function", |it| {
 });
 
 pub fn command() -> Command {
-    let lacking = |name| {
-        verb(name, "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)]).hide(true)
-    };
     let [to_spec, ..] = objects::save_flags();
     group("function", &["fn"], "Functions")
         .subcommands([
@@ -55,8 +52,8 @@ pub fn command() -> Command {
             objects::list_command(),
             objects::delete_command(),
             objects::wait_command(),
-            lacking("tools"),
-            lacking("run-local").alias("runl"),
+            flags::unsupported("tools"),
+            flags::unsupported("run-local").alias("runl"),
         ])
         .subcommands(function_runs::commands())
 }
@@ -86,7 +83,7 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             ensure!(
                 function.executor_type() != ExecutorType::Container,
                 "a container has no code to print; use {}",
-                session.cure(&format!("fn getmeta --name {}", function.name())).await
+                session.suggest(&format!("fn getmeta --name {}", function.name())).await
             );
             let package: Package = objects::fetch(session, function.package_name()).await?;
             package::save(session, &package.spec.deployment).await
@@ -139,7 +136,11 @@ async fn create(session: &Session<'_>) -> Result<()> {
         let exists = found(session.api().await?.get::<serde_json::Value>(&function.path()).await)?.is_some();
         let name = function.name();
         let update = format!("fn update --name {name}");
-        ensure!(!exists, "function '{name}' already exists; change it with {}", session.cure(&update).await);
+        ensure!(
+            !exists,
+            "function '{name}' already exists; change it with {}",
+            session.suggest(&update).await
+        );
         if let Some(route) = &route {
             route::refuse_duplicate(session, route).await?;
         }
@@ -194,7 +195,7 @@ async fn store_all(
     let function = match objects::store(session, &function).await {
         Ok(function) => function,
         // Only a refusal shows that the function was not stored after all.
-        Err(error) if is_own_package && api::refusal_code(&error).is_some() => {
+        Err(error) if is_own_package && api::status_code(&error).is_some() => {
             let _ = objects::delete::<Package>(session, package.name()).await;
             return Err(error);
         }
@@ -205,10 +206,10 @@ async fn store_all(
         None => None,
     };
     if readiness::should_wait(session).await? {
-        readiness::until_it_works(session, &package).await?;
-        readiness::until_it_works(session, &function).await?;
+        readiness::wait_until_ready(session, &package).await?;
+        readiness::wait_until_ready(session, &function).await?;
         if let Some(route) = route {
-            readiness::until_it_works(session, &route).await?;
+            readiness::wait_until_ready(session, &route).await?;
         }
     }
     Ok(())
@@ -245,9 +246,9 @@ async fn update(session: &Session<'_>) -> Result<()> {
     let function = objects::store_changes(session, change).await?;
     if readiness::should_wait(session).await? {
         if let Some(package) = &package {
-            readiness::until_it_works(session, package).await?;
+            readiness::wait_until_ready(session, package).await?;
         }
-        readiness::until_it_works(session, &function).await?;
+        readiness::wait_until_ready(session, &function).await?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use clap::Command;
 use futures::TryStreamExt;
 use http::{Method, Request};
 use meitner_control_api::{
-    ANSWER_HEADER, Activity, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogEntry, decode_header,
+    ANSWER_HEADER, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogEntry, decode_header,
     encode_header,
 };
 use meitner_resources::Function;
@@ -114,7 +114,7 @@ async fn invoke(session: &Session<'_>) -> Result<()> {
         || Ok(Request::post("/").header(CALL_HEADER, &call).body(control::whole(flags.text("body")))?);
     let route = Route::function(&namespace, &name, "/invoke");
     let response =
-        readiness::narrated(session, &function.path(), &what, control.send(&route, request)).await?;
+        readiness::with_progress(session, &function.path(), &what, control.send(&route, request)).await?;
     let answer =
         response.headers().get(ANSWER_HEADER).and_then(|header| decode_header::<Answer>(header.as_bytes()));
     let answer = answer.context("the server's answer lacks the function's status")?;
@@ -182,8 +182,7 @@ pub fn print_instances<'a>(functions: impl Iterator<Item = (&'a str, &'a Vec<Ins
 pub async fn pods(session: &Session<'_>) -> Result<()> {
     let name = session.flags.text("name");
     objects::fetch::<Function>(session, &name).await?;
-    let route = Route::tenant(&session.namespace().await?, "/activity");
-    let activity: Activity = session.control().await?.get(&route).await?;
+    let activity = session.control().await?.activity(&session.namespace().await?).await?;
     print_instances(
         activity.functions.iter().filter(|it| it.name == name).map(|it| (it.name.as_str(), &it.instances)),
     );

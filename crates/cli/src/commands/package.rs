@@ -88,11 +88,8 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
 
 async fn users(session: &Session<'_>, package: &str) -> Result<Vec<String>> {
     let functions = objects::fetch_all::<Function>(session).await?;
-    Ok(functions
-        .iter()
-        .filter(|function| function.package_name() == package)
-        .map(|it| it.name().to_owned())
-        .collect())
+    let users = functions.iter().filter(|function| function.package_name() == package);
+    Ok(users.map(|it| it.name().to_owned()).collect())
 }
 
 async fn selected(session: &Session<'_>) -> Result<Vec<Package>> {
@@ -122,7 +119,7 @@ pub async fn new(session: &Session<'_>, metadata: ObjectMeta) -> Result<(Package
     if !session.is_offline() {
         let name = flags.text("env");
         if found(objects::fetch::<Environment>(session, &name).await)?.is_none() {
-            let cure = session.cure(&format!("env create --name {name} --image IMAGE")).await;
+            let cure = session.suggest(&format!("env create --name {name} --image IMAGE")).await;
             bail!("environment '{name}' is not found; make it with {cure}");
         }
     }
@@ -208,9 +205,9 @@ async fn update(session: &Session<'_>, name: &str) -> Result<()> {
     let (package, users) = change(session, name).await?;
     let functions = refer_all_to(session, &package, &users).await?;
     if readiness::should_wait(session).await? {
-        readiness::until_it_works(session, &package).await?;
+        readiness::wait_until_ready(session, &package).await?;
         for function in &functions {
-            readiness::until_it_works(session, function).await?;
+            readiness::wait_until_ready(session, function).await?;
         }
     }
     Ok(())
@@ -230,7 +227,7 @@ fn info(session: &Session<'_>, package: &Package) -> Result<()> {
 }
 
 async fn log(session: &Session<'_>, name: &str) -> Result<()> {
-    let mut pace = readiness::Pace::new(readiness::LONGEST_WAIT);
+    let mut poller = readiness::Poller::new(readiness::WAIT_TIMEOUT);
     let mut followed = false;
     let status = loop {
         let status = objects::fetch::<Package>(session, name).await?.status;
@@ -241,14 +238,14 @@ async fn log(session: &Session<'_>, name: &str) -> Result<()> {
         }
         // A build may start over, after a change or under a new leader.
         if readiness::follow_build(session, &session.namespace().await?, name).await? {
-            (followed, pace) = (true, readiness::Pace::new(readiness::LONGEST_WAIT));
+            (followed, poller) = (true, readiness::Poller::new(readiness::WAIT_TIMEOUT));
         } else if status.build_status == "pending" {
             followed = false;
         }
         ensure!(
-            pace.pause().await,
+            poller.wait().await,
             "package '{name}' is due for a build, but none runs; see {}",
-            session.cure(&format!("pkg info --name {name}")).await
+            session.suggest(&format!("pkg info --name {name}")).await
         );
     };
     if !followed {
@@ -266,10 +263,10 @@ async fn rebuild(session: &Session<'_>, name: &str) -> Result<()> {
     ensure!(
         !package.spec.source.is_empty(),
         "package '{name}' has no source to build; give it one with {}",
-        session.cure(&format!("pkg update --name {name} --src FILES")).await
+        session.suggest(&format!("pkg update --name {name} --src FILES")).await
     );
     ask_for_build(session, &package).await?;
-    readiness::settle(session, &package).await
+    readiness::wait_if_wanted(session, &package).await
 }
 
 async fn ask_for_build(session: &Session<'_>, package: &Package) -> Result<()> {

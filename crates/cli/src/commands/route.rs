@@ -123,7 +123,7 @@ pub async fn refuse_duplicate(session: &Session<'_>, new: &HttpTrigger) -> Resul
             old.name(),
             new.methods().join(","),
             new.path(),
-            session.cure(&format!("route update --name {}", old.name())).await
+            session.suggest(&format!("route update --name {}", old.name())).await
         ),
         None => Ok(()),
     }

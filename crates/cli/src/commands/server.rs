@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command, value_parser};
 use clap_complete::Shell;
-use meitner_control_api::{Activity, FunctionActivity, TenantView, Version};
+use meitner_control_api::{FunctionActivity, Version};
 use meitner_resources::{API_VERSION, KINDS};
 use serde_json::{Value, json};
 
@@ -51,8 +51,7 @@ pub fn commands() -> [Command; 6] {
             "Print a shell's completion script",
             [Arg::new("shell").required(true).value_parser(value_parser!(Shell))],
         ),
-        verb("support", "Not supported", [Arg::new("rest").num_args(0..).allow_hyphen_values(true)])
-            .hide(true),
+        crate::flags::unsupported("support"),
     ]
 }
 
@@ -162,22 +161,12 @@ type Sample = BTreeMap<(String, String), FunctionActivity>;
 
 async fn sample(session: &Session<'_>) -> Result<Sample> {
     let all = session.flags.is_on("all-namespaces");
-    let tenants = match all {
-        true => {
-            super::tenant::list(session).await?.into_iter().map(|tenant: TenantView| tenant.name).collect()
-        }
-        false => vec![session.namespace().await?],
-    };
+    let tenants = if all { super::tenant::names(session).await? } else { vec![session.namespace().await?] };
     let mut sample = Sample::new();
     for tenant in tenants {
-        let activity = session.control().await?.get::<Activity>(&Route::tenant(&tenant, "/activity")).await;
+        let activity = session.control().await?.activity(&tenant).await;
         let activity = if all { found(activity)?.unwrap_or_default() } else { activity? };
-        sample.extend(
-            activity
-                .functions
-                .into_iter()
-                .map(|function| ((tenant.clone(), function.name.clone()), function)),
-        );
+        sample.extend(activity.functions.into_iter().map(|it| ((tenant.clone(), it.name.clone()), it)));
     }
     Ok(sample)
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Command;
 use meitner_resources::{Environment, Function, HttpTrigger, Kind, Package};
 use meitner_specs::{
-    ApplyOptions, BoxError, Outcome, Problem, Specs, Uploader,
+    Applied, ApplyOptions, BoxError, Diagnostic, Specs, Uploader,
     pack::Packed,
     plan::{Action, Change},
 };
@@ -30,7 +30,7 @@ use crate::{
 };
 
 const DEFAULT_FOLDER: &str = "specs";
-const MOST_WATCHED_FILES: usize = 200_000;
+const MAX_WATCHED_FILES: usize = 200_000;
 
 pub fn command() -> Command {
     let folder = || text("specdir", "The spec folder").default_value(DEFAULT_FOLDER);
@@ -96,8 +96,8 @@ async fn destroy(session: &Session<'_>) -> Result<()> {
          objects in {namespace}, or leave out -n",
         printable(&Vec::from_iter(specs.namespaces()).join(", "))
     );
-    let outcome = meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?;
-    report(&outcome, "Nothing to delete.", "");
+    let applied = meitner_specs::destroy(&session.api().await?.client, &specs, flags.is_on("force")).await?;
+    report(&applied, "Nothing to delete.", "");
     Ok(())
 }
 
@@ -130,7 +130,7 @@ pub fn find_package(flags: Flags, name: &str) -> Result<Package> {
     Ok(Package::from_json(found.value.clone())?)
 }
 
-fn warn_of(problems: &[Problem]) {
+fn warn_of(problems: &[Diagnostic]) {
     problems.iter().for_each(|problem| warn!("{problem}"));
 }
 
@@ -172,8 +172,8 @@ async fn apply(session: &Session<'_>) -> Result<()> {
         allow_conflicts: flags.is_on("allowconflicts"),
         dry_run,
     };
-    let outcome = meitner_specs::apply(&session.api().await?.client, &specs, &options, session).await?;
-    report(&outcome, "Everything up to date.", if dry_run { "would be " } else { "" });
+    let applied = meitner_specs::apply(&session.api().await?.client, &specs, &options, session).await?;
+    report(&applied, "Everything up to date.", if dry_run { "would be " } else { "" });
     if dry_run {
         return Ok(());
     }
@@ -183,7 +183,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
         }
         if flags.is_on("wait") || flags.is_on("watch") {
             wait_for::<Package>(session, &specs, &namespace).await?;
-            wait_for_functions(session, &specs, &namespace, &outcome).await?;
+            wait_for_functions(session, &specs, &namespace, &applied).await?;
             wait_for::<HttpTrigger>(session, &specs, &namespace).await?;
         } else if let Err(error) = wait_for::<HttpTrigger>(session, &specs, &namespace).await {
             warn!("{error:#}");
@@ -194,7 +194,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
 
 async fn wait_for<K: Object>(session: &Session<'_>, specs: &Specs, namespace: &str) -> Result<()> {
     for name in names::<K>(specs, namespace) {
-        readiness::until_ready(session, K::KIND, K::NOUN, namespace, &name).await?;
+        readiness::wait_for_ready_condition(session, K::KIND, K::NOUN, namespace, &name).await?;
     }
     Ok(())
 }
@@ -209,10 +209,10 @@ async fn wait_for_functions(
     session: &Session<'_>,
     specs: &Specs,
     namespace: &str,
-    outcome: &Outcome,
+    applied: &Applied,
 ) -> Result<()> {
     let changed = |kind: &Kind, name: &str| {
-        let mut keys = outcome.changes.iter().map(|change| &change.key);
+        let mut keys = applied.changes.iter().map(|change| &change.key);
         keys.any(|key| key.kind == kind.kind && key.namespace == namespace && key.name == name)
     };
     for name in names::<Function>(specs, namespace) {
@@ -222,24 +222,25 @@ async fn wait_for_functions(
             || changed(&Package::KIND, function.package_name())
             || changed(&Environment::KIND, function.environment_name())
         {
-            readiness::until_it_works(session, &function).await?;
+            readiness::wait_until_ready(session, &function).await?;
         } else {
-            readiness::until_ready(session, &Function::KIND, Function::NOUN, namespace, &name).await?;
+            readiness::wait_for_ready_condition(session, &Function::KIND, Function::NOUN, namespace, &name)
+                .await?;
         }
     }
     Ok(())
 }
 
-fn report(outcome: &Outcome, if_none: &str, would: &str) {
-    warn_of(&outcome.warnings);
-    if outcome.changes.is_empty() {
+fn report(applied: &Applied, if_none: &str, would: &str) {
+    warn_of(&applied.warnings);
+    if applied.changes.is_empty() {
         say!("{if_none}");
     }
     for kind in meitner_specs::SPEC_KINDS {
         for action in [Action::Create, Action::Update, Action::Delete] {
             let is_this = |change: &&Change| change.key.kind == kind.kind && change.action == action;
             let mut by_place = BTreeMap::<String, Vec<&str>>::new();
-            for Change { key, .. } in outcome.changes.iter().filter(is_this) {
+            for Change { key, .. } in applied.changes.iter().filter(is_this) {
                 let place = (action == Action::Delete).then(|| format!(" (namespace {})", key.namespace));
                 by_place.entry(place.unwrap_or_default()).or_default().push(&key.name);
             }
@@ -262,12 +263,7 @@ async fn list(session: &Session<'_>) -> Result<()> {
         }
     };
     if flags.is_on("all-namespaces") {
-        namespaces = super::tenant::list(session)
-            .await?
-            .into_iter()
-            .map(|tenant| tenant.name)
-            .chain(namespaces)
-            .collect();
+        namespaces.extend(super::tenant::names(session).await?);
     }
     let owned = meitner_specs::list(&session.api().await?.client, &uid, namespaces).await?;
     if !output::structured(&flags.text("output"), &owned.values().collect::<Vec<_>>())? {
@@ -303,7 +299,7 @@ fn fingerprint(root: &Path) -> u64 {
     let identity = |file: &std::fs::Metadata| (file.dev(), file.ino());
     let own_output =
         ["/dev/stdout", "/dev/stderr"].map(|path| std::fs::metadata(path).ok().as_ref().map(identity));
-    let (mut folders, mut left) = (vec![root.join(".")], MOST_WATCHED_FILES);
+    let (mut folders, mut left) = (vec![root.join(".")], MAX_WATCHED_FILES);
     while let Some(folder) = folders.pop() {
         for entry in folder.read_dir().into_iter().flatten().flatten().take(left) {
             left = left.saturating_sub(1);

@@ -12,20 +12,20 @@ use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::{self, Api, found, refusal_code, segment},
+    api::{self, Api, found, segment, status_code},
     control::{self, Route},
     flags::{group, output_format, switch, text, verb},
     objects::no_wait_flag,
     output::{self, printable},
-    readiness::Pace,
+    readiness::Poller,
     session::Session,
 };
 
 const MANAGED_LABEL: &str = "fission.io/managed";
 const ENABLED_LABEL: &str = "fission.io/enabled";
-const LONGEST_WAIT: Duration = Duration::from_secs(180);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 /// A failed subscriber is retried, and often works at the second try.
-const PATIENCE_WITH_FAILURE: Duration = Duration::from_secs(20);
+const FAILURE_GRACE: Duration = Duration::from_secs(20);
 
 pub fn command() -> Command {
     let named = |name, about| verb(name, about, [Arg::new("NAME").help("The namespace; -n works too")]);
@@ -77,6 +77,10 @@ pub async fn list(session: &Session<'_>) -> Result<Vec<TenantView>> {
     session.control().await?.get(&Route::server("/tenants", &session.namespace().await?)).await
 }
 
+pub async fn names(session: &Session<'_>) -> Result<Vec<String>> {
+    Ok(list(session).await?.into_iter().map(|tenant| tenant.name).collect())
+}
+
 fn namespace_path(name: &str) -> String {
     format!("/api/v1/namespaces/{}", segment(name))
 }
@@ -101,7 +105,7 @@ pub async fn label(api: &Api, name: &str, install_namespace: &str) -> Result<Val
     let namespace = match found(api.patch(&namespace_path(name), &labelled).await)? {
         Some(namespace) => namespace,
         None => match api.send(Method::POST, "/api/v1/namespaces", Some(&labelled)).await {
-            Err(error) if refusal_code(&error) == Some(409) => {
+            Err(error) if status_code(&error) == Some(409) => {
                 api.patch(&namespace_path(name), &labelled).await?
             }
             created => created?,
@@ -127,7 +131,7 @@ async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
         say!("namespace '{name}' labelled");
         return Ok(());
     }
-    let mut pace = Pace::new(LONGEST_WAIT);
+    let mut poller = Poller::new(WAIT_TIMEOUT);
     loop {
         let tenant = view(session, name).await?.filter(|tenant| tenant.uid == namespace["metadata"]["uid"]);
         let phase = tenant.as_ref().map_or("not seen by the server", |tenant| &tenant.phase);
@@ -135,7 +139,7 @@ async fn enable(session: &Session<'_>, name: &str) -> Result<()> {
             say!("tenant '{name}' is active");
             return Ok(());
         }
-        if phase == "Failed" && pace.elapsed() > PATIENCE_WITH_FAILURE || !pace.pause().await {
+        if phase == "Failed" && poller.elapsed() > FAILURE_GRACE || !poller.wait().await {
             let subscribers = tenant.iter().flat_map(|tenant| &tenant.subscribers);
             let errors: String = subscribers
                 .filter_map(|it| Some(format!("\n  {}: {}", it.name, it.error.as_ref()?)))
@@ -166,7 +170,7 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
         say!("namespace '{name}' unlabelled");
         return Ok(());
     }
-    let mut pace = Pace::new(LONGEST_WAIT);
+    let mut poller = Poller::new(WAIT_TIMEOUT);
     while let Some(tenant) = view(session, name).await? {
         if tenant.phase == "Removed" {
             warn!("the server's removal strategy is track-only, so its functions keep running");
@@ -177,7 +181,7 @@ async fn disable(session: &Session<'_>, name: &str) -> Result<()> {
             "namespace {name} stays a tenant because the server's --tenant flag lists it; start the server without that"
         );
         ensure!(
-            pace.pause().await,
+            poller.wait().await,
             "tenant '{name}' is still {}; see `meitner tenant status {name}`",
             tenant.phase
         );
@@ -212,19 +216,16 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
         (1, true) => "hosts",
         (_, true) => "limits and hosts",
     };
-    session
-        .api()
-        .await?
-        .patch(&namespace_path(name), &json!({"metadata": {"annotations": annotations}}))
-        .await?;
+    let patch = json!({"metadata": {"annotations": annotations}});
+    session.api().await?.patch(&namespace_path(name), &patch).await?;
     let in_force = |tenant: TenantView| {
         expected
             .iter()
             .all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
     };
-    let mut pace = Pace::new(LONGEST_WAIT);
+    let mut poller = Poller::new(WAIT_TIMEOUT);
     while !view(session, name).await?.is_none_or(in_force) {
-        ensure!(pace.pause().await, "the limits are stored, but the server has not taken them up");
+        ensure!(poller.wait().await, "the limits are stored, but the server has not taken them up");
     }
     say!("{changed} of '{name}' changed");
     Ok(())

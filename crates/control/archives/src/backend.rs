@@ -1,4 +1,4 @@
-//! Where archives rest: a folder or an S3 bucket. A key is a relative path.
+//! Where archives are stored: a folder or an S3 bucket. A key is a relative path.
 
 use std::{
     fs::File,
@@ -29,6 +29,13 @@ pub struct Entry {
     pub modified: SystemTime,
 }
 
+impl Entry {
+    /// The folder `NAMESPACE/UID`, and the digest.
+    pub fn split_key(&self) -> Option<(&str, &str)> {
+        self.key.strip_prefix(crate::store::FORMAT)?.strip_prefix('/')?.rsplit_once('/')
+    }
+}
+
 fn failed(error: object_store::Error) -> ArchiveError {
     ArchiveError::Backend(error.to_string())
 }
@@ -49,9 +56,9 @@ impl Backend {
         let place =
             place.ok_or_else(|| ArchiveError::Backend(format!("{url:?} is not s3://BUCKET/PREFIX")))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-        // The default deadline of 30 s covers a whole body, which a slow reader of a large archive outlasts.
-        let patient = ClientOptions::new().with_timeout_disabled().with_read_timeout(spool::LONGEST_SILENCE);
-        let mut builder = AmazonS3Builder::new().with_client_options(patient);
+        // The default timeout of 30 s covers a whole body, which a slow reader of a large archive outlasts.
+        let options = ClientOptions::new().with_timeout_disabled().with_read_timeout(spool::READ_TIMEOUT);
+        let mut builder = AmazonS3Builder::new().with_client_options(options);
         for (name, value) in variables.into_iter().filter(|(name, _)| name.starts_with("AWS_")) {
             if let Ok(key) = name.to_ascii_lowercase().parse() {
                 builder = builder.with_config(key, value);

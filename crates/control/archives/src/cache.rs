@@ -14,11 +14,11 @@ use crate::{
     spool::{Spooled, largest_archive},
 };
 
-/// What is kept beside the code that is in use.
-const SPARE_FILES: usize = 32;
-const SPARE_BYTES: u64 = 1 << 30;
+/// Bounds on cached files that no instance uses.
+const MAX_UNUSED_FILES: usize = 32;
+const MAX_UNUSED_BYTES: u64 = 1 << 30;
 const FETCHES_AT_ONCE: usize = 4;
-const FETCH_DEADLINE: std::time::Duration = std::time::Duration::from_secs(600);
+const FETCH_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(600);
 
 type Slot = Arc<OnceCell<Arc<Spooled>>>;
 
@@ -100,12 +100,12 @@ impl TenantCache {
             return Spooled::write(scratch, chunks, largest_archive()).await.map(Arc::new);
         }
         let spooled = match ArchiveId::in_url(&archive.url).filter(|_| archive.oci.is_none()) {
-            Some(id) => self.archives.shelf(&self.tenant).copy_out(&id, scratch).await?,
+            Some(id) => self.archives.store(&self.tenant).copy_out(&id, scratch).await?,
             None => {
-                let _turn = self.fetches.acquire().await;
+                let _permit = self.fetches.acquire().await;
                 let late =
-                    |_| ArchiveError::Transfer(format!("it took more than {} s", FETCH_DEADLINE.as_secs()));
-                tokio::time::timeout(FETCH_DEADLINE, self.download(archive)).await.map_err(late)??
+                    |_| ArchiveError::Transfer(format!("it took more than {} s", FETCH_TIMEOUT.as_secs()));
+                tokio::time::timeout(FETCH_TIMEOUT, self.download(archive)).await.map_err(late)??
             }
         };
         if archive.oci.is_none() {
@@ -134,7 +134,7 @@ fn evict(slots: &mut HashMap<String, (Slot, Instant)>) {
     let mut bytes = 0;
     for (rank, (_, size, identity)) in spares.into_iter().enumerate() {
         bytes += size;
-        if rank >= SPARE_FILES || bytes > SPARE_BYTES {
+        if rank >= MAX_UNUSED_FILES || bytes > MAX_UNUSED_BYTES {
             slots.remove(&identity);
         }
     }

@@ -15,10 +15,10 @@ use url::{Host, Url};
 
 use crate::{
     ArchiveError,
-    spool::{LONGEST_SILENCE, Spooled, largest_archive},
+    spool::{READ_TIMEOUT, Spooled, largest_archive},
 };
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 /// Cloud metadata services that are not link-local.
 const METADATA: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
@@ -35,7 +35,7 @@ pub struct Guard {
 }
 
 /// A URL for messages: without the password and the query, which may hold a signature.
-pub fn shown(url: &Url) -> String {
+pub fn redacted(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
 }
 
@@ -56,32 +56,30 @@ impl Guard {
 
     /// Follows redirects itself, so that every hop is checked.
     pub(crate) async fn get(&self, mut url: Url, mut headers: HeaderMap) -> Result<Response, ArchiveError> {
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let addresses = self.check(&url).await?;
             let failed = |error: reqwest::Error| {
                 let error = error.without_url();
                 let cause =
                     std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source()).last();
-                ArchiveError::Source(format!("cannot download {}: {}", shown(&url), cause.unwrap_or(&error)))
+                ArchiveError::Source(format!(
+                    "cannot download {}: {}",
+                    redacted(&url),
+                    cause.unwrap_or(&error)
+                ))
             };
             // The client gets the addresses that were checked, so a second look-up cannot swap them.
             let client = reqwest::Client::builder()
                 .resolve_to_addrs(url.host_str().unwrap_or_default(), &addresses)
                 .redirect(reqwest::redirect::Policy::none())
                 .connect_timeout(Duration::from_secs(15))
-                .read_timeout(LONGEST_SILENCE);
+                .read_timeout(READ_TIMEOUT);
             let client =
                 if addresses.iter().all(|it| it.ip().is_loopback()) { client.no_proxy() } else { client };
             // Reading the system's certificates is slow, and fails in an image that has none.
             let client = if url.scheme() == "http" { client.tls_certs_only([]) } else { client };
-            let response = client
-                .build()
-                .map_err(failed)?
-                .get(url.clone())
-                .headers(headers.clone())
-                .send()
-                .await
-                .map_err(failed)?;
+            let request = client.build().map_err(failed)?.get(url.clone()).headers(headers.clone());
+            let response = request.send().await.map_err(failed)?;
             let location =
                 response.headers().get(LOCATION).and_then(|value| url.join(value.to_str().ok()?).ok());
             let Some(next) = location.filter(|_| response.status().is_redirection()) else {
@@ -92,11 +90,11 @@ impl Guard {
             }
             url = next;
         }
-        Err(ArchiveError::Source(format!("{} redirects more than {MOST_REDIRECTS} times", shown(&url))))
+        Err(ArchiveError::Source(format!("{} redirects more than {MAX_REDIRECTS} times", redacted(&url))))
     }
 
     async fn check(&self, url: &Url) -> Result<Vec<SocketAddr>, ArchiveError> {
-        let refused = |why: &str| ArchiveError::Source(format!("{} is refused: {why}", shown(url)));
+        let refused = |why: &str| ArchiveError::Source(format!("{} is refused: {why}", redacted(url)));
         let (Some(host), Some(port), "http" | "https") =
             (url.host(), url.port_or_known_default(), url.scheme())
         else {
@@ -138,7 +136,7 @@ pub async fn spool(response: Response, folder: &Path) -> Result<Spooled, Archive
     if !response.status().is_success() {
         return Err(ArchiveError::Source(format!(
             "{} answered {}",
-            shown(response.url()),
+            redacted(response.url()),
             response.status()
         )));
     }

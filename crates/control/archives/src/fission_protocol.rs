@@ -14,16 +14,17 @@ use ring::hmac;
 use tokio::sync::Semaphore;
 
 use crate::{
-    ArchiveError, ArchiveId, Archives, Shelf,
-    shelf::{FORMAT, UNSCOPED},
+    ArchiveError, ArchiveId, Archives, NamespaceStore,
+    backend::Entry,
     signing::{self, Signed},
     spool::{self, Spooled},
+    store::{FORMAT, UNSCOPED},
 };
 
-/// A body must be taken in before its signature can be checked, so strangers' uploads need bounds.
+/// A body must be taken in before its signature can be checked, so unauthenticated uploads need bounds.
 const UPLOADS_AT_ONCE: usize = 4;
 const LARGEST_UPLOAD: u64 = 256 << 20;
-const UPLOAD_DEADLINE: Duration = Duration::from_secs(600);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
 struct Storage {
     archives: Archives,
@@ -60,19 +61,19 @@ async fn serve(State(storage): State<Arc<Storage>>, request: Request) -> Respons
 }
 
 impl Storage {
-    async fn shelf(&self, namespace: Option<&str>) -> Result<Shelf, ArchiveError> {
+    async fn store(&self, namespace: Option<&str>) -> Result<NamespaceStore, ArchiveError> {
         match namespace {
-            Some(namespace) => self.archives.shelf_of_namespace(namespace).await,
-            None => Ok(self.archives.unscoped_shelf()),
+            Some(namespace) => self.archives.namespace_store(namespace).await,
+            None => Ok(self.archives.unscoped_store()),
         }
     }
 
     async fn upload(&self, request: &Parts, body: Body, signed: &Signed) -> Result<Response, ArchiveError> {
-        let _turn = self.uploads.try_acquire().map_err(|_| ArchiveError::Busy)?;
+        let _permit = self.uploads.try_acquire().map_err(|_| ArchiveError::Busy)?;
         let scratch = self.archives.scratch();
         let form =
             Spooled::write(scratch, body.into_data_stream().map_err(std::io::Error::other), LARGEST_UPLOAD);
-        let form = tokio::time::timeout(UPLOAD_DEADLINE, form)
+        let form = tokio::time::timeout(UPLOAD_TIMEOUT, form)
             .await
             .map_err(|late| ArchiveError::Transfer(late.to_string()))??;
         if !signed.covers(&form.sha256) {
@@ -102,7 +103,7 @@ impl Storage {
             (None, Some(key)) => hex::encode(hmac::sign(&key, file.sha256.as_bytes())),
             _ => file.sha256.clone(),
         };
-        let stored = self.shelf(signed.namespace.as_deref()).await?.keep(digest, file).await?;
+        let stored = self.store(signed.namespace.as_deref()).await?.keep(digest, file).await?;
         Ok(Json(serde_json::json!({"id": stored.id.to_string()})).into_response())
     }
 
@@ -112,38 +113,28 @@ impl Storage {
             return Ok(Json(self.ids(signed.namespace.as_deref()).await?).into_response());
         };
         let id = ArchiveId::parse(&id).ok_or_else(|| ArchiveError::NotFound(id.into_owned()))?;
-        // The key without a namespace is the operator's, and reaches every shelf.
-        let shelf = self.shelf(signed.namespace.as_deref().or(id.namespace.as_deref())).await?;
+        // The key without a namespace is the operator's, and reaches every namespace.
+        let store = self.store(signed.namespace.as_deref().or(id.namespace.as_deref())).await?;
         Ok(match request.method {
-            Method::GET => Body::from_stream(shelf.read(&id).await?).into_response(),
+            Method::GET => Body::from_stream(store.read(&id).await?).into_response(),
             // Also with S3: the CLI then writes a URL that leads here and not to the bucket.
             Method::HEAD => {
-                shelf.read(&id).await.map(|_| [("x-fission-storagetype", "local")])?.into_response()
+                store.read(&id).await.map(|_| [("x-fission-storagetype", "local")])?.into_response()
             }
-            Method::DELETE => shelf.delete(&id).await?.into_response(),
+            Method::DELETE => store.delete(&id).await?.into_response(),
             _ => StatusCode::METHOD_NOT_ALLOWED.into_response(),
         })
     }
 
     async fn ids(&self, namespace: Option<&str>) -> Result<Vec<String>, ArchiveError> {
         if namespace.is_some() {
-            return Ok(self
-                .shelf(namespace)
-                .await?
-                .list()
-                .await?
-                .iter()
-                .map(|stored| stored.id.to_string())
-                .collect());
+            let stored = self.store(namespace).await?.list().await?;
+            return Ok(stored.iter().map(|stored| stored.id.to_string()).collect());
         }
-        let id = |key: &str| {
-            let (shelf, digest) = key.strip_prefix(FORMAT)?.strip_prefix('/')?.rsplit_once('/')?;
-            Some(if shelf == UNSCOPED {
-                digest.to_owned()
-            } else {
-                format!("{}.{digest}", shelf.split('/').next()?)
-            })
+        let id = |entry: &Entry| match entry.split_key()? {
+            (UNSCOPED, digest) => Some(digest.to_owned()),
+            (folder, digest) => Some(format!("{}.{digest}", folder.split('/').next()?)),
         };
-        Ok(self.archives.0.backend.list(FORMAT).await?.iter().filter_map(|entry| id(&entry.key)).collect())
+        Ok(self.archives.0.backend.list(FORMAT).await?.iter().filter_map(id).collect())
     }
 }

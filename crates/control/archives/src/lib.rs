@@ -8,9 +8,9 @@ mod fission_protocol;
 mod id;
 mod oci;
 mod prune;
-mod shelf;
 mod signing;
 mod spool;
+mod store;
 
 use std::{
     ffi::OsString,
@@ -25,8 +25,8 @@ pub use fission_protocol::fission_storage;
 pub use id::ArchiveId;
 use meitner_api_client::ApiClient;
 use meitner_limits::Limits;
-pub use shelf::{Shelf, Stored};
 pub use spool::Chunks;
+pub use store::{NamespaceStore, Stored};
 
 use crate::backend::Backend;
 
@@ -44,16 +44,16 @@ pub struct Settings {
 }
 
 #[derive(Clone)]
-pub struct Archives(Arc<Store>);
+pub struct Archives(Arc<Shared>);
 
-struct Store {
+struct Shared {
     backend: Backend,
     scratch: PathBuf,
     default_limits: Limits,
     guard: Guard,
     api: ApiClient,
-    uploads: shelf::Uploads,
-    unnamed: parking_lot::Mutex<prune::UnnamedSince>,
+    uploads: store::Uploads,
+    unreferenced: parking_lot::Mutex<prune::UnreferencedSince>,
 }
 
 impl Archives {
@@ -77,18 +77,18 @@ impl Archives {
             None => Backend::Disk(folder),
         };
         empty(&scratch)?;
-        Ok(Self(Arc::new(Store {
+        Ok(Self(Arc::new(Shared {
             backend,
             scratch,
             default_limits,
             guard,
-            api: ApiClient::new(client, spool::LONGEST_SILENCE),
+            api: ApiClient::new(client, spool::READ_TIMEOUT),
             uploads: Default::default(),
-            unnamed: Default::default(),
+            unreferenced: Default::default(),
         })))
     }
 
-    /// Where a build may leave its result for [`Shelf::put_file`].
+    /// Where a build may leave its result for [`NamespaceStore::put_file`].
     pub fn scratch(&self) -> &Path {
         &self.0.scratch
     }

@@ -1,4 +1,4 @@
-//! Removing archives that no Package names. Whatever is in doubt stays.
+//! Removing archives that no Package refers to. When in doubt, an archive is kept.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,25 +11,25 @@ use meitner_tenancy::Leadership;
 use crate::{
     ArchiveError, ArchiveId, Archives,
     backend::Entry,
-    shelf::{FORMAT, UNSCOPED},
+    store::{FORMAT, UNSCOPED},
 };
 
 const INTERVAL: Duration = Duration::from_secs(3600);
 /// An upload comes before the Package that names it, and a restore may bring Packages back hours late.
 const GRACE: Duration = Duration::from_secs(24 * 3600);
-/// Further archives wait for their turn.
-const MOST_REMEMBERED: usize = 100_000;
+/// Further archives are left for a later pass.
+const MAX_TRACKED: usize = 100_000;
 
-/// By key, since when every pass has found an archive unnamed.
-pub(crate) type UnnamedSince = HashMap<String, Instant>;
+/// By key, since when every pass has found an archive unreferenced.
+pub(crate) type UnreferencedSince = HashMap<String, Instant>;
 
 impl Archives {
     pub async fn keep_pruned(self, leadership: Leadership) {
         loop {
             tokio::time::sleep(INTERVAL).await;
             if !leadership.is_leader() {
-                // What is named meanwhile goes unseen.
-                self.0.unnamed.lock().clear();
+                // A follower does not see references come and go.
+                self.0.unreferenced.lock().clear();
                 leadership.acquired().await;
             }
             match self.prune(GRACE).await {
@@ -46,54 +46,52 @@ impl Archives {
         Ok((entries.len(), entries.iter().map(|entry| entry.size).sum()))
     }
 
-    /// Deletes what is older than `grace` and was found unnamed by every pass for as long. Returns how many went.
+    /// Deletes what is older than `grace` and was found unreferenced by every pass for as long. Returns how many went.
     pub async fn prune(&self, grace: Duration) -> Result<usize, ArchiveError> {
-        let mut before = std::mem::take(&mut *self.0.unnamed.lock());
-        let mut unnamed = UnnamedSince::new();
+        let mut before = std::mem::take(&mut *self.0.unreferenced.lock());
+        let mut unreferenced = UnreferencedSince::new();
         let is_old = |entry: &Entry| entry.modified.elapsed().is_ok_and(|age| age >= grace);
         let entries = self.0.backend.list(FORMAT).await?;
-        let folder = |entry: &Entry| {
-            Some(entry.key.strip_prefix(FORMAT)?.strip_prefix('/')?.rsplit_once('/')?.0.to_owned())
-        };
-        let shelves: HashSet<String> = entries.iter().filter_map(folder).collect();
+        let folders: HashSet<String> =
+            entries.iter().filter_map(|entry| Some(entry.split_key()?.0.to_owned())).collect();
         let mut pruned = 0;
-        for shelf in shelves {
-            let named = match self.named_on(&shelf).await {
-                Ok(named) => named,
+        for folder in folders {
+            let referenced = match self.referenced_digests(&folder).await {
+                Ok(referenced) => referenced,
                 Err(error) => {
-                    tracing::debug!(shelf, %error, "keeping archives whose packages cannot be listed");
+                    tracing::debug!(folder, %error, "keeping archives whose packages cannot be listed");
                     continue;
                 }
             };
             // Listed again, since an upload of the same content meanwhile makes an archive new.
-            for entry in self.0.backend.list(&format!("{FORMAT}/{shelf}")).await? {
-                if entry.key.rsplit('/').next().is_some_and(|digest| named.contains(digest)) {
+            for entry in self.0.backend.list(&format!("{FORMAT}/{folder}")).await? {
+                if entry.split_key().is_some_and(|(_, digest)| referenced.contains(digest)) {
                     continue;
                 }
                 let since = before.remove(&entry.key).unwrap_or_else(Instant::now);
                 if is_old(&entry) && since.elapsed() >= grace {
                     self.0.backend.delete(&entry.key).await?;
                     pruned += 1;
-                } else if before.len() + unnamed.len() < MOST_REMEMBERED {
-                    unnamed.insert(entry.key, since);
+                } else if before.len() + unreferenced.len() < MAX_TRACKED {
+                    unreferenced.insert(entry.key, since);
                 }
             }
         }
-        *self.0.unnamed.lock() = unnamed;
+        *self.0.unreferenced.lock() = unreferenced;
         Ok(pruned)
     }
 
-    /// The digests that Packages name of the shelf `NAMESPACE/UID`. An error means that the list may be incomplete.
-    async fn named_on(&self, shelf: &str) -> Result<HashSet<String>, ArchiveError> {
-        let path = match shelf.split_once('/') {
-            _ if shelf == UNSCOPED => format!("/apis/{API_VERSION}/packages"),
+    /// The digests that Packages refer to in the folder `NAMESPACE/UID`. An error means that the list may be incomplete.
+    async fn referenced_digests(&self, folder: &str) -> Result<HashSet<String>, ArchiveError> {
+        let path = match folder.split_once('/') {
+            _ if folder == UNSCOPED => format!("/apis/{API_VERSION}/packages"),
             Some((namespace, _)) if self.namespace(namespace).await?.is_none() => return Ok(HashSet::new()),
-            // Also on the shelf of an earlier namespace of this name, what is named stays: after a cluster
+            // Also in the folder of an earlier namespace of this name, what is named stays: after a cluster
             // is restored with new UIDs, an operator can move it over.
             Some((namespace, _)) => format!("/apis/{API_VERSION}/namespaces/{namespace}/packages"),
-            None => return Err(ArchiveError::Backend(format!("{shelf} is not a shelf"))),
+            None => return Err(ArchiveError::Backend(format!("{folder} is not a namespace's folder"))),
         };
-        let (mut named, mut next) = (HashSet::new(), String::new());
+        let (mut referenced, mut next) = (HashSet::new(), String::new());
         loop {
             let query =
                 url::form_urlencoded::Serializer::new(String::new()).append_pair("continue", &next).finish();
@@ -104,10 +102,10 @@ impl Archives {
             let urls = packages.iter().flat_map(|package| {
                 ["source", "deployment"].map(|field| package["spec"][field]["url"].as_str())
             });
-            named.extend(urls.flatten().filter_map(ArchiveId::in_url).map(|id| id.digest));
+            referenced.extend(urls.flatten().filter_map(ArchiveId::in_url).map(|id| id.digest));
             match page["metadata"]["continue"].as_str() {
                 Some(token) if !token.is_empty() => next = token.to_owned(),
-                _ => return Ok(named),
+                _ => return Ok(referenced),
             }
         }
     }

@@ -3,7 +3,7 @@
 use axum::http::request::Parts;
 use ring::{hkdf, hmac};
 
-const MOST_SKEW_SECONDS: u64 = 60;
+const MAX_SKEW_SECONDS: u64 = 60;
 
 /// What a request says about its signature, which covers the body and so is checked last.
 pub struct Signed {
@@ -25,7 +25,7 @@ impl Signed {
     pub fn read(secret: &[u8], request: &Parts) -> Option<Self> {
         let header = |name: &str| request.headers.get(name)?.to_str().ok();
         let time: i64 = header("x-fission-auth-timestamp")?.parse().ok()?;
-        if time.abs_diff(jiff::Timestamp::now().as_second()) > MOST_SKEW_SECONDS {
+        if time.abs_diff(jiff::Timestamp::now().as_second()) > MAX_SKEW_SECONDS {
             return None;
         }
         let namespace = header("x-fission-auth-namespace").filter(|it| !it.is_empty()).map(str::to_owned);

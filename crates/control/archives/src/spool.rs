@@ -12,7 +12,7 @@ use crate::ArchiveError;
 
 pub type Chunks = BoxStream<'static, std::io::Result<Bytes>>;
 
-pub const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+pub const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK: usize = 256 << 10;
 
 pub fn largest_archive() -> u64 {
@@ -30,18 +30,18 @@ impl Spooled {
     pub async fn write(
         folder: &Path,
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
-        most_bytes: u64,
+        max_bytes: u64,
     ) -> Result<Self, ArchiveError> {
         let (file, path) = NamedTempFile::new_in(folder)?.into_parts();
         let mut file = tokio::io::BufWriter::with_capacity(CHUNK, tokio::fs::File::from_std(file));
         let (mut digest, mut size) = (Context::new(&SHA256), 0);
         let mut chunks = std::pin::pin!(chunks);
-        let silent = |_| ArchiveError::Transfer(format!("nothing came for {} s", LONGEST_SILENCE.as_secs()));
-        while let Some(chunk) = tokio::time::timeout(LONGEST_SILENCE, chunks.next()).await.map_err(silent)? {
+        let silent = |_| ArchiveError::Transfer(format!("nothing came for {} s", READ_TIMEOUT.as_secs()));
+        while let Some(chunk) = tokio::time::timeout(READ_TIMEOUT, chunks.next()).await.map_err(silent)? {
             let chunk = chunk.map_err(|error| ArchiveError::Transfer(error.to_string()))?;
             size += chunk.len() as u64;
-            if size > most_bytes {
-                return Err(ArchiveError::TooLarge(most_bytes));
+            if size > max_bytes {
+                return Err(ArchiveError::TooLarge(max_bytes));
             }
             digest.update(&chunk);
             file.write_all(&chunk).await?;

@@ -1,4 +1,4 @@
-//! One build: wait for a seat, fetch the source, run the command, store the result.
+//! One build: wait for a slot, fetch the source, run the command, store the result.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -9,31 +9,32 @@ use meitner_resources::{Archive, Environment, Package};
 use tokio::sync::watch;
 
 use crate::{
-    Site,
-    decide::{Activity, Phase},
+    TenantContext,
+    decide::{BuildProgress, Phase},
     log::Log,
     record,
 };
 
 /// It advances only while it is polled, and dropping it ends it at once.
 pub struct Build<'a> {
-    activity: watch::Receiver<Activity>,
+    activity: watch::Receiver<BuildProgress>,
     work: BoxFuture<'a, Infallible>,
 }
 
 impl<'a> Build<'a> {
-    pub fn new(site: &'a Site, package: Arc<Package>, environment: Arc<Environment>) -> Self {
+    pub fn new(context: &'a TenantContext, package: Arc<Package>, environment: Arc<Environment>) -> Self {
         let (package_uid, input) = (package.metadata.uid.clone(), record::input(&package));
-        let (progress, activity) = watch::channel(Activity { package_uid, input, phase: Phase::Queued });
+        let (progress, activity) = watch::channel(BuildProgress { package_uid, input, phase: Phase::Queued });
         let work = async move {
-            let (tenant, name) = (site.scope.name(), package.metadata.name.as_deref().unwrap_or_default());
-            let log = Log::open(&site.logs, name);
-            let seat = site.seats.take(tenant).await;
+            let (tenant, name) = (context.scope.name(), package.metadata.name.as_deref().unwrap_or_default());
+            let log = Log::open(&context.logs, name);
+            let slot = context.slots.take(tenant).await;
             progress.send_modify(|activity| activity.phase = Phase::Running);
             tracing::info!(tenant, package = name, "build started");
-            let run = Box::pin(run(site, &package, environment, log.writer()));
-            let result = tokio::time::timeout(site.deadline, run).await.unwrap_or_else(|_| Err(late(site)));
-            drop(seat);
+            let run = Box::pin(run(context, &package, environment, log.writer()));
+            let result =
+                tokio::time::timeout(context.deadline, run).await.unwrap_or_else(|_| Err(timed_out(context)));
+            drop(slot);
             match &result {
                 Ok(_) => tracing::info!(tenant, package = name, "build succeeded"),
                 Err(problem) => {
@@ -50,7 +51,7 @@ impl<'a> Build<'a> {
     }
 
     /// Advances it as far as it can go now, and tells how far that is.
-    pub async fn activity(&mut self) -> Activity {
+    pub async fn activity(&mut self) -> BuildProgress {
         let _ = futures::poll!(&mut self.work);
         self.activity.borrow_and_update().clone()
     }
@@ -59,7 +60,7 @@ impl<'a> Build<'a> {
         (&mut self.work).await
     }
 
-    /// Advances it until [`Self::activity`] has news.
+    /// Advances it until [`Self::activity`] changes.
     pub async fn advance_a_phase(&mut self) {
         tokio::select! {
             never = &mut self.work => match never {},
@@ -68,31 +69,32 @@ impl<'a> Build<'a> {
     }
 }
 
-fn late(site: &Site) -> Problem {
+fn timed_out(context: &TenantContext) -> Problem {
     let message = format!(
         "the build was stopped at its deadline of {} s; make it quicker, or have the deadline raised",
-        site.deadline.as_secs()
+        context.deadline.as_secs()
     );
     Problem::new(Reason::BuildTimedOut, message)
 }
 
 async fn run(
-    site: &Site,
+    context: &TenantContext,
     package: &Package,
     environment: Arc<Environment>,
     log: Progress,
 ) -> Result<Archive, Problem> {
-    let source = site.archives.fetch_afresh(&site.scope, &package.spec.source).await?;
+    let source = context.archives.fetch_afresh(&context.scope, &package.spec.source).await?;
     let _source_stays = source.pin.clone();
-    let folder = tempfile::tempdir_in(site.archives.scratch()).map_err(ArchiveError::Io)?;
+    let folder = tempfile::tempdir_in(context.archives.scratch()).map_err(ArchiveError::Io)?;
     let output = folder.path().join("result");
     let commands = [&package.spec.build_command, &environment.spec.builder.command];
     let command = commands.iter().map(|it| it.trim()).find(|it| !it.is_empty()).unwrap_or("build").to_owned();
     let package = package.metadata.name.clone().unwrap_or_default();
-    site.builders
+    context
+        .builders
         .build(BuildJob { environment, package, source, command, output: output.clone(), log })
         .await?;
     let output = tempfile::TempPath::try_from_path(output).map_err(ArchiveError::Io)?;
-    let stored = site.archives.shelf(&site.scope).put_file(output).await?;
+    let stored = context.archives.store(&context.scope).put_file(output).await?;
     Ok(Archive::from_url(stored.id.url(), &stored.sha256))
 }

@@ -7,20 +7,20 @@ use meitner_resources::{Archive, BuildStatus, Environment, Package, PackageStatu
 use serde_json::Value;
 
 use crate::{
-    record::{self, Outcome, Record},
-    status::Verdict,
+    record::{self, BuildState, Record},
+    status::DesiredStatus,
 };
 
 /// A Package as it is stored, usable or not.
-pub struct Subject {
+pub struct StoredPackage {
     pub package: Arc<Package>,
-    fault: Option<String>,
+    invalid: Option<String>,
 }
 
-impl Subject {
+impl StoredPackage {
     pub fn of(package: Arc<Package>) -> Self {
         let violations = package.validate();
-        Self { fault: (!violations.is_empty()).then(|| Violation::join(&violations)), package }
+        Self { invalid: (!violations.is_empty()).then(|| Violation::join(&violations)), package }
     }
 
     pub fn read(stored: Value) -> Self {
@@ -32,27 +32,27 @@ impl Subject {
                     status: serde_json::from_value(stored["status"].clone()).unwrap_or_default(),
                     ..Package::default()
                 };
-                Self { package: Arc::new(package), fault: Some(violation.to_string()) }
+                Self { package: Arc::new(package), invalid: Some(violation.to_string()) }
             }
         }
     }
 }
 
-/// What is known beside the Package.
+/// What is observed besides the Package.
 #[derive(Default)]
-pub struct Facts {
+pub struct Observed {
     pub environment: Option<Arc<Environment>>,
     pub max_builds: Option<u64>,
     /// The tenant runs `max_builds` builds now.
     pub is_at_limit: bool,
     /// This process's build of a Package of this name.
-    pub build: Option<Activity>,
+    pub build: Option<BuildProgress>,
     /// The archive of the last good build is no longer in the store.
     pub last_good_is_lost: bool,
 }
 
 #[derive(Clone)]
-pub struct Activity {
+pub struct BuildProgress {
     pub package_uid: Option<String>,
     pub input: String,
     pub phase: Phase,
@@ -68,7 +68,7 @@ pub enum Phase {
 #[derive(Debug, PartialEq)]
 pub enum Step {
     /// Nothing is to do until something changes.
-    Rest,
+    Idle,
     Start(Arc<Environment>),
     /// Drop the build, finished or not.
     Discard,
@@ -79,84 +79,85 @@ pub enum Step {
     Report(PackageStatus),
 }
 
-pub fn decide(Subject { package, fault }: &Subject, facts: &Facts) -> Step {
+pub fn decide(StoredPackage { package, invalid }: &StoredPackage, observed: &Observed) -> Step {
     let input = record::input(package);
-    let is_current = |build: &Activity| build.input == input && build.package_uid == package.metadata.uid;
-    if facts.build.as_ref().is_some_and(|build| fault.is_some() || !is_current(build)) {
+    let is_current =
+        |build: &BuildProgress| build.input == input && build.package_uid == package.metadata.uid;
+    if observed.build.as_ref().is_some_and(|build| invalid.is_some() || !is_current(build)) {
         return Step::Discard;
     }
-    let report = |verdict: Verdict, record: Option<&Record>| {
-        verdict.change(package, record).map_or(Step::Rest, Step::Report)
+    let report = |desired: DesiredStatus, record: Option<&Record>| {
+        desired.change(package, record).map_or(Step::Idle, Step::Report)
     };
-    let is_asked = matches!(package.build_status(), Some(BuildStatus::Pending | BuildStatus::Running));
+    let is_requested = matches!(package.build_status(), Some(BuildStatus::Pending | BuildStatus::Running));
     let stored = Record::stored(package);
-    if let Some(fault) = fault {
-        let owed = stored.filter(|_| is_asked).map(|record| Record { outcome: Outcome::Due, ..record });
-        return report(Verdict::failed(&Problem::new(Reason::Invalid, fault)), owed.as_ref());
+    if let Some(invalid) = invalid {
+        let due = stored.filter(|_| is_requested).map(|record| Record { state: BuildState::Due, ..record });
+        return report(DesiredStatus::failed(&Problem::new(Reason::Invalid, invalid)), due.as_ref());
     }
     let (source, deployment) = (&package.spec.source, &package.spec.deployment);
     if source.is_empty() {
-        let verdict = if deployment.is_empty() { no_code() } else { Verdict::supplied() };
-        return report(verdict, Some(&Record { input, outcome: Outcome::Supplied, deployment: None }));
+        let desired = if deployment.is_empty() { no_code() } else { DesiredStatus::supplied() };
+        return report(desired, Some(&Record { input, state: BuildState::Supplied, deployment: None }));
     }
 
     let mut record = stored.unwrap_or_else(|| Record::assumed(package, input.clone()));
-    record.deployment.take_if(|last_good| facts.last_good_is_lost || last_good.is_empty());
+    record.deployment.take_if(|last_good| observed.last_good_is_lost || last_good.is_empty());
     if deployment.is_empty()
         && let Some(last_good) = record.deployment
     {
         return Step::Restore(last_good);
     }
-    let lacks_code = deployment.is_empty() && record.outcome != Outcome::Failed;
-    if record.input != input || is_asked || lacks_code || facts.build.is_some() {
-        (record.input, record.outcome) = (input, Outcome::Due);
+    let lacks_code = deployment.is_empty() && record.state != BuildState::Failed;
+    if record.input != input || is_requested || lacks_code || observed.build.is_some() {
+        (record.input, record.state) = (input, BuildState::Due);
     }
-    let verdict = match (record.outcome, facts.build.as_ref().map(|build| &build.phase)) {
-        (Outcome::Succeeded, _) => Verdict::succeeded(),
-        (Outcome::Supplied, _) => Verdict::supplied(),
-        (Outcome::Failed, _) => Verdict::still_failed(package),
-        (Outcome::Due, Some(Phase::Finished { result, log })) => {
-            return conclude(package, record, result, log);
+    let desired = match (record.state, observed.build.as_ref().map(|build| &build.phase)) {
+        (BuildState::Succeeded, _) => DesiredStatus::succeeded(),
+        (BuildState::Supplied, _) => DesiredStatus::supplied(),
+        (BuildState::Failed, _) => DesiredStatus::still_failed(package),
+        (BuildState::Due, Some(Phase::Finished { result, log })) => {
+            return finish(package, record, result, log);
         }
-        (Outcome::Due, phase) => match (builder_for(package, facts), phase) {
+        (BuildState::Due, phase) => match (builder_for(package, observed), phase) {
             (Ok(environment), None) => return Step::Start(environment),
             (Ok(_), Some(Phase::Queued)) => {
-                Verdict::queued(package, facts.max_builds.filter(|_| facts.is_at_limit))
+                DesiredStatus::queued(package, observed.max_builds.filter(|_| observed.is_at_limit))
             }
-            (Ok(_), Some(_)) => Verdict::running(),
+            (Ok(_), Some(_)) => DesiredStatus::running(),
             (Err(_), Some(_)) => return Step::Discard,
-            // The build stays due, so it starts once the obstacle is gone.
-            (Err(obstacle), None) => Verdict::failed(&obstacle).with_log(&format!("{obstacle}\n")),
+            // The build stays due, so it starts once the cause is gone.
+            (Err(problem), None) => DesiredStatus::failed(&problem).with_log(&format!("{problem}\n")),
         },
     };
-    report(verdict, Some(&record))
+    report(desired, Some(&record))
 }
 
 /// The spec is written first, so that the status speaks of the generation that holds the result.
-fn conclude(package: &Package, record: Record, result: &Result<Archive, Problem>, log: &str) -> Step {
+fn finish(package: &Package, record: Record, result: &Result<Archive, Problem>, log: &str) -> Step {
     let stored = &package.spec.deployment;
-    let (verdict, record) = match result {
+    let (desired, record) = match result {
         Ok(built) if (&built.url, &built.checksum.sum) != (&stored.url, &stored.checksum.sum) => {
             return Step::Deploy(built.clone());
         }
         Ok(built) => {
             let deployment = Some(built.clone());
-            (Verdict::succeeded(), Record { outcome: Outcome::Succeeded, deployment, ..record })
+            (DesiredStatus::succeeded(), Record { state: BuildState::Succeeded, deployment, ..record })
         }
-        Err(problem) => (Verdict::failed(problem), Record { outcome: Outcome::Failed, ..record }),
+        Err(problem) => (DesiredStatus::failed(problem), Record { state: BuildState::Failed, ..record }),
     };
-    verdict.with_log(log).change(package, Some(&record)).map_or(Step::Discard, Step::Report)
+    desired.with_log(log).change(package, Some(&record)).map_or(Step::Discard, Step::Report)
 }
 
-fn no_code() -> Verdict {
+fn no_code() -> DesiredStatus {
     let message = "the Package has neither a source nor a deployment archive; give it one";
-    Verdict::failed(&Problem::new(Reason::NoCode, message)).with_log(&format!("{message}\n"))
+    DesiredStatus::failed(&Problem::new(Reason::NoCode, message)).with_log(&format!("{message}\n"))
 }
 
-fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Problem> {
+fn builder_for(package: &Package, observed: &Observed) -> Result<Arc<Environment>, Problem> {
     let name = &package.spec.environment.name;
     let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
-    let Some(environment) = &facts.environment else {
+    let Some(environment) = &observed.environment else {
         let message = format!("Environment {name:?} is not found; create it, and the build will start");
         return Err(Problem::new(Reason::EnvironmentNotFound, message));
     };
@@ -170,7 +171,7 @@ fn builder_for(package: &Package, facts: &Facts) -> Result<Arc<Environment>, Pro
         };
         return Err(Problem::new(Reason::NoBuilder, format!("Environment {name:?} has no builder; {cure}")));
     }
-    if facts.max_builds == Some(0) {
+    if observed.max_builds == Some(0) {
         let message = format!(
             "the tenant's limit meitner/max-builds is 0; the build starts once an operator raises it \
              with `meitner tenant set {namespace} --max-builds N`"

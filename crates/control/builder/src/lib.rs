@@ -5,7 +5,7 @@ mod decide;
 mod log;
 mod package_store;
 mod record;
-mod seats;
+mod slots;
 mod status;
 mod watcher;
 mod worker;
@@ -20,17 +20,17 @@ use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::{log::Logs, package_store::PackageStore, seats::Seats};
+use crate::{log::Logs, package_store::PackageStore, slots::BuildSlots};
 
 const API_CALLS_AT_ONCE: usize = 32;
-const SHELVES_MEASURED_AT_ONCE: usize = 4;
+const MEASUREMENTS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub default_limits: Limits,
     /// Over all tenants.
     pub concurrent_builds: usize,
-    /// For one build, from when its turn comes.
+    /// For one build, from when it leaves the queue.
     pub deadline: Duration,
 }
 
@@ -43,53 +43,53 @@ impl Default for Settings {
 /// The subscriber.
 #[derive(Clone)]
 pub struct Builder {
-    runtime: Arc<dyn BuildBackend>,
+    backend: Arc<dyn BuildBackend>,
     archives: Archives,
     settings: Settings,
-    build_turns: FairShare,
-    api_turns: FairShare,
+    build_permits: FairShare,
+    api_permits: FairShare,
     measuring: Arc<Semaphore>,
 }
 
 impl Builder {
-    pub fn new(runtime: Arc<dyn BuildBackend>, archives: Archives, settings: Settings) -> Self {
+    pub fn new(backend: Arc<dyn BuildBackend>, archives: Archives, settings: Settings) -> Self {
         Self {
-            runtime,
+            backend,
             archives,
-            build_turns: FairShare::new(settings.concurrent_builds.max(1)),
-            api_turns: FairShare::new(API_CALLS_AT_ONCE),
-            measuring: Arc::new(Semaphore::new(SHELVES_MEASURED_AT_ONCE)),
+            build_permits: FairShare::new(settings.concurrent_builds.max(1)),
+            api_permits: FairShare::new(API_CALLS_AT_ONCE),
+            measuring: Arc::new(Semaphore::new(MEASUREMENTS_AT_ONCE)),
             settings,
         }
     }
 
-    /// Listing a shelf sets the tenant's figure for `max-archive-bytes`.
+    /// Listing the archives sets the tenant's figure for `max-archive-bytes`.
     fn measure_archives(&self, scope: &Scope) {
-        let (shelf, measuring) = (self.archives.shelf(scope), self.measuring.clone());
+        let (store, measuring) = (self.archives.store(scope), self.measuring.clone());
         scope.spawn(async move {
-            let _turn = measuring.acquire().await;
-            if let Err(error) = shelf.list().await {
+            let _permit = measuring.acquire().await;
+            if let Err(error) = store.list().await {
                 tracing::warn!(%error, "cannot measure a tenant's archives");
             }
         });
     }
 }
 
-/// All that one tenant's builds work with.
-struct Site {
+/// What one tenant's builds work with.
+struct TenantContext {
     scope: Scope,
     api: PackageStore,
     archives: Archives,
     builders: Arc<dyn TenantBuilders>,
     limits: Arc<TenantLimits>,
-    seats: Seats,
+    slots: BuildSlots,
     logs: Arc<Logs>,
     deadline: Duration,
 }
 
 /// What the builder keeps for a tenant.
 pub struct TenantBuilds {
-    site: Arc<Site>,
+    context: Arc<TenantContext>,
     builds_ended: CancellationToken,
 }
 
@@ -106,18 +106,18 @@ impl Subscriber for Builder {
 
     async fn onboard(&self, scope: Scope) -> Result<TenantBuilds, BoxError> {
         let limits = TenantLimits::of(&scope, &self.settings.default_limits);
-        let site = Arc::new(Site {
-            api: PackageStore::new(&scope, self.api_turns.clone()),
+        let context = Arc::new(TenantContext {
+            api: PackageStore::new(&scope, self.api_permits.clone()),
             archives: self.archives.clone(),
-            builders: self.runtime.builders(&scope),
-            seats: Seats::new(limits.clone(), self.build_turns.clone()),
+            builders: self.backend.builders(&scope),
+            slots: BuildSlots::new(limits.clone(), self.build_permits.clone()),
             limits,
             logs: scope.shared(Logs::default),
             deadline: self.settings.deadline,
             scope: scope.clone(),
         });
         let builds_ended = CancellationToken::new();
-        let (watched, ended) = (site.clone(), builds_ended.clone().drop_guard());
+        let (watched, ended) = (context.clone(), builds_ended.clone().drop_guard());
         scope.spawn(async move {
             let _ended = ended;
             tokio::select! {
@@ -127,15 +127,15 @@ impl Subscriber for Builder {
             }
         });
         self.measure_archives(&scope);
-        Ok(TenantBuilds { site, builds_ended })
+        Ok(TenantBuilds { context, builds_ended })
     }
 
-    async fn offboard(&self, TenantBuilds { site, builds_ended }: &TenantBuilds) {
+    async fn offboard(&self, TenantBuilds { context, builds_ended }: &TenantBuilds) {
         // A build that was still there could start a builder again.
         builds_ended.cancelled().await;
         let mut backoff = Backoff::default();
-        while let Err(problem) = site.builders.stop_all().await {
-            tracing::warn!(tenant = site.scope.name(), %problem, "cannot stop builders; retrying");
+        while let Err(problem) = context.builders.stop_all().await {
+            tracing::warn!(tenant = context.scope.name(), %problem, "cannot stop builders; retrying");
             backoff.wait().await;
         }
     }

@@ -10,25 +10,25 @@ use meitner_tenancy::Tenant;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use crate::decide::Subject;
+use crate::decide::StoredPackage;
 
 const CALLS_PER_TENANT: usize = 4;
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct PackageStore {
     tenant: Tenant,
-    own_turns: Semaphore,
-    shared_turns: FairShare,
+    own_permits: Semaphore,
+    shared_permits: FairShare,
 }
 
 impl PackageStore {
-    pub fn new(tenant: &Tenant, shared_turns: FairShare) -> Self {
-        Self { tenant: tenant.clone(), own_turns: Semaphore::new(CALLS_PER_TENANT), shared_turns }
+    pub fn new(tenant: &Tenant, shared_permits: FairShare) -> Self {
+        Self { tenant: tenant.clone(), own_permits: Semaphore::new(CALLS_PER_TENANT), shared_permits }
     }
 
-    pub async fn package(&self, name: &str) -> Result<Option<Subject>, ApiError> {
+    pub async fn package(&self, name: &str) -> Result<Option<StoredPackage>, ApiError> {
         Ok(tolerate(self.call(Method::GET, &format!("packages/{name}"), None).await, &[404])?
-            .map(Subject::read))
+            .map(StoredPackage::read))
     }
 
     /// One that cannot be decoded is as good as absent; it has a condition of its own that says why.
@@ -63,8 +63,8 @@ impl PackageStore {
 
     async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value, ApiError> {
         let path = format!("/apis/{API_VERSION}/namespaces/{}/{path}", self.tenant.name());
-        let _own = self.own_turns.acquire().await;
-        let _shared = self.shared_turns.acquire(self.tenant.name()).await;
+        let _own = self.own_permits.acquire().await;
+        let _shared = self.shared_permits.acquire(self.tenant.name()).await;
         let api = ApiClient::new(self.tenant.client(), API_TIMEOUT);
         api.send(method, &path, body.as_ref()).await
     }

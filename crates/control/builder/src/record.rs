@@ -15,7 +15,8 @@ pub struct Record {
     /// See [`input`].
     pub input: String,
     /// What became of that input.
-    pub outcome: Outcome,
+    #[serde(rename = "outcome")]
+    pub state: BuildState,
     /// The last good build, which may be of an earlier input.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<Archive>,
@@ -23,8 +24,8 @@ pub struct Record {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    /// A build is owed.
+pub enum BuildState {
+    /// A build is needed.
     Due,
     Succeeded,
     Failed,
@@ -32,7 +33,7 @@ pub enum Outcome {
     Supplied,
 }
 
-/// A digest of all that a build follows from.
+/// A digest of a build's inputs.
 pub fn input(package: &Package) -> String {
     let spec = &package.spec;
     let source = meitner_archives::identity(&spec.source);
@@ -45,19 +46,19 @@ impl Record {
         serde_json::from_str(package.status.condition(CONDITION)?.message.strip_prefix(FORMAT)?).ok()
     }
 
-    /// For a Package that is new, or that Fission looked after: its status is taken at its word.
+    /// For a Package that is new, or that Fission looked after: its status is trusted.
     pub fn assumed(package: &Package, input: String) -> Self {
         let deployment = &package.spec.deployment;
-        let outcome = match package.build_status() {
-            Some(BuildStatus::Succeeded) => Outcome::Succeeded,
-            Some(BuildStatus::Failed) if !status::was_invalid(package) => Outcome::Failed,
-            _ if deployment.is_empty() => Outcome::Due,
-            _ => Outcome::Supplied,
+        let state = match package.build_status() {
+            Some(BuildStatus::Succeeded) => BuildState::Succeeded,
+            Some(BuildStatus::Failed) if !status::was_invalid(package) => BuildState::Failed,
+            _ if deployment.is_empty() => BuildState::Due,
+            _ => BuildState::Supplied,
         };
-        let is_worth_keeping = outcome == Outcome::Succeeded
+        let is_worth_keeping = state == BuildState::Succeeded
             && !deployment.is_empty()
             && serde_json::to_string(deployment).is_ok_and(|text| text.len() <= LONGEST_DEPLOYMENT);
-        Self { input, outcome, deployment: is_worth_keeping.then(|| deployment.clone()) }
+        Self { input, state, deployment: is_worth_keeping.then(|| deployment.clone()) }
     }
 
     pub fn message(&self) -> String {

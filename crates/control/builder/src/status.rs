@@ -1,4 +1,4 @@
-//! A Package's status as the builder wants it.
+//! A Package's desired status.
 
 use meitner_backend::{Problem, Reason};
 use meitner_resources::{BuildStatus, Package, PackageStatus, StoredCondition, condition, now};
@@ -7,7 +7,7 @@ use crate::record::{self, Record};
 
 const BUILD_SUCCEEDED: &str = "BuildSucceeded";
 
-pub struct Verdict {
+pub struct DesiredStatus {
     state: BuildStatus,
     reason: String,
     message: String,
@@ -22,7 +22,7 @@ pub fn was_invalid(package: &Package) -> bool {
         .is_some_and(|condition| condition.reason == Reason::Invalid.as_str())
 }
 
-impl Verdict {
+impl DesiredStatus {
     fn new(state: BuildStatus, reason: &str, message: &str) -> Self {
         Self { state, reason: reason.to_owned(), message: message.to_owned(), log: None }
     }
@@ -75,14 +75,14 @@ impl Verdict {
         Self { log: Some(log.to_owned()), ..self }
     }
 
-    /// The status to store, or `None` if the Package says it all. Others' conditions stay.
+    /// The status to store, or `None` if the Package has it already. Others' conditions stay.
     pub fn change(self, package: &Package, record: Option<&Record>) -> Option<PackageStatus> {
         let mut status = package.status.clone();
         let is_good = matches!(self.state, BuildStatus::Succeeded | BuildStatus::None);
-        let verdicts =
+        let results =
             [BUILD_SUCCEEDED, "Ready"].map(|type_| condition(type_, is_good, &self.reason, &*self.message));
         let record = record.map(|record| condition(record::CONDITION, true, "Recorded", record.message()));
-        for wanted in verdicts.into_iter().chain(record) {
+        for wanted in results.into_iter().chain(record) {
             set(&mut status, StoredCondition { observed_generation: package.metadata.generation, ..wanted });
         }
         status.build_status = self.state.as_str().to_owned();

@@ -1,4 +1,4 @@
-//! Follows one tenant's Packages and Environments, and keeps a worker on each Package that is not at rest.
+//! Follows one tenant's Packages and Environments, and keeps a worker on each Package that is not up to date.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,56 +9,57 @@ use meitner_tenancy::Snapshot;
 use tokio::sync::Notify;
 
 use crate::{
-    Site,
-    decide::{Facts, Step, Subject, decide},
+    TenantContext,
+    decide::{Observed, Step, StoredPackage, decide},
     worker,
 };
 
-/// Losing the lead ends the builds; the next leader finds them `running` and starts them again.
-pub async fn watch_while_leading(site: &Site) {
-    let leadership = site.scope.leadership();
+/// Losing leadership ends the builds; the next leader finds them `running` and starts them again.
+pub async fn watch_while_leading(context: &TenantContext) {
+    let leadership = context.scope.leadership();
     loop {
         leadership.acquired().await;
         tokio::select! {
             biased;
             () = leadership.lost() => {}
-            () = watch(site) => {}
+            () = watch(context) => {}
         }
     }
 }
 
 struct Watcher<'a> {
-    site: &'a Site,
+    context: &'a TenantContext,
     packages: Arc<Snapshot<Package>>,
     environments: Arc<Snapshot<Environment>>,
-    at_work: HashMap<String, Post>,
+    active: HashMap<String, Worker>,
     /// Each ends with its Package's name.
     workers: FuturesUnordered<BoxFuture<'a, String>>,
 }
 
 #[derive(Default)]
-struct Post {
+struct Worker {
     changed: Arc<Notify>,
     /// Something changed that the worker may have left too early to see.
     is_stale: bool,
 }
 
-async fn watch(site: &Site) {
-    let (mut packages, mut environments) = (site.scope.feed::<Package>(), site.scope.feed::<Environment>());
-    let mut limits = site.limits.changes();
+async fn watch(context: &TenantContext) {
+    let (mut packages, mut environments) =
+        (context.scope.feed::<Package>(), context.scope.feed::<Environment>());
+    let mut limits = context.limits.changes();
     let mut watcher = Watcher {
-        site,
+        context,
         packages: Arc::default(),
         environments: Arc::default(),
-        at_work: HashMap::new(),
+        active: HashMap::new(),
         workers: FuturesUnordered::new(),
     };
     loop {
         tokio::select! {
             now = packages.next() => watcher.on_packages(now),
             now = environments.next() => watcher.on_environments(now),
-            _ = limits.next() => watcher.attend_to_sources(|_| true),
-            Some(name) = watcher.workers.next() => watcher.on_worker_left(&name),
+            _ = limits.next() => watcher.enqueue_sources(|_| true),
+            Some(name) = watcher.workers.next() => watcher.on_worker_done(&name),
         }
     }
 }
@@ -72,16 +73,16 @@ impl Watcher<'_> {
         let before = std::mem::replace(&mut self.packages, now.clone());
         for package in now.iter() {
             if !before.get(name(package)).is_some_and(|old| Arc::ptr_eq(old, package)) {
-                self.attend_to(name(package));
+                self.enqueue(name(package));
             }
         }
         for broken in now.undecodable() {
             if !before.undecodable().iter().any(|old| old.metadata == broken.metadata) {
-                self.attend_to(&broken.name);
+                self.enqueue(&broken.name);
             }
         }
-        for (_, post) in self.at_work.iter().filter(|(name, _)| now.get(name).is_none()) {
-            post.changed.notify_one();
+        for (_, worker) in self.active.iter().filter(|(name, _)| now.get(name).is_none()) {
+            worker.changed.notify_one();
         }
     }
 
@@ -91,35 +92,35 @@ impl Watcher<'_> {
             all.get(name)
                 .map(|environment| (environment.metadata.uid.clone(), environment.metadata.generation))
         };
-        self.attend_to_sources(|environment| version(&before, environment) != version(&now, environment));
+        self.enqueue_sources(|environment| version(&before, environment) != version(&now, environment));
     }
 
-    fn attend_to_sources(&mut self, has_environment: impl Fn(&str) -> bool) {
+    fn enqueue_sources(&mut self, has_environment: impl Fn(&str) -> bool) {
         for package in self.packages.clone().iter() {
             if !package.spec.source.is_empty() && has_environment(&package.spec.environment.name) {
-                self.attend_to(name(package));
+                self.enqueue(name(package));
             }
         }
     }
 
-    fn on_worker_left(&mut self, name: &str) {
-        if self.at_work.remove(name).is_some_and(|post| post.is_stale) {
-            self.attend_to(name);
+    fn on_worker_done(&mut self, name: &str) {
+        if self.active.remove(name).is_some_and(|worker| worker.is_stale) {
+            self.enqueue(name);
         }
-        if self.at_work.is_empty() {
-            self.at_work.shrink_to_fit();
+        if self.active.is_empty() {
+            self.active.shrink_to_fit();
         }
     }
 
-    fn attend_to(&mut self, name: &str) {
-        if let Some(post) = self.at_work.get_mut(name) {
-            post.is_stale = true;
-            post.changed.notify_one();
+    fn enqueue(&mut self, name: &str) {
+        if let Some(worker) = self.active.get_mut(name) {
+            worker.is_stale = true;
+            worker.changed.notify_one();
         } else if self.needs_work(name) {
-            let (site, name) = (self.site, name.to_owned());
-            let changed = self.at_work.entry(name.clone()).or_default().changed.clone();
+            let (context, name) = (self.context, name.to_owned());
+            let changed = self.active.entry(name.clone()).or_default().changed.clone();
             self.workers.push(Box::pin(async move {
-                worker::settle(site, &name, &changed).await;
+                worker::reconcile(context, &name, &changed).await;
                 name
             }));
         }
@@ -129,11 +130,11 @@ impl Watcher<'_> {
         let Some(package) = self.packages.get(name) else {
             return self.packages.undecodable().iter().any(|broken| broken.name == name);
         };
-        let facts = Facts {
+        let observed = Observed {
             environment: self.environments.get(&package.spec.environment.name).cloned(),
-            max_builds: self.site.limits.get(Limit::Builds),
-            ..Facts::default()
+            max_builds: self.context.limits.get(Limit::Builds),
+            ..Observed::default()
         };
-        decide(&Subject::of(package.clone()), &facts) != Step::Rest
+        decide(&StoredPackage::of(package.clone()), &observed) != Step::Idle
     }
 }

@@ -11,20 +11,20 @@ use meitner_tenancy::Backoff;
 use tokio::sync::Notify;
 
 use crate::{
-    Site,
+    TenantContext,
     build::Build,
-    decide::{Activity, Facts, Step, decide},
+    decide::{BuildProgress, Observed, Step, decide},
 };
 
 enum Next {
-    Look,
+    Requeue,
     Wait,
     Start(Arc<Package>, Arc<Environment>),
     Discard,
-    Leave,
+    Done,
 }
 
-pub async fn settle(site: &Site, name: &str, changed: &Notify) {
+pub async fn reconcile(context: &TenantContext, name: &str, changed: &Notify) {
     let mut build: Option<Build<'_>> = None;
     let mut backoff = Backoff::default();
     loop {
@@ -32,11 +32,11 @@ pub async fn settle(site: &Site, name: &str, changed: &Notify) {
             Some(build) => Some(build.activity().await),
             None => None,
         };
-        match beside(&mut build, take_step(site, name, activity)).await {
-            Ok(Next::Look) => {}
-            Ok(Next::Start(package, environment)) => build = Some(Build::new(site, package, environment)),
+        match while_building(&mut build, take_step(context, name, activity)).await {
+            Ok(Next::Requeue) => {}
+            Ok(Next::Start(package, environment)) => build = Some(Build::new(context, package, environment)),
             Ok(Next::Discard) => build = None,
-            Ok(Next::Leave) => return,
+            Ok(Next::Done) => return,
             Ok(Next::Wait) => {
                 let Some(build) = &mut build else { return };
                 backoff.reset();
@@ -48,16 +48,16 @@ pub async fn settle(site: &Site, name: &str, changed: &Notify) {
             Err(error) => {
                 // Those two mean that the Package changed meanwhile.
                 if !matches!(error.code, Some(404 | 409)) {
-                    tracing::warn!(tenant = site.scope.name(), package = name, error = ?error.to_string(), "retrying a Package");
+                    tracing::warn!(tenant = context.scope.name(), package = name, error = ?error.to_string(), "retrying a Package");
                 }
-                beside(&mut build, backoff.wait()).await;
+                while_building(&mut build, backoff.wait()).await;
             }
         }
     }
 }
 
 /// A slow API must not hold up the build.
-async fn beside<T>(build: &mut Option<Build<'_>>, other: impl Future<Output = T>) -> T {
+async fn while_building<T>(build: &mut Option<Build<'_>>, other: impl Future<Output = T>) -> T {
     let Some(build) = build else { return other.await };
     tokio::select! {
         never = build.advance() => match never {},
@@ -65,42 +65,46 @@ async fn beside<T>(build: &mut Option<Build<'_>>, other: impl Future<Output = T>
     }
 }
 
-async fn take_step(site: &Site, name: &str, build: Option<Activity>) -> Result<Next, ApiError> {
-    let Some(subject) = site.api.package(name).await? else { return Ok(Next::Leave) };
-    let package = &subject.package;
-    let mut facts = Facts {
+async fn take_step(
+    context: &TenantContext,
+    name: &str,
+    build: Option<BuildProgress>,
+) -> Result<Next, ApiError> {
+    let Some(stored_package) = context.api.package(name).await? else { return Ok(Next::Done) };
+    let package = &stored_package.package;
+    let mut observed = Observed {
         build,
-        max_builds: site.limits.get(Limit::Builds),
-        is_at_limit: !site.seats.has_room(),
-        ..Facts::default()
+        max_builds: context.limits.get(Limit::Builds),
+        is_at_limit: !context.slots.is_under_limit(),
+        ..Observed::default()
     };
     if !package.spec.source.is_empty() {
-        facts.environment = site.api.environment(&package.spec.environment.name).await?.map(Arc::new);
+        observed.environment = context.api.environment(&package.spec.environment.name).await?.map(Arc::new);
     }
-    let mut step = decide(&subject, &facts);
+    let mut step = decide(&stored_package, &observed);
     if let Step::Restore(last_good) = &step
-        && is_lost(site, last_good).await
+        && is_lost(context, last_good).await
     {
-        facts.last_good_is_lost = true;
-        step = decide(&subject, &facts);
+        observed.last_good_is_lost = true;
+        step = decide(&stored_package, &observed);
     }
     Ok(match step {
-        Step::Rest => Next::Wait,
+        Step::Idle => Next::Wait,
         Step::Start(environment) => Next::Start(package.clone(), environment),
         Step::Discard => Next::Discard,
         Step::Deploy(archive) | Step::Restore(archive) => {
-            site.api.set_deployment(package, &archive).await?;
-            Next::Look
+            context.api.set_deployment(package, &archive).await?;
+            Next::Requeue
         }
         Step::Report(status) => {
-            site.api.set_status(package, &status).await?;
-            if matches!(&*status.build_status, "pending" | "running") { Next::Wait } else { Next::Leave }
+            context.api.set_status(package, &status).await?;
+            if matches!(&*status.build_status, "pending" | "running") { Next::Wait } else { Next::Done }
         }
     })
 }
 
 /// The pruner may have taken it while no spec named it.
-async fn is_lost(site: &Site, archive: &Archive) -> bool {
+async fn is_lost(context: &TenantContext, archive: &Archive) -> bool {
     let Some(id) = ArchiveId::in_url(&archive.url) else { return false };
-    matches!(site.archives.shelf(&site.scope).read(&id).await, Err(ArchiveError::NotFound(_)))
+    matches!(context.archives.store(&context.scope).read(&id).await, Err(ArchiveError::NotFound(_)))
 }

@@ -3,13 +3,13 @@
 use tokio::time::Instant;
 
 #[derive(Default)]
-pub(crate) struct Bucket {
+pub(crate) struct TokenBucket {
     /// Tokens taken and not yet refilled. Counting these lets a new rate apply at once.
     spent: f64,
     refilled_at: Option<Instant>,
 }
 
-impl Bucket {
+impl TokenBucket {
     pub fn take(&mut self, per_second: u64, now: Instant) -> bool {
         let rate = per_second as f64;
         let elapsed = self.refilled_at.replace(now).map_or(0.0, |then| (now - then).as_secs_f64());
@@ -23,14 +23,14 @@ impl Bucket {
 }
 
 /// Counts events per whole second.
-pub(crate) struct Meter {
+pub(crate) struct RateMeter {
     origin: Instant,
     second: u64,
     current: u64,
     previous: u64,
 }
 
-impl Meter {
+impl RateMeter {
     pub fn new(origin: Instant) -> Self {
         Self { origin, second: 0, current: 0, previous: 0 }
     }

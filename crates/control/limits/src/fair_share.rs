@@ -1,4 +1,4 @@
-//! A semaphore that serves waiting tenants in turn.
+//! A semaphore that serves waiting tenants round-robin.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -32,13 +32,6 @@ impl FairShare {
         Self(Arc::new(Mutex::new(State { free: permits, ..State::default() })))
     }
 
-    /// A permit, if one is free; then nobody is waiting.
-    pub fn try_acquire(&self) -> Option<Permit> {
-        let mut state = self.0.lock();
-        state.free = state.free.checked_sub(1)?;
-        Some(Permit { share: self.clone(), place: None })
-    }
-
     /// Waits for the tenant's turn. Dropping the future leaves the queue.
     pub async fn acquire(&self, tenant: &str) -> Permit {
         let (grant, granted) = oneshot::channel();
@@ -50,11 +43,6 @@ impl FairShare {
             permit.place = None;
         }
         permit
-    }
-
-    /// How many wait, over all tenants.
-    pub fn waiting(&self) -> usize {
-        self.0.lock().queues.values().map(|queue| queue.waiters.len()).sum()
     }
 }
 
@@ -136,7 +124,7 @@ mod tests {
     #[test]
     fn tenants_take_turns() {
         let share = FairShare::new(1);
-        let mut held = share.try_acquire();
+        let mut held = share.acquire("other").now_or_never();
         let mut waiters = Vec::from(["a", "a", "a", "b", "b", "c"].map(|name| (name, queued(&share, name))));
         let mut order = String::new();
         while !waiters.is_empty() {
@@ -153,14 +141,14 @@ mod tests {
     #[test]
     fn waiters_that_leave_keep_nothing_and_lose_no_permit() {
         let share = FairShare::new(1);
-        let held = share.try_acquire();
+        let held = share.acquire("other").now_or_never();
         let (granted, never_granted, last) = (queued(&share, "a"), queued(&share, "b"), queued(&share, "c"));
         drop(never_granted);
-        assert_eq!(share.waiting(), 2);
+        assert_eq!(share.0.lock().queues.values().map(|queue| queue.waiters.len()).sum::<usize>(), 2);
         drop(held);
         drop(granted);
         let permit = last.now_or_never().unwrap();
-        assert!(share.try_acquire().is_none());
+        assert!(share.acquire("other").now_or_never().is_none());
         drop(permit);
         let state = share.0.lock();
         assert_eq!((state.free, state.turns.len(), state.queues.len()), (1, 0, 0));

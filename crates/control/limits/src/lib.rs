@@ -6,5 +6,5 @@ mod tenant;
 mod values;
 
 pub use fair_share::{FairShare, Permit};
-pub use tenant::{Admission, LimitChanges, LimitStatus, LimitsStatus, OverLimit, TenantLimits};
-pub use values::{HOSTS_ANNOTATION, InvalidLimit, Limit, Limits, host_matches, parse_hosts};
+pub use tenant::{Admission, LimitChanges, OverLimit, TenantLimits};
+pub use values::{HOSTS_ANNOTATION, InvalidLimit, Limit, Limits, parse_hosts};

@@ -12,17 +12,16 @@ use std::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use meitner_tenancy::Tenant;
 use parking_lot::{Mutex, MutexGuard};
-use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
     Limit, Limits,
-    bucket::{Bucket, Meter},
+    bucket::{RateMeter, TokenBucket},
 };
 
 type Namespace = watch::Receiver<Arc<ObjectMeta>>;
 
-/// Shared by all subscribers of one life of a tenant. It needs no task: each read looks for a newer Namespace.
+/// Shared by all subscribers until the tenant is removed. It needs no task: each read looks for a newer Namespace.
 pub struct TenantLimits {
     defaults: Limits,
     state: Mutex<State>,
@@ -33,22 +32,22 @@ struct State {
     namespace: Namespace,
     limits: Arc<Limits>,
     problems: Vec<String>,
-    bucket: Bucket,
-    meter: Meter,
+    bucket: TokenBucket,
+    meter: RateMeter,
 }
 
 impl TenantLimits {
-    /// The first caller's `defaults` hold for this life of the tenant.
+    /// The first caller's `defaults` hold until the tenant is removed.
     pub fn of(tenant: &Tenant, defaults: &Limits) -> Arc<Self> {
         let namespace = tenant.namespace();
         tenant.shared(|| Self::following(namespace, defaults))
     }
 
     /// Limits that follow a Namespace's metadata, apart from any tenant.
-    pub fn following(mut namespace: Namespace, defaults: &Limits) -> Self {
+    fn following(mut namespace: Namespace, defaults: &Limits) -> Self {
         let defaults = Limits { hosts: Vec::new(), ..defaults.clone() };
         let (limits, problems) = read(&mut namespace, &defaults, &defaults);
-        let (bucket, meter) = (Bucket::default(), Meter::new(Instant::now()));
+        let (bucket, meter) = (TokenBucket::default(), RateMeter::new(Instant::now()));
         let state = State { namespace, limits: Arc::new(limits), problems, bucket, meter };
         Self { defaults, state: Mutex::new(state), used: Default::default() }
     }
@@ -120,13 +119,6 @@ impl TenantLimits {
     fn counter(&self, limit: Limit) -> &AtomicU64 {
         &self.used[limit as usize]
     }
-
-    pub fn status(&self) -> LimitsStatus {
-        let current = self.current();
-        let limits =
-            Limit::ALL.map(|limit| LimitStatus { limit, max: current.get(limit), used: self.used(limit) });
-        LimitsStatus { limits: limits.into(), hosts: current.hosts.clone(), problems: self.problems() }
-    }
 }
 
 fn read(namespace: &mut Namespace, last_good: &Limits, defaults: &Limits) -> (Limits, Vec<String>) {
@@ -176,23 +168,6 @@ impl OverLimit {
     pub const RETRY_AFTER: Duration = Duration::from_secs(1);
 }
 
-/// Use beside limit, for `tenant status` and the console.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LimitsStatus {
-    pub limits: Vec<LimitStatus>,
-    pub hosts: Vec<String>,
-    pub problems: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LimitStatus {
-    pub limit: Limit,
-    /// `None` is unlimited.
-    pub max: Option<u64>,
-    pub used: u64,
-}
-
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
@@ -215,7 +190,7 @@ mod tests {
         let (namespace, limits) = limits(&[(Limit::Builds, "7")]);
         namespace.send_replace(annotated(&[(Limit::Builds, "many")]));
         assert_eq!(limits.get(Limit::Builds), Some(7));
-        assert!(limits.status().problems[0].starts_with("meitner/max-builds: cannot read \"many\""));
+        assert!(limits.problems()[0].starts_with("meitner/max-builds: cannot read \"many\""));
         namespace.send_replace(annotated(&[]));
         assert_eq!((limits.get(Limit::Builds), limits.problems().len()), (Some(2), 0));
     }
@@ -237,8 +212,7 @@ mod tests {
         let (_namespace, limits) = limits(&[(Limit::InFlight, "1")]);
         let first = limits.admit().unwrap();
         assert_eq!(limits.admit().err(), Some(OverLimit { limit: Limit::InFlight, max: 1 }));
-        let status = serde_json::to_value(limits.status()).unwrap();
-        assert_eq!(status["limits"][1], serde_json::json!({"limit": "in-flight", "max": 1, "used": 1}));
+        assert_eq!((limits.get(Limit::InFlight), limits.used(Limit::InFlight)), (Some(1), 1));
         drop(first);
         assert!(limits.admit().is_ok());
     }

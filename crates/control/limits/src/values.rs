@@ -2,16 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 /// Comma-separated host names that only this tenant's routes may use.
 pub const HOSTS_ANNOTATION: &str = "meitner/hosts";
 
 const MAX_HOSTS: usize = 256;
 
 /// One of the numeric limits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
     Instances,
     InFlight,
@@ -110,17 +107,8 @@ pub fn parse_hosts(text: &str) -> Result<Vec<String>, InvalidLimit> {
     Ok(hosts)
 }
 
-/// Whether an entry of [`parse_hosts`] covers a lower-case host name.
-pub fn host_matches(pattern: &str, host: &str) -> bool {
-    match pattern.strip_prefix('*') {
-        Some(suffix) => host.len() > suffix.len() && host.ends_with(suffix),
-        None => pattern == host,
-    }
-}
-
 /// A tenant's limits, or the server's defaults. `None` is unlimited.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     pub max_instances: Option<u64>,
     pub max_in_flight: Option<u64>,
@@ -194,14 +182,11 @@ mod tests {
     }
 
     #[test]
-    fn hosts_are_normalized_and_wildcards_cover_only_names_below() {
+    fn hosts_are_normalized() {
         assert_eq!(parse_hosts("B.example., *.a.example\nb.example").unwrap(), ["*.a.example", "b.example"]);
         for bad in ["http://a.example", "a.example:80", "*", "a..b", "a.*.b"] {
             assert!(parse_hosts(bad).is_err(), "{bad}");
         }
-        assert!(host_matches("*.a.example", "x.y.a.example"));
-        assert!(!host_matches("*.a.example", "a.example"));
-        assert!(!host_matches("*.a.example", "xa.example"));
     }
 
     #[test]

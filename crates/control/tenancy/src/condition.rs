@@ -1,4 +1,4 @@
-//! Status conditions, and how wished ones merge into stored ones.
+//! Status conditions, and how requested ones merge into stored ones.
 
 use serde_json::{Value, json};
 
@@ -6,20 +6,22 @@ use crate::Condition;
 
 /// A condition as one subscriber wants it.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Wished {
+pub(crate) struct Requested {
     pub owner: &'static str,
     pub generation: Option<i64>,
     pub condition: Condition,
 }
 
-/// The conditions to store, or `None` if `stored` says it all.
-pub(crate) fn merge(mut stored: Vec<Value>, wishes: &[Wished]) -> Option<Vec<Value>> {
-    // Where subscribers disagree on a type, bad news wins. Taking turns would write for ever.
-    let rank = |wish: &&Wished| (wish.condition.status.map_or(1, |good| 2 * u8::from(good)), wish.owner);
+/// The conditions to store, or `None` if `stored` has them already.
+pub(crate) fn merge(mut stored: Vec<Value>, requests: &[Requested]) -> Option<Vec<Value>> {
+    // Where subscribers disagree on a type, the worst status wins. Otherwise they would overwrite each other for ever.
+    let rank =
+        |request: &&Requested| (request.condition.status.map_or(1, |good| 2 * u8::from(good)), request.owner);
     let mut changed = false;
-    for wish in wishes {
-        let Wished { owner, generation, condition } = wish;
-        let winner = wishes.iter().filter(|other| other.condition.type_ == condition.type_).min_by_key(rank);
+    for request in requests {
+        let Requested { owner, generation, condition } = request;
+        let winner =
+            requests.iter().filter(|other| other.condition.type_ == condition.type_).min_by_key(rank);
         if winner.is_some_and(|winner| winner.owner != *owner) {
             continue;
         }
@@ -54,8 +56,8 @@ fn now() -> String {
 mod tests {
     use super::*;
 
-    fn wish(owner: &'static str, status: bool, reason: &str) -> Wished {
-        Wished { owner, generation: Some(2), condition: Condition::new("Ready", status, reason, "") }
+    fn request(owner: &'static str, status: bool, reason: &str) -> Requested {
+        Requested { owner, generation: Some(2), condition: Condition::new("Ready", status, reason, "") }
     }
 
     #[test]
@@ -65,18 +67,19 @@ mod tests {
             json!({"type": "Other"}),
             json!({"type": "Ready", "status": "True", "lastTransitionTime": then}),
         ];
-        let same = merge(stored.clone(), &[wish("a", true, "New")]).unwrap();
+        let same = merge(stored.clone(), &[request("a", true, "New")]).unwrap();
         assert_eq!((&same[0], &same[1]["lastTransitionTime"]), (&stored[0], &json!(then)));
         assert_eq!(same[1]["observedGeneration"], 2);
-        assert_eq!(merge(same, &[wish("a", true, "New")]), None);
-        assert_ne!(merge(stored, &[wish("a", false, "New")]).unwrap()[1]["lastTransitionTime"], then);
+        assert_eq!(merge(same, &[request("a", true, "New")]), None);
+        assert_ne!(merge(stored, &[request("a", false, "New")]).unwrap()[1]["lastTransitionTime"], then);
     }
 
     #[test]
-    fn bad_news_wins_a_disagreement() {
-        let wishes = [wish("a", true, "Fine"), wish("b", false, "Broken"), wish("c", true, "Fine")];
-        let merged = merge(vec![json!(7)], &wishes).unwrap();
+    fn the_worst_status_wins_a_disagreement() {
+        let requests =
+            [request("a", true, "Fine"), request("b", false, "Broken"), request("c", true, "Fine")];
+        let merged = merge(vec![json!(7)], &requests).unwrap();
         assert_eq!((merged.len(), &merged[1]["reason"]), (2, &json!("Broken")));
-        assert_eq!(merge(merged, &wishes), None);
+        assert_eq!(merge(merged, &requests), None);
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct Context {
     pub watches: Watches,
     /// Stops at shutdown.
     pub tasks: Tasks,
-    pub write_turns: Semaphore,
+    pub write_permits: Semaphore,
     cluster_stores: Mutex<HashMap<TypeId, Arc<Store>>>,
 }
 
@@ -32,7 +32,7 @@ impl Context {
             leadership,
             watches: Watches::new(client),
             tasks: Tasks::default(),
-            write_turns: Semaphore::new(STATUS_WRITES_AT_ONCE),
+            write_permits: Semaphore::new(STATUS_WRITES_AT_ONCE),
             cluster_stores: Mutex::default(),
         })
     }

@@ -11,13 +11,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     ApiError, Leadership,
-    leadership::{Standing, Term},
+    leadership::{LeaderState, Term},
 };
 
 const LEASE_SECONDS: u64 = 15;
 /// The holder steps down this long after its last renewal began, well before others may take over.
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const ROUND_DEADLINE: Duration = Duration::from_secs(4);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(4);
 /// After an outage the holder has this long to renew before anyone takes over.
 const OUTAGE_GRACE: Duration = Duration::from_secs(5);
 
@@ -51,8 +51,8 @@ impl Election {
 
     fn spawn(client: Client, settings: LeaseSettings, competes: bool) -> Self {
         let leadership = Leadership::manual(false).0;
-        let client = ApiClient::new(client, ROUND_DEADLINE);
-        let candidate = Candidate { client, settings, leadership, competes, rival: None };
+        let client = ApiClient::new(client, ROUND_TIMEOUT);
+        let candidate = Candidate { client, settings, leadership, competes, other_holder: None };
         Self { task: AbortOnDropHandle::new(tokio::spawn(candidate.clone().run())), candidate }
     }
 
@@ -65,8 +65,8 @@ impl Election {
     pub async fn release(mut self) {
         self.task.abort();
         drop((&mut self.task).await);
-        self.candidate.leadership.set(Standing::default());
-        if let Err(error) = in_time(self.candidate.free()).await {
+        self.candidate.leadership.set(LeaderState::default());
+        if let Err(error) = with_timeout(self.candidate.free()).await {
             tracing::warn!(error = ?error.to_string(), "cannot release the Lease; it will expire");
         }
     }
@@ -74,7 +74,7 @@ impl Election {
 
 impl Drop for Election {
     fn drop(&mut self) {
-        self.candidate.leadership.set(Standing::default());
+        self.candidate.leadership.set(LeaderState::default());
     }
 }
 
@@ -85,19 +85,19 @@ struct Candidate {
     leadership: Leadership,
     competes: bool,
     /// Another holder's last renewal, and when it runs out.
-    rival: Option<(Value, Instant)>,
+    other_holder: Option<(Value, Instant)>,
 }
 
 impl Candidate {
     async fn run(mut self) {
         let (mut led, mut last_error) = (false, None);
         loop {
-            let error = in_time(self.round()).await.err().filter(|error| !error.is(409));
+            let error = with_timeout(self.round()).await.err().filter(|error| !error.is(409));
             if let Some(error) = &error {
                 if Some(error) != last_error.as_ref() {
                     tracing::warn!(error = ?error.to_string(), "cannot read or renew the Lease; retrying");
                 }
-                if let Some((_, expiry)) = &mut self.rival {
+                if let Some((_, expiry)) = &mut self.other_holder {
                     *expiry = (*expiry).max(Instant::now() + OUTAGE_GRACE);
                 }
             }
@@ -116,31 +116,31 @@ impl Candidate {
         let holder = stored.as_ref().and_then(holder_of);
         let ours = holder == Some(&*self.settings.identity);
         if let Some(lease) = &stored {
-            self.note_rival(lease, holder.filter(|_| !ours));
+            self.note_other_holder(lease, holder.filter(|_| !ours));
             if !ours {
-                self.leadership.set(Standing { term: Term::Following, holder: holder.map(str::to_owned) });
+                self.leadership.set(LeaderState { term: Term::Following, holder: holder.map(str::to_owned) });
             }
         }
         // This holds even if the Lease was deleted: its holder does not know yet.
-        if !self.competes || self.rival.as_ref().is_some_and(|(_, expiry)| Instant::now() < *expiry) {
+        if !self.competes || self.other_holder.as_ref().is_some_and(|(_, expiry)| Instant::now() < *expiry) {
             return Ok(());
         }
         let (method, path) =
             if stored.is_some() { (Method::PUT, self.path()) } else { (Method::POST, self.collection()) };
         self.client.send_raw(method, &path, Some(&self.claim(stored, ours))).await?;
-        self.rival = None;
+        self.other_holder = None;
         let holder = Some(self.settings.identity.clone());
-        self.leadership.set(Standing { term: Term::Until(began + RENEW_DEADLINE), holder });
+        self.leadership.set(LeaderState { term: Term::Until(began + RENEW_DEADLINE), holder });
         Ok(())
     }
 
-    fn note_rival(&mut self, lease: &Value, rival: Option<&str>) {
+    fn note_other_holder(&mut self, lease: &Value, other_holder: Option<&str>) {
         let spec = &lease["spec"];
-        if rival.is_none() {
-            self.rival = None;
-        } else if self.rival.as_ref().is_none_or(|(seen, _)| seen != spec) {
+        if other_holder.is_none() {
+            self.other_holder = None;
+        } else if self.other_holder.as_ref().is_none_or(|(seen, _)| seen != spec) {
             let seconds = spec["leaseDurationSeconds"].as_u64().unwrap_or(LEASE_SECONDS).min(3600);
-            self.rival = Some((spec.clone(), Instant::now() + Duration::from_secs(seconds)));
+            self.other_holder = Some((spec.clone(), Instant::now() + Duration::from_secs(seconds)));
         }
     }
 
@@ -198,6 +198,6 @@ fn holder_of(lease: &Value) -> Option<&str> {
     lease["spec"]["holderIdentity"].as_str().filter(|holder| !holder.is_empty())
 }
 
-async fn in_time(work: impl Future<Output = Result<(), ApiError>>) -> Result<(), ApiError> {
-    timeout(ROUND_DEADLINE, work).await.map_err(|_| ApiError::timeout(ROUND_DEADLINE))?
+async fn with_timeout(work: impl Future<Output = Result<(), ApiError>>) -> Result<(), ApiError> {
+    timeout(ROUND_TIMEOUT, work).await.map_err(|_| ApiError::timeout(ROUND_TIMEOUT))?
 }

@@ -45,7 +45,7 @@ pub struct ObjectEvent {
     pub initial: bool,
 }
 
-/// What an [`EventWatch`] has to tell.
+/// What an [`EventWatch`] yields.
 #[derive(Clone, Debug)]
 pub enum Watched {
     /// The watch works, for the first time or again.
@@ -73,7 +73,7 @@ impl EventWatch {
         Self { resource, steps, pending, pending_are_initial: false, listed: false, connected: false }
     }
 
-    /// Waits for the next piece of news. Cancel-safe.
+    /// Waits for the next event or change of health. Cancel-safe.
     pub async fn next(&mut self) -> Watched {
         loop {
             if let Some(change) = self.pending.pop_front() {

@@ -9,7 +9,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     ApiError,
-    store::{Shelf, Subscription},
+    store::{NamespaceCache, Subscription},
 };
 
 /// An object that does not fit its type. It harms no other.
@@ -76,7 +76,7 @@ impl<K> Snapshot<K> {
     }
 }
 
-/// Follows one tenant's objects of one kind. It falls silent when its scope ends.
+/// Follows one tenant's objects of one kind. It yields nothing more when its scope ends.
 /// They come without `metadata.managedFields`.
 pub struct Feed<K> {
     cursor: Cursor,
@@ -85,53 +85,47 @@ pub struct Feed<K> {
 
 /// The part of a feed that does not depend on the kind.
 pub(crate) struct Cursor {
-    shelf: watch::Receiver<Shelf>,
+    cache: watch::Receiver<NamespaceCache>,
     seen: Option<u64>,
-    told: Option<ApiError>,
+    reported: Option<ApiError>,
     scope_ended: CancellationToken,
     _subscription: Arc<Subscription>,
-    _own_watch: Option<DropGuard>,
+    _watch: Option<DropGuard>,
 }
 
 impl Cursor {
     pub fn new(
         subscription: Arc<Subscription>,
         scope_ended: CancellationToken,
-        own_watch: Option<DropGuard>,
+        watch: Option<DropGuard>,
     ) -> Self {
-        let shelf = subscription.shelf.clone();
-        Self {
-            shelf,
-            seen: None,
-            told: None,
-            scope_ended,
-            _subscription: subscription,
-            _own_watch: own_watch,
-        }
+        let cache = subscription.cache.clone();
+        Self { cache, seen: None, reported: None, scope_ended, _subscription: subscription, _watch: watch }
     }
 
-    /// Waits for objects that are not yet seen, or for an error that is not yet told.
-    async fn news(&mut self) -> Result<(), ApiError> {
+    /// Waits for objects that are not yet seen, or for an error that is not yet reported.
+    async fn changed(&mut self) -> Result<(), ApiError> {
         while !self.scope_ended.is_cancelled() {
             {
-                let shelf = self.shelf.borrow_and_update();
+                let cache = self.cache.borrow_and_update();
                 let ready = match self.seen {
                     // What a broken watch holds may be from an earlier namespace of this name.
-                    None => shelf.health.listed && shelf.health.error.is_none(),
-                    Some(seen) => seen != shelf.revision,
+                    None => cache.health.listed && cache.health.error.is_none(),
+                    Some(seen) => seen != cache.revision,
                 };
-                // A recovery is news to a reader who was told of the error.
-                let recovered = shelf.health.error.is_none() && self.told.take().is_some();
-                if ready || (recovered && shelf.health.listed) {
+                // A reader that got the error must learn of the recovery.
+                let recovered = cache.health.error.is_none() && self.reported.take().is_some();
+                if ready || (recovered && cache.health.listed) {
                     return Ok(());
                 }
-                if let Some(error) = shelf.health.error.as_ref().filter(|it| Some(*it) != self.told.as_ref())
+                if let Some(error) =
+                    cache.health.error.as_ref().filter(|it| Some(*it) != self.reported.as_ref())
                 {
-                    self.told = Some(error.clone());
+                    self.reported = Some(error.clone());
                     return Err(error.clone());
                 }
             }
-            if self.shelf.changed().await.is_err() {
+            if self.cache.changed().await.is_err() {
                 break;
             }
         }
@@ -148,8 +142,8 @@ impl<K: Send + Sync + 'static> Feed<K> {
     /// skips to the latest. Errors are waited out. Cancel-safe.
     pub async fn next(&mut self) -> Arc<Snapshot<K>> {
         loop {
-            if self.cursor.news().await.is_ok()
-                && self.cursor.seen != Some(self.cursor.shelf.borrow().revision)
+            if self.cursor.changed().await.is_ok()
+                && self.cursor.seen != Some(self.cursor.cache.borrow().revision)
             {
                 return self.take_snapshot();
             }
@@ -159,25 +153,25 @@ impl<K: Send + Sync + 'static> Feed<K> {
     /// Like [`next`](Self::next), but returns each new error once, and a snapshot when the watch
     /// works again. The feed retries by itself.
     pub async fn next_or_error(&mut self) -> Result<Arc<Snapshot<K>>, ApiError> {
-        self.cursor.news().await?;
+        self.cursor.changed().await?;
         Ok(self.take_snapshot())
     }
 
     /// Why the watch is broken at the moment, such as a 403.
     pub fn error(&self) -> Option<ApiError> {
-        self.cursor.shelf.borrow().health.error.clone()
+        self.cursor.cache.borrow().health.error.clone()
     }
 
     fn take_snapshot(&mut self) -> Arc<Snapshot<K>> {
-        let shelf = self.cursor.shelf.borrow();
-        self.cursor.seen = Some(shelf.revision);
-        let mut shared = shelf.snapshot.lock();
+        let cache = self.cursor.cache.borrow();
+        self.cursor.seen = Some(cache.revision);
+        let mut shared = cache.snapshot.lock();
         if let Some(snapshot) = shared.clone().and_then(|snapshot| snapshot.downcast().ok()) {
             return snapshot;
         }
         let mut snapshot =
-            Snapshot { objects: Vec::with_capacity(shelf.objects.len()), undecodable: Vec::new() };
-        for (name, entry) in &shelf.objects {
+            Snapshot { objects: Vec::with_capacity(cache.objects.len()), undecodable: Vec::new() };
+        for (name, entry) in &cache.objects {
             match &entry.decoded {
                 Ok(object) => {
                     snapshot.objects.extend(object.clone().downcast().ok().map(|it| (name.clone(), it)))

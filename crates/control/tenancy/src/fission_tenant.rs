@@ -48,7 +48,7 @@ struct Claim {
 }
 
 /// What became of the namespace that a FissionTenant names.
-pub(crate) enum Outcome {
+pub(crate) enum NamespaceState {
     Reserved,
     Missing,
     Wanted(Option<Record>),
@@ -111,32 +111,33 @@ impl FissionTenants {
         self.claims.keys()
     }
 
-    pub fn report(&self, namespace: &str, outcome: &Outcome) {
+    pub fn report(&self, namespace: &str, state: &NamespaceState) {
         let not_ready = |reason, message: String| Condition::new("Ready", false, reason, message);
-        let ready = match outcome {
-            Outcome::Reserved => not_ready(
+        let ready = match state {
+            NamespaceState::Reserved => not_ready(
                 "NamespaceReserved",
                 format!("{namespace} cannot be a tenant; name another namespace"),
             ),
-            Outcome::Missing => not_ready(
+            NamespaceState::Missing => not_ready(
                 "NamespaceNotFound",
                 format!("namespace {namespace:?} does not exist or is being deleted; create it"),
             ),
-            Outcome::Wanted(Some(record)) if record.phase == Phase::Active => {
+            NamespaceState::Wanted(Some(record)) if record.phase == Phase::Active => {
                 Condition::new("Ready", true, "Onboarded", "the tenant is active")
             }
-            Outcome::Wanted(Some(record)) if record.phase == Phase::Failed => {
+            NamespaceState::Wanted(Some(record)) if record.phase == Phase::Failed => {
                 not_ready("ProvisioningFailed", record.failure())
             }
-            Outcome::Wanted(_) => not_ready("Registering", "the tenant is being onboarded".to_owned()),
+            NamespaceState::Wanted(_) => not_ready("Registering", "the tenant is being onboarded".to_owned()),
         };
         for claim in self.claims.get(namespace).into_iter().flat_map(BTreeMap::values) {
             let mut ready = ready.clone();
             if claim.wants_other_namespaces {
                 ready.message += "; functionNamespace and builderNamespace have no effect: everything runs in the tenant's namespace";
             }
-            self.reporter
-                .wish("tenancy", &resource(), &claim.metadata, vec![ready], &|| Some(claim.stored.clone()));
+            self.reporter.request("tenancy", &resource(), &claim.metadata, vec![ready], &|| {
+                Some(claim.stored.clone())
+            });
         }
     }
 

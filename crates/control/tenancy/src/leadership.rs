@@ -6,10 +6,10 @@ use tokio::{sync::watch, time::Instant};
 
 /// Tells whether this process leads. Clones are cheap.
 #[derive(Clone)]
-pub struct Leadership(watch::Sender<Standing>);
+pub struct Leadership(watch::Sender<LeaderState>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Standing {
+pub(crate) struct LeaderState {
     pub term: Term,
     pub holder: Option<String>,
 }
@@ -39,7 +39,8 @@ pub struct LeaderSwitch(Leadership);
 impl LeaderSwitch {
     /// Makes the process lead or follow.
     pub fn set(&self, leading: bool) {
-        self.0.set(Standing { term: if leading { Term::Unlimited } else { Term::Following }, holder: None });
+        self.0
+            .set(LeaderState { term: if leading { Term::Unlimited } else { Term::Following }, holder: None });
     }
 }
 
@@ -75,14 +76,14 @@ impl Leadership {
 
     /// Resolves when this process leads, at once if it does.
     pub async fn acquired(&self) {
-        self.wait_for(|standing| standing.term.is_running()).await;
+        self.wait_for(|state| state.term.is_running()).await;
     }
 
     /// Resolves when this process does not lead, at once if it does not.
     pub async fn lost(&self) {
         loop {
             let term = self.0.borrow().term;
-            let changed = self.wait_for(|standing| standing.term != term);
+            let changed = self.wait_for(|state| state.term != term);
             match term {
                 _ if !term.is_running() => return,
                 Term::Until(deadline) => drop(tokio::time::timeout_at(deadline, changed).await),
@@ -93,21 +94,21 @@ impl Leadership {
 
     /// Resolves when [`may_serve_cold`](Self::may_serve_cold) is false, at once if it is.
     pub async fn superseded(&self) {
-        self.wait_for(|standing| standing.term == Term::Following).await;
+        self.wait_for(|state| state.term == Term::Following).await;
     }
 
     /// Resolves when [`holder`](Self::holder) is other than `known`.
     pub async fn holder_changed(&self, known: Option<&str>) {
-        self.wait_for(|standing| standing.holder.as_deref() != known).await;
+        self.wait_for(|state| state.holder.as_deref() != known).await;
     }
 
-    async fn wait_for(&self, wanted: impl FnMut(&Standing) -> bool) {
+    async fn wait_for(&self, wanted: impl FnMut(&LeaderState) -> bool) {
         // This holds a sender, so the channel cannot close.
         drop(self.0.subscribe().wait_for(wanted).await);
     }
 
-    pub(crate) fn set(&self, standing: Standing) {
-        self.0.send_if_modified(|current| std::mem::replace(current, standing.clone()) != standing);
+    pub(crate) fn set(&self, state: LeaderState) {
+        self.0.send_if_modified(|current| std::mem::replace(current, state.clone()) != state);
     }
 }
 

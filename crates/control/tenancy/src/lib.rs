@@ -9,17 +9,17 @@
 
 #![warn(missing_docs)]
 
-mod announce;
 mod backoff;
 mod condition;
 mod context;
-mod directory;
-mod driver;
+mod discovery;
 mod election;
+mod event_recorder;
 mod event_watch;
 mod feed;
 mod fission_tenant;
 mod leadership;
+mod lifecycle;
 mod list_watch;
 mod manager;
 mod object;

@@ -21,16 +21,16 @@ use crate::{
     tasks::{Counted, Counter},
 };
 
-/// The server is asked to end each watch after this long. Silence beyond that is a dead connection.
+/// The server is asked to end each watch after this long. A connection that is idle for longer is dead.
 const WATCH_SECONDS: std::ops::Range<u64> = 45..75;
-const SILENCE_GRACE: Duration = Duration::from_secs(10);
-/// A watch that ends sooner than this, with no news, counts as a failure.
-const STEADY: Duration = Duration::from_secs(5);
+const IDLE_GRACE: Duration = Duration::from_secs(10);
+/// A watch that ends sooner than this, with no events, counts as a failure.
+const STABLE_AFTER: Duration = Duration::from_secs(5);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_EVENT_BYTES: usize = 32 << 20;
 const LISTS_AT_ONCE: usize = 64;
-/// A slow list gives up its turn, so that it delays no other tenant.
-const LIST_TURN: Duration = Duration::from_secs(1);
+/// A slow list gives up its permit, so that it delays no other tenant.
+const LIST_PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Narrows a watch. A plain string converts to a label selector.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -77,7 +77,7 @@ pub(crate) enum Change {
 }
 
 pub(crate) enum Step {
-    /// The watch works. The first of these is the first full list. Empty when only the health is news.
+    /// The watch works. The first of these is the first full list. Empty when the watch has only recovered.
     Changes(Vec<Change>),
     /// The watch is broken for now, and will be retried.
     Failed(ApiError),
@@ -89,14 +89,14 @@ pub(crate) struct Watches {
     pub client: ApiClient,
     pub open: Counter,
     pub retries: Counter,
-    list_turns: Arc<Semaphore>,
+    list_permits: Arc<Semaphore>,
 }
 
 impl Watches {
     pub fn new(client: Client) -> Self {
-        let list_turns = Arc::new(Semaphore::new(LISTS_AT_ONCE));
+        let list_permits = Arc::new(Semaphore::new(LISTS_AT_ONCE));
         let client = ApiClient::new(client, REQUEST_TIMEOUT);
-        Self { client, open: Counter::default(), retries: Counter::default(), list_turns }
+        Self { client, open: Counter::default(), retries: Counter::default(), list_permits }
     }
 
     /// A stream that never ends.
@@ -171,7 +171,7 @@ impl ListWatch {
 
     fn log(&self, error: &ApiError) {
         // A short run of 403 is normal while rights are being granted, and 404 is a kind that is not installed.
-        let lasting = self.pause.is_some_and(|pause| pause > STEADY);
+        let lasting = self.pause.is_some_and(|pause| pause > STABLE_AFTER);
         if lasting && !error.is(404) {
             tracing::warn!(path = self.path, error = ?error.to_string(), "cannot watch; retrying");
         } else {
@@ -181,11 +181,11 @@ impl ListWatch {
 
     /// Returns whether the connection had lasted.
     fn disconnect(&mut self) -> bool {
-        let steady = self.connection.take().is_some_and(|it| it.opened.elapsed() >= STEADY);
-        if steady {
+        let stable = self.connection.take().is_some_and(|it| it.opened.elapsed() >= STABLE_AFTER);
+        if stable {
             self.backoff.reset();
         }
-        steady
+        stable
     }
 
     async fn advance(&mut self) -> Result<Option<Vec<Change>>, ApiError> {
@@ -230,18 +230,18 @@ impl ListWatch {
             body: self.watches.client.stream(&url).await?,
             unread: BytesMut::new(),
             opened: Instant::now(),
-            silence: Duration::from_secs(seconds) + SILENCE_GRACE,
+            idle_timeout: Duration::from_secs(seconds) + IDLE_GRACE,
         })
     }
 
     async fn relist(&mut self) -> Result<Vec<Change>, ApiError> {
         let (objects, version) = {
-            let turn = self.watches.list_turns.clone().acquire_owned().await;
+            let permit = self.watches.list_permits.clone().acquire_owned().await;
             let mut list = std::pin::pin!(self.list());
-            match timeout(LIST_TURN, &mut list).await {
+            match timeout(LIST_PERMIT_TIMEOUT, &mut list).await {
                 Ok(listed) => listed?,
                 Err(_) => {
-                    drop(turn);
+                    drop(permit);
                     list.await?
                 }
             }
@@ -347,7 +347,7 @@ impl ListWatch {
     }
 }
 
-/// Stands for an object that went while no watch was open.
+/// Stands for an object that was deleted while no watch was open.
 fn tombstone((namespace, name): (String, String), (uid, version): (String, String)) -> Option<Change> {
     let json =
         json!({"metadata": {"namespace": namespace, "name": name, "uid": uid, "resourceVersion": version}});
@@ -358,7 +358,7 @@ struct Connection {
     body: Body,
     unread: BytesMut,
     opened: Instant,
-    silence: Duration,
+    idle_timeout: Duration,
 }
 
 impl Connection {
@@ -382,7 +382,7 @@ impl Connection {
                 });
             }
             let silent = |_| ApiError::other("the API server has gone silent");
-            let Some(frame) = timeout(self.silence, self.body.frame()).await.map_err(silent)? else {
+            let Some(frame) = timeout(self.idle_timeout, self.body.frame()).await.map_err(silent)? else {
                 return Ok(None);
             };
             if let Some(data) = frame.map_err(|error| ApiError::transport(&error))?.data_ref() {

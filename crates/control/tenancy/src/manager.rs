@@ -1,20 +1,22 @@
-//! The handle to it all.
+//! Starting, querying and stopping the tenant manager.
 
 use std::sync::Arc;
 
 use kube::Client;
-use meitner_api_client::describe;
-use tokio::sync::{broadcast, mpsc, watch};
+use tokio::{
+    sync::{broadcast, mpsc, watch},
+    time::timeout,
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     ApiError, Backoff, Change, Counts, Leadership, LifecycleEvent, Record, Settings, Subscriber, Tenant,
-    announce,
     context::Context,
-    directory::{Directory, Knowledge},
+    discovery::{Discovery, SyncState},
+    event_recorder,
     registry::{Observer, Registry},
     subscriber::Registered,
-    tasks::catch,
+    tasks::catch_error,
 };
 
 const QUEUED_EVENTS: usize = 1024;
@@ -55,33 +57,23 @@ impl Builder {
     /// Starts watching and onboarding, on the current Tokio runtime.
     pub fn start(self) -> Tenancy {
         let context = Context::new(self.client, self.settings, self.leadership);
-        let (announcements, to_announce) = mpsc::channel(QUEUED_EVENTS);
+        let (event_queue, queued_events) = mpsc::channel(QUEUED_EVENTS);
         let (sweeps, to_sweep) = mpsc::channel(QUEUED_SWEEPS);
-        let (published, knowledge) = watch::channel(Knowledge::default());
-        let registry =
-            Arc::new(Registry::new(context.clone(), self.subscribers, announcements, self.observer));
+        let (published, sync) = watch::channel(SyncState::default());
+        let registry = Arc::new(Registry::new(context.clone(), self.subscribers, event_queue, self.observer));
         let ready = CancellationToken::new();
 
         let tasks = &context.tasks;
-        tasks.spawn(Box::pin(Directory::new(registry.clone()).run(to_sweep, published)));
-        tasks.spawn(Box::pin(become_ready(registry.clone(), knowledge.clone(), ready.clone())));
+        tasks.spawn(Box::pin(Discovery::new(registry.clone()).run(to_sweep, published)));
+        tasks.spawn(Box::pin(become_ready(registry.clone(), sync.clone(), ready.clone())));
         for index in 0..registry.subscribers.len() {
             tasks.spawn(Box::pin(sweep_leftovers(registry.clone(), index, sweeps.clone())));
         }
         if let Some(source) = context.settings.event_source.clone() {
-            tasks.spawn(Box::pin(announce::write_events(
-                context.watches.client.clone(),
-                source,
-                to_announce,
-            )));
+            let client = context.watches.client.clone();
+            tasks.spawn(Box::pin(event_recorder::write_events(client, source, queued_events)));
         }
-        Tenancy(Arc::new(Handle {
-            registry,
-            knowledge,
-            sweeps,
-            ready,
-            _stop: tasks.stop.clone().drop_guard(),
-        }))
+        Tenancy(Arc::new(Handle { registry, sync, sweeps, ready, _stop: tasks.stop.clone().drop_guard() }))
     }
 }
 
@@ -92,7 +84,7 @@ pub struct Tenancy(Arc<Handle>);
 
 struct Handle {
     registry: Arc<Registry>,
-    knowledge: watch::Receiver<Knowledge>,
+    sync: watch::Receiver<SyncState>,
     sweeps: mpsc::Sender<Vec<String>>,
     ready: CancellationToken,
     _stop: DropGuard,
@@ -107,17 +99,17 @@ impl Tenancy {
 
     /// The tenant of this name, from the start of its onboarding to the start of its removal.
     pub fn tenant(&self, name: &str) -> Option<Tenant> {
-        self.0.registry.cells.read().get(name)?.tenant()
+        self.0.registry.entries.read().get(name)?.tenant()
     }
 
     /// Like [`tenant`](Self::tenant), but until the end of its removal.
     pub fn tenant_even_if_leaving(&self, name: &str) -> Option<Tenant> {
-        self.0.registry.cells.read().get(name)?.tenant_even_if_leaving()
+        self.0.registry.entries.read().get(name)?.tenant_even_if_leaving()
     }
 
     /// All that [`tenant`](Self::tenant) would return, in no order.
     pub fn tenants(&self) -> Vec<Tenant> {
-        self.0.registry.cells.read().values().filter_map(|cell| cell.tenant()).collect()
+        self.0.registry.entries.read().values().filter_map(|entry| entry.tenant()).collect()
     }
 
     /// One tenant's record, which lasts until its removal is complete.
@@ -127,8 +119,8 @@ impl Tenancy {
 
     /// All records, by name.
     pub fn records(&self) -> Vec<Record> {
-        let cells: Vec<_> = self.0.registry.cells.read().values().cloned().collect();
-        let mut records: Vec<_> = cells.iter().filter_map(|cell| cell.record()).collect();
+        let entries: Vec<_> = self.0.registry.entries.read().values().cloned().collect();
+        let mut records: Vec<_> = entries.iter().filter_map(|entry| entry.record()).collect();
         records.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         records
     }
@@ -161,9 +153,9 @@ impl Tenancy {
 
     /// What is running.
     pub fn counts(&self) -> Counts {
-        let Registry { context, cells, retries, .. } = &*self.0.registry;
+        let Registry { context, entries, retries, .. } = &*self.0.registry;
         Counts {
-            tenants: cells.read().len() as u64,
+            tenants: entries.read().len() as u64,
             tasks: context.tasks.running.get(),
             watches: context.watches.open.get(),
             subscriber_retries: retries.get(),
@@ -183,7 +175,7 @@ impl Tenancy {
 
     /// Why Namespaces cannot be watched at the moment.
     pub fn error(&self) -> Option<ApiError> {
-        self.0.knowledge.borrow().namespaces_error.clone()
+        self.0.sync.borrow().namespaces_error.clone()
     }
 
     /// Resolves once the tenants are listed and the `Routes` stage has made its first attempt at each,
@@ -212,14 +204,14 @@ impl Tenancy {
 
 async fn become_ready(
     registry: Arc<Registry>,
-    mut knowledge: watch::Receiver<Knowledge>,
+    mut sync: watch::Receiver<SyncState>,
     ready: CancellationToken,
 ) {
-    if knowledge.wait_for(|knowledge| knowledge.namespaces_listed).await.is_err() {
+    if sync.wait_for(|sync| sync.namespaces_listed).await.is_err() {
         return;
     }
-    let settled = tokio::time::timeout(registry.context.settings.ready_deadline, async {
-        drop(knowledge.wait_for(|knowledge| knowledge.claims_known).await);
+    let settled = timeout(registry.context.settings.ready_deadline, async {
+        drop(sync.wait_for(|sync| sync.claims_known).await);
         registry.startup.close();
         registry.startup.wait().await;
     });
@@ -237,20 +229,18 @@ async fn sweep_leftovers(registry: Arc<Registry>, index: usize, sweeps: mpsc::Se
     loop {
         context.leadership.acquired().await;
         let found =
-            tokio::time::timeout(context.settings.offboard_deadline, catch(subscriber.code.leftovers()))
-                .await;
+            timeout(context.settings.offboard_deadline, catch_error(subscriber.code.leftovers())).await;
         let error = match found {
-            Ok(Ok(Ok(names))) => {
+            Ok(Ok(names)) => {
                 drop(sweeps.send(names).await);
                 backoff.reset();
                 match context.settings.sweep_interval {
-                    Some(interval) => drop(tokio::time::timeout(interval, context.leadership.lost()).await),
+                    Some(interval) => drop(timeout(interval, context.leadership.lost()).await),
                     None => context.leadership.lost().await,
                 }
                 continue;
             }
-            Ok(Ok(Err(error))) => describe(&*error),
-            Ok(Err(panic)) => panic,
+            Ok(Err(error)) => error,
             Err(_) => "it took too long".to_owned(),
         };
         tracing::warn!(subscriber = subscriber.name, ?error, "cannot look for leftovers; retrying");

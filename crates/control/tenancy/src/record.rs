@@ -1,4 +1,4 @@
-//! What can be told about tenants.
+//! The public records of tenants.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Stage;
 
-/// Where a tenant is in its life.
+/// Where a tenant is in its lifecycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Phase {
     /// Some subscriber is still onboarding it.

@@ -1,4 +1,4 @@
-//! The only record of who is a tenant: one cell, with one driver task, per namespace that needs work.
+//! The only record of who is a tenant: one entry, with one task, per namespace that needs work.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -16,22 +16,22 @@ use tokio_util::task::TaskTracker;
 
 use crate::{
     Change, LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState, Tenant,
-    announce::Announcement, context::Context, driver, subscriber::Registered, tasks::Counter,
+    context::Context, event_recorder::QueuedEvent, lifecycle, subscriber::Registered, tasks::Counter,
 };
 
 const EVENTS_PER_TENANT: usize = 8;
-const EVENTS_IN_ALL: usize = 256;
+const EVENTS_IN_TOTAL: usize = 256;
 
-/// What should become of a namespace. Later wishes overwrite earlier ones.
+/// What should become of a namespace. Only the latest value counts.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Wish {
+pub(crate) struct DesiredState {
     /// `None` if it is missing, terminating or reserved.
     pub namespace: Option<Arc<ObjectMeta>>,
     pub sources: Vec<Source>,
     pub sweep: bool,
 }
 
-impl Wish {
+impl DesiredState {
     /// The namespace, if it should be a tenant.
     pub fn wanted(&self) -> Option<&Arc<ObjectMeta>> {
         self.namespace.as_ref().filter(|_| !self.sources.is_empty())
@@ -48,15 +48,15 @@ pub(crate) struct Registry {
     /// Holds a token for each first attempt at routes that readiness waits for.
     pub startup: TaskTracker,
     pub retries: Counter,
-    pub cells: RwLock<HashMap<String, Arc<Cell>>>,
-    announcements: mpsc::Sender<Announcement>,
+    pub entries: RwLock<HashMap<String, Arc<Entry>>>,
+    event_queue: mpsc::Sender<QueuedEvent>,
     observer: Observer,
 }
 
-pub(crate) struct Cell {
+pub(crate) struct Entry {
     pub name: String,
-    pub wish: watch::Sender<Wish>,
-    /// `None` between lives, and during a sweep.
+    pub desired: watch::Sender<DesiredState>,
+    /// `None` between a removal and the next onboarding, and during a sweep.
     current: Mutex<Option<Current>>,
 }
 
@@ -66,7 +66,7 @@ struct Current {
     phase_began: Instant,
 }
 
-impl Cell {
+impl Entry {
     pub fn tenant_even_if_leaving(&self) -> Option<Tenant> {
         self.current.lock().as_ref().map(|current| current.tenant.clone())
     }
@@ -76,11 +76,7 @@ impl Cell {
     }
 
     pub fn tenant(&self) -> Option<Tenant> {
-        self.current
-            .lock()
-            .as_ref()
-            .map(|current| current.tenant.clone())
-            .filter(|tenant| !tenant.is_removed())
+        self.tenant_even_if_leaving().filter(|tenant| !tenant.is_removed())
     }
 }
 
@@ -88,10 +84,10 @@ impl Registry {
     pub fn new(
         context: Arc<Context>,
         subscribers: Vec<Registered>,
-        announcements: mpsc::Sender<Announcement>,
+        event_queue: mpsc::Sender<QueuedEvent>,
         observer: Observer,
     ) -> Self {
-        let (history, startup, retries, cells) = Default::default();
+        let (history, startup, retries, entries) = Default::default();
         Self {
             context,
             subscribers,
@@ -99,47 +95,47 @@ impl Registry {
             history,
             startup,
             retries,
-            cells,
-            announcements,
+            entries,
+            event_queue,
             observer,
         }
     }
 
     pub fn record(&self, name: &str) -> Option<Record> {
-        self.cells.read().get(name)?.record()
+        self.entries.read().get(name)?.record()
     }
 
-    /// Hands a wish to the namespace's driver, and starts one if there is work.
-    pub fn wish(self: &Arc<Self>, name: &str, mut wish: Wish) {
-        let mut cells = self.cells.write();
-        if let Some(cell) = cells.get(name) {
-            wish.sweep = (wish.sweep || cell.wish.borrow().sweep) && wish.wanted().is_none();
-            cell.wish.send_if_modified(|old| std::mem::replace(old, wish.clone()) != wish);
-        } else if wish.wanted().is_some() || wish.sweep {
-            wish.sweep &= wish.wanted().is_none();
+    /// Hands the desired state to the namespace's task, and starts one if there is work.
+    pub fn set_desired(self: &Arc<Self>, name: &str, mut desired: DesiredState) {
+        let mut entries = self.entries.write();
+        if let Some(entry) = entries.get(name) {
+            desired.sweep = (desired.sweep || entry.desired.borrow().sweep) && desired.wanted().is_none();
+            entry.desired.send_if_modified(|old| std::mem::replace(old, desired.clone()) != desired);
+        } else if desired.wanted().is_some() || desired.sweep {
+            desired.sweep &= desired.wanted().is_none();
             let startup = (!self.startup.is_closed()).then(|| self.startup.token());
-            let cell = Arc::new(Cell {
+            let entry = Arc::new(Entry {
                 name: name.to_owned(),
-                wish: watch::Sender::new(wish),
+                desired: watch::Sender::new(desired),
                 current: Mutex::default(),
             });
-            cells.insert(name.to_owned(), cell.clone());
-            self.context.tasks.spawn_graceful(Box::pin(driver::drive(self.clone(), cell, startup)));
+            entries.insert(name.to_owned(), entry.clone());
+            self.context.tasks.spawn_graceful(Box::pin(lifecycle::reconcile(self.clone(), entry, startup)));
         }
     }
 
-    /// Drops the cell unless a new wish has come. Under the same lock as `wish`, so none is lost.
-    pub fn retire(&self, cell: &Cell) -> bool {
-        let mut cells = self.cells.write();
-        let wish = cell.wish.borrow();
-        let idle = (wish.wanted().is_none() && !wish.sweep) || self.context.tasks.stop.is_cancelled();
+    /// Drops the entry unless it has new work. Under the same lock as `set_desired`, so none is lost.
+    pub fn retire(&self, entry: &Entry) -> bool {
+        let mut entries = self.entries.write();
+        let desired = entry.desired.borrow();
+        let idle = (desired.wanted().is_none() && !desired.sweep) || self.context.tasks.stop.is_cancelled();
         if idle {
-            cells.remove(&cell.name);
+            entries.remove(&entry.name);
         }
         idle
     }
 
-    pub fn open_record(&self, cell: &Cell, tenant: Tenant, sources: Vec<Source>) {
+    pub fn open_record(&self, entry: &Entry, tenant: Tenant, sources: Vec<Source>) {
         let subscribers = self.subscribers.iter().map(|subscriber| SubscriberRecord {
             name: subscriber.name.to_owned(),
             stage: subscriber.stage,
@@ -148,7 +144,7 @@ impl Registry {
             last_error: None,
         });
         let record = Record {
-            name: cell.name.clone(),
+            name: entry.name.clone(),
             uid: tenant.uid().to_owned(),
             sources,
             phase: Phase::Registering,
@@ -158,22 +154,22 @@ impl Registry {
         };
         let mut current = Current { tenant, record, phase_began: Instant::now() };
         self.enter(&mut current, Phase::Registering);
-        *cell.current.lock() = Some(current);
-        self.tell(cell, Some(Phase::Registering));
+        *entry.current.lock() = Some(current);
+        self.broadcast_change(entry, Some(Phase::Registering));
     }
 
     /// Forgets the tenant. At shutdown that is no change of phase.
-    pub fn close_record(&self, cell: &Cell) {
-        let Some(mut current) = cell.current.lock().take() else { return };
+    pub fn close_record(&self, entry: &Entry) {
+        let Some(mut current) = entry.current.lock().take() else { return };
         if !self.context.tasks.stop.is_cancelled() {
             self.enter(&mut current, Phase::Removed);
-            self.tell(cell, None);
+            self.broadcast_change(entry, None);
         }
     }
 
     /// Edits the record, if there is one, and derives the phase.
-    pub fn update(&self, cell: &Cell, edit: impl FnOnce(&mut Record)) {
-        let mut current = cell.current.lock();
+    pub fn update(&self, entry: &Entry, edit: impl FnOnce(&mut Record)) {
+        let mut current = entry.current.lock();
         let Some(current) = current.as_mut() else { return };
         edit(&mut current.record);
         let phase = if current.tenant.is_removed() {
@@ -186,34 +182,34 @@ impl Registry {
         if phase != current.record.phase {
             self.enter(current, phase);
         }
-        self.tell(cell, Some(phase));
+        self.broadcast_change(entry, Some(phase));
     }
 
-    pub fn set_state(&self, cell: &Cell, subscriber: usize, state: SubscriberState) {
-        self.update(cell, |record| record.subscribers[subscriber].state = state);
+    pub fn set_state(&self, entry: &Entry, subscriber: usize, state: SubscriberState) {
+        self.update(entry, |record| record.subscribers[subscriber].state = state);
     }
 
-    pub fn set_failed(&self, cell: &Cell, subscriber: usize, error: String) {
+    pub fn set_failed(&self, entry: &Entry, subscriber: usize, error: String) {
         self.retries.increment();
         let mut logged = false;
-        self.update(cell, |record| {
-            let entry = &mut record.subscribers[subscriber];
+        self.update(entry, |record| {
+            let own = &mut record.subscribers[subscriber];
             // The change of phase to Failed logs it, or an earlier attempt did.
             logged = matches!(record.phase, Phase::Registering | Phase::Active)
-                || entry.last_error.as_ref() == Some(&error);
-            entry.state = SubscriberState::Failed;
-            entry.failures = entry.failures.saturating_add(1);
-            entry.last_error = Some(error.clone());
+                || own.last_error.as_ref() == Some(&error);
+            own.state = SubscriberState::Failed;
+            own.failures = own.failures.saturating_add(1);
+            own.last_error = Some(error.clone());
         });
         if !logged {
             let subscriber = self.subscribers[subscriber].name;
-            tracing::warn!(tenant = cell.name, subscriber, ?error, "subscriber failed; retrying");
+            tracing::warn!(tenant = entry.name, subscriber, ?error, "subscriber failed; retrying");
         }
     }
 
-    fn tell(&self, cell: &Cell, phase: Option<Phase>) {
+    fn broadcast_change(&self, entry: &Entry, phase: Option<Phase>) {
         // It is fine if nobody listens.
-        drop(self.changes.send(Change { name: cell.name.clone(), phase }));
+        drop(self.changes.send(Change { name: entry.name.clone(), phase }));
     }
 
     fn enter(&self, current: &mut Current, phase: Phase) {
@@ -238,11 +234,11 @@ impl Registry {
         record.events.push(event.clone());
         (self.observer)(record);
         if self.context.leadership.is_leader() {
-            // Events are a courtesy: when the queue is full, the log and the record still tell.
-            drop(self.announcements.try_send(Announcement { uid: record.uid.clone(), event: event.clone() }));
+            // Events are best effort: when the queue is full, the log and the record still have the change.
+            drop(self.event_queue.try_send(QueuedEvent { uid: record.uid.clone(), event: event.clone() }));
         }
         let mut history = self.history.lock();
-        if history.len() == EVENTS_IN_ALL {
+        if history.len() == EVENTS_IN_TOTAL {
             history.pop_front();
         }
         history.push_back(event);

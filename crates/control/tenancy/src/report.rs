@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     ApiError, Backoff, Condition,
-    condition::{Wished, merge},
+    condition::{Requested, merge},
     context::Context,
     object::{RawObject, Stored},
     tasks::Tasks,
@@ -39,7 +39,7 @@ struct State {
 #[derive(Clone)]
 struct Target {
     path: String,
-    wishes: Vec<Wished>,
+    requests: Vec<Requested>,
     /// As a watch last saw it. An object that no watch follows is forgotten once written.
     stored: Option<Arc<Stored>>,
     queued: bool,
@@ -47,7 +47,7 @@ struct Target {
 
 impl Target {
     fn is_satisfied(&self) -> bool {
-        self.stored.as_ref().is_some_and(|stored| merge(stored.conditions(), &self.wishes).is_none())
+        self.stored.as_ref().is_some_and(|stored| merge(stored.conditions(), &self.requests).is_none())
     }
 }
 
@@ -57,7 +57,7 @@ impl Reporter {
     }
 
     /// `watched` looks the object up. It runs under the lock, so no [`observe`](Self::observe) is missed.
-    pub fn wish(
+    pub fn request(
         self: &Arc<Self>,
         owner: &'static str,
         resource: &ApiResource,
@@ -75,29 +75,25 @@ impl Reporter {
         if state.by_uid.len() >= MAX_OBJECTS && !state.by_uid.contains_key(uid) {
             return tracing::warn!(kind = resource.kind, name, "too many objects to report on");
         }
+        let namespace = object.namespace.as_deref().unwrap_or_default();
         let target = state.by_uid.entry(uid.clone()).or_insert_with(|| Target {
-            path: object_path(
-                &resource.api_version,
-                &resource.plural,
-                object.namespace.as_deref().unwrap_or_default(),
-                name,
-            ),
-            wishes: Vec::with_capacity(conditions.len()),
+            path: object_path(&resource.api_version, &resource.plural, namespace, name),
+            requests: Vec::with_capacity(conditions.len()),
             stored: watched().filter(|stored| stored.uid == *uid),
             queued: false,
         });
-        let mut changed = target.wishes.is_empty();
+        let mut changed = target.requests.is_empty();
         for condition in conditions {
             let condition = Condition { message: shorten(condition.message), ..condition };
-            let new = Wished { owner, generation: object.generation, condition };
+            let new = Requested { owner, generation: object.generation, condition };
             match target
-                .wishes
+                .requests
                 .iter_mut()
                 .find(|old| old.owner == owner && old.condition.type_ == new.condition.type_)
             {
                 Some(old) if *old == new || old.generation > new.generation => continue,
                 Some(old) => *old = new,
-                None => target.wishes.push(new),
+                None => target.requests.push(new),
             }
             changed = true;
         }
@@ -135,13 +131,13 @@ impl Reporter {
         loop {
             self.context.leadership.acquired().await;
             // The semaphore is first come, first served, and each tenant waits with one write only.
-            let turn = self.context.write_turns.acquire().await;
+            let permit = self.context.write_permits.acquire().await;
             if !self.context.leadership.is_leader() {
                 continue;
             }
             let Some((uid, target)) = self.take_next() else { return };
             let written = Box::pin(self.write(&uid, &target)).await;
-            drop(turn);
+            drop(permit);
             match written {
                 Ok(()) => backoff.reset(),
                 // Gone, or refused for what it is: the same write would fail again.
@@ -193,7 +189,7 @@ impl Reporter {
     }
 
     async fn patch(&self, target: &Target, stored: &Stored) -> Result<(), ApiError> {
-        let Some(conditions) = merge(stored.conditions(), &target.wishes) else { return Ok(()) };
+        let Some(conditions) = merge(stored.conditions(), &target.requests) else { return Ok(()) };
         let patch = json!({
             "metadata": {"uid": stored.uid, "resourceVersion": stored.resource_version},
             "status": {"conditions": conditions},

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use meitner_api_client::describe;
 use tokio::{
     sync::watch,
     time::{Instant, timeout, timeout_at},
@@ -11,18 +10,18 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{
     Backoff, Scope, Stage, SubscriberState, Tenant,
-    registry::{Cell, Registry},
+    registry::{Entry, Registry},
     subscriber::{AnyState, Registered},
-    tasks::{catch, discard},
+    tasks::{catch, catch_error, discard},
 };
 
 /// After serving this long, a failure is retried quickly again.
-const STEADY: Duration = Duration::from_secs(30);
+const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) struct Runner {
     pub registry: Arc<Registry>,
-    pub cell: Arc<Cell>,
+    pub entry: Arc<Entry>,
     pub index: usize,
 }
 
@@ -55,12 +54,12 @@ impl Runner {
         self.subscriber().stage
     }
 
-    /// Serves the tenant until it is removed, and lets it go when `turn` reaches this stage.
+    /// Serves the tenant until it is removed, and lets it go when `current_stage` reaches this stage.
     /// Returns whether nothing is left behind.
     pub async fn run(
         self,
         tenant: Tenant,
-        turn: watch::Receiver<Option<Stage>>,
+        current_stage: watch::Receiver<Option<Stage>>,
         startup: Option<TaskTrackerToken>,
     ) -> bool {
         let mut held = Held::default();
@@ -70,7 +69,7 @@ impl Runner {
                 () = tenant.removed() => {}
                 () = self.serve(&tenant, &mut held, startup) => {}
             }
-            Box::pin(self.leave(&mut held, turn)).await
+            Box::pin(self.leave(&mut held, current_stage)).await
         };
         let clean = tokio::select! {
             biased;
@@ -88,9 +87,7 @@ impl Runner {
             let onboarded = tokio::select! {
                 biased;
                 failure = scope.failure() => Err(failure),
-                result = catch(self.subscriber().code.onboard(scope.clone())) => {
-                    result.and_then(|result| result.map_err(|error| describe(&*error)))
-                }
+                result = catch_error(self.subscriber().code.onboard(scope.clone())) => result,
             };
             let error = match onboarded {
                 Ok(state) => {
@@ -99,25 +96,25 @@ impl Runner {
                     drop(startup.take());
                     let since = Instant::now();
                     let failure = scope.failure().await;
-                    if since.elapsed() >= STEADY {
+                    if since.elapsed() >= STABLE_AFTER {
                         backoff.reset();
                     }
                     failure
                 }
                 Err(error) => error,
             };
-            self.registry.set_failed(&self.cell, self.index, error);
+            self.registry.set_failed(&self.entry, self.index, error);
             drop(startup.take());
             Box::pin(held.end()).await;
             backoff.wait().await;
         }
     }
 
-    async fn leave(&self, held: &mut Held, mut turn: watch::Receiver<Option<Stage>>) -> bool {
+    async fn leave(&self, held: &mut Held, mut current_stage: watch::Receiver<Option<Stage>>) -> bool {
         if held.state.is_none() || held.scope.as_ref().is_some_and(Scope::is_cancelled) {
             held.end().await;
         }
-        drop(turn.wait_for(|turn| *turn >= Some(self.stage())).await);
+        drop(current_stage.wait_for(|stage| *stage >= Some(self.stage())).await);
         self.set_state(SubscriberState::Offboarding);
         let offboarded = match &held.state {
             Some(state) => self.offboard(state).await,
@@ -139,7 +136,7 @@ impl Runner {
             Ok(Err(panic)) => panic,
             Err(_) => format!("offboarding did not finish within {deadline:?}"),
         };
-        self.registry.set_failed(&self.cell, self.index, error);
+        self.registry.set_failed(&self.entry, self.index, error);
         false
     }
 
@@ -147,21 +144,20 @@ impl Runner {
     pub async fn clean_up(&self) -> bool {
         let allowed = self.registry.context.settings.offboard_deadline.min(Duration::from_secs(86_400));
         let deadline = Instant::now() + allowed;
-        let (mut backoff, mut wishes) = (Backoff::default(), self.cell.wish.subscribe());
+        let (mut backoff, mut updates) = (Backoff::default(), self.entry.desired.subscribe());
         loop {
-            let error =
-                match timeout_at(deadline, catch(self.subscriber().code.clean_up(&self.cell.name))).await {
-                    Ok(Ok(Ok(()))) => {
-                        self.set_state(SubscriberState::Removed);
-                        return true;
-                    }
-                    Ok(Ok(Err(error))) => describe(&*error),
-                    Ok(Err(panic)) => panic,
-                    Err(_) => format!("cleaning up did not finish within {allowed:?}"),
-                };
-            self.registry.set_failed(&self.cell, self.index, error);
+            let cleaned =
+                timeout_at(deadline, catch_error(self.subscriber().code.clean_up(&self.entry.name))).await;
+            let Err(error) =
+                cleaned.unwrap_or_else(|_| Err(format!("cleaning up did not finish within {allowed:?}")))
+            else {
+                self.set_state(SubscriberState::Removed);
+                return true;
+            };
+            self.registry.set_failed(&self.entry, self.index, error);
             let pause = backoff.next_delay();
-            let wanted_again = timeout(pause, wishes.wait_for(|wish| wish.wanted().is_some())).await.is_ok();
+            let wanted_again =
+                timeout(pause, updates.wait_for(|desired| desired.wanted().is_some())).await.is_ok();
             if wanted_again || Instant::now() >= deadline {
                 return false;
             }
@@ -169,6 +165,6 @@ impl Runner {
     }
 
     fn set_state(&self, state: SubscriberState) {
-        self.registry.set_state(&self.cell, self.index, state);
+        self.registry.set_state(&self.entry, self.index, state);
     }
 }

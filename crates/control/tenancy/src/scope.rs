@@ -9,10 +9,7 @@ use std::{
 
 use futures::future::BoxFuture;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::{
-    Resource,
-    core::{ApiResource, DynamicObject},
-};
+use kube::{Resource, core::ApiResource};
 use meitner_api_client::describe;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -117,11 +114,6 @@ impl Scope {
         self.local_feed_as(&ApiResource::erase::<K>(&()), selector)
     }
 
-    /// A [`local_feed`](Self::local_feed) of a kind that is known only at run time.
-    pub fn dynamic_feed(&self, resource: &ApiResource, selector: impl Into<Selector>) -> Feed<DynamicObject> {
-        self.local_feed_as(resource, selector)
-    }
-
     /// A [`local_feed`](Self::local_feed) decoded as any type, such as a struct of the few fields that matter.
     pub fn local_feed_as<T>(&self, resource: &ApiResource, selector: impl Into<Selector>) -> Feed<T>
     where
@@ -168,7 +160,7 @@ impl Scope {
     /// [`report`](Self::report) for an object known by its kind and metadata.
     pub fn report_on(&self, resource: &ApiResource, object: &ObjectMeta, conditions: Vec<Condition>) {
         if !self.is_cancelled() && !self.is_removed() {
-            self.wish(self.0.subscriber, resource, object, conditions);
+            self.request(self.0.subscriber, resource, object, conditions);
         }
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Entry {
 
 /// The objects of one kind in one namespace.
 #[derive(Default)]
-pub(crate) struct Shelf {
+pub(crate) struct NamespaceCache {
     pub objects: BTreeMap<Arc<str>, Entry>,
     /// Grows with each change to `objects`.
     pub revision: u64,
@@ -59,32 +59,37 @@ pub(crate) struct Store {
 #[derive(Default)]
 struct State {
     health: Health,
-    /// Each shelf with the number of its subscriptions. It goes when it has none and is empty.
-    shelves: HashMap<String, (watch::Sender<Shelf>, usize)>,
+    /// Each cache with the number of its subscriptions. It goes when it has none and is empty.
+    caches: HashMap<String, (watch::Sender<NamespaceCache>, usize)>,
 }
 
 impl State {
-    fn shelf(&mut self, namespace: &str) -> &mut (watch::Sender<Shelf>, usize) {
-        let new = || (watch::Sender::new(Shelf { health: self.health.clone(), ..Shelf::default() }), 0);
-        self.shelves.entry(namespace.to_owned()).or_insert_with(new)
+    fn cache(&mut self, namespace: &str) -> &mut (watch::Sender<NamespaceCache>, usize) {
+        let new = || {
+            (
+                watch::Sender::new(NamespaceCache {
+                    health: self.health.clone(),
+                    ..NamespaceCache::default()
+                }),
+                0,
+            )
+        };
+        self.caches.entry(namespace.to_owned()).or_insert_with(new)
     }
 
     fn prune(&mut self, namespace: &str) {
-        if self
-            .shelves
-            .get(namespace)
-            .is_some_and(|(shelf, users)| *users == 0 && shelf.borrow().objects.is_empty())
-        {
-            self.shelves.remove(namespace);
+        let cache = self.caches.get(namespace);
+        if cache.is_some_and(|(cache, users)| *users == 0 && cache.borrow().objects.is_empty()) {
+            self.caches.remove(namespace);
         }
     }
 }
 
-/// Keeps a namespace's shelf in its store.
+/// Keeps a namespace's cache in its store.
 pub(crate) struct Subscription {
     store: Arc<Store>,
     namespace: String,
-    pub shelf: watch::Receiver<Shelf>,
+    pub cache: watch::Receiver<NamespaceCache>,
 }
 
 impl Subscription {
@@ -96,7 +101,7 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut state = self.store.state.lock();
-        state.shelf(&self.namespace).1 -= 1;
+        state.cache(&self.namespace).1 -= 1;
         state.prune(&self.namespace);
     }
 }
@@ -113,15 +118,15 @@ impl Store {
         reporter: Option<&Arc<Reporter>>,
     ) -> Arc<Subscription> {
         let mut state = self.state.lock();
-        let (shelf, users) = state.shelf(namespace);
+        let (cache, users) = state.cache(namespace);
         *users += 1;
         if let Some(reporter) = reporter {
-            shelf.send_modify(|shelf| shelf.reporter = Arc::downgrade(reporter));
+            cache.send_modify(|cache| cache.reporter = Arc::downgrade(reporter));
         }
         Arc::new(Subscription {
             store: self.clone(),
             namespace: namespace.to_owned(),
-            shelf: shelf.subscribe(),
+            cache: cache.subscribe(),
         })
     }
 
@@ -136,8 +141,8 @@ impl Store {
             };
             let mut state = self.state.lock();
             if state.health != health {
-                for (shelf, _) in state.shelves.values() {
-                    shelf.send_modify(|shelf| shelf.health = health.clone());
+                for (cache, _) in state.caches.values() {
+                    cache.send_modify(|cache| cache.health = health.clone());
                 }
                 state.health = health;
             }
@@ -157,17 +162,17 @@ impl Store {
         for (namespace, changes) in by_namespace {
             let (mut seen, mut reporter) = (Vec::new(), None);
             let mut state = self.state.lock();
-            state.shelf(&namespace).0.send_modify(|shelf| {
+            state.cache(&namespace).0.send_modify(|cache| {
                 for (name, uid, entry) in changes {
                     seen.push((uid, entry.as_ref().map(|entry| entry.stored.clone())));
                     match entry {
-                        Some(entry) => shelf.objects.insert(name.into(), entry),
-                        None => shelf.objects.remove(&*name),
+                        Some(entry) => cache.objects.insert(name.into(), entry),
+                        None => cache.objects.remove(&*name),
                     };
                 }
-                shelf.revision += 1;
-                *shelf.snapshot.get_mut() = None;
-                reporter = shelf.reporter.upgrade();
+                cache.revision += 1;
+                *cache.snapshot.get_mut() = None;
+                reporter = cache.reporter.upgrade();
             });
             state.prune(&namespace);
             drop(state);

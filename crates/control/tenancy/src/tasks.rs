@@ -11,11 +11,11 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use meitner_api_client::shorten;
+use meitner_api_client::{BoxError, describe, shorten};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// A task stops at its next await, so only one that blocks its thread takes this long.
-const END_DEADLINE: Duration = Duration::from_secs(10);
+const END_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A number that clones share.
 #[derive(Clone, Default)]
@@ -86,7 +86,7 @@ impl Tasks {
     pub async fn end(&self) {
         self.stop.cancel();
         self.tracker.close();
-        if tokio::time::timeout(END_DEADLINE, self.tracker.wait()).await.is_err() {
+        if tokio::time::timeout(END_TIMEOUT, self.tracker.wait()).await.is_err() {
             tracing::warn!(tasks = self.tracker.len(), "tasks block their threads and have not stopped yet");
         }
     }
@@ -95,6 +95,11 @@ impl Tasks {
 /// Turns a panic into an error message.
 pub(crate) async fn catch<T>(future: impl Future<Output = T>) -> Result<T, String> {
     AssertUnwindSafe(future).catch_unwind().await.map_err(|panic| panic_message(&*panic))
+}
+
+/// Turns an error or a panic into a message.
+pub(crate) async fn catch_error<T>(future: impl Future<Output = Result<T, BoxError>>) -> Result<T, String> {
+    catch(future).await?.map_err(|error| describe(&*error))
 }
 
 fn panic_message(panic: &(dyn Any + Send)) -> String {

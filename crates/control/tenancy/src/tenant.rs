@@ -1,4 +1,4 @@
-//! One life of one tenant.
+//! One tenant, from onboarding to removal.
 
 use std::{
     any::TypeId,
@@ -21,15 +21,15 @@ use crate::{
     tasks::{self, Tasks},
 };
 
-/// One life of a tenant, from onboarding to removal. A namespace that is added again gets a new
-/// one. Clones are cheap, and equal if they are of the same life.
+/// A tenant, from onboarding to removal. A namespace that is added again gets a new
+/// one. Clones are cheap, and equal if they stem from the same onboarding.
 #[derive(Clone)]
-pub struct Tenant(pub(crate) Arc<Life>);
+pub struct Tenant(pub(crate) Arc<TenantState>);
 
-/// `None` once the life is over, so that late callers leave nothing behind.
+/// `None` once removal has ended, so that late callers leave nothing behind.
 type ByType<T> = Mutex<Option<Vec<(TypeId, T)>>>;
 
-pub(crate) struct Life {
+pub(crate) struct TenantState {
     name: String,
     uid: String,
     pub context: Arc<Context>,
@@ -49,7 +49,7 @@ impl Tenant {
     pub(crate) fn new(context: Arc<Context>, metadata: Arc<ObjectMeta>) -> Self {
         let tasks = context.tasks.child();
         let writer = tasks.child();
-        Self(Arc::new(Life {
+        Self(Arc::new(TenantState {
             name: metadata.name.clone().unwrap_or_default(),
             uid: metadata.uid.clone().unwrap_or_default(),
             metadata: watch::Sender::new(metadata),
@@ -104,7 +104,7 @@ impl Tenant {
         self.0.removed.is_cancelled()
     }
 
-    /// This life's one value of type `T`, made by the first caller. It outlasts a subscriber's
+    /// This tenant's one value of type `T`, made by the first caller. It outlasts a subscriber's
     /// retries, and is dropped when removal ends, even if it holds the tenant.
     pub fn shared<T: Send + Sync + 'static>(&self, init: impl FnOnce() -> T) -> Arc<T> {
         // The lock is not held during `init`, which may ask for values of other types.
@@ -157,9 +157,9 @@ impl Tenant {
     }
 
     pub(crate) fn subscribe(&self, kind: TypeId, resource: ApiResource, decode: Decode) -> Arc<Subscription> {
-        let Life { context, name, tasks, reporter, subscriptions, .. } = &*self.0;
+        let TenantState { context, name, tasks, reporter, subscriptions, .. } = &*self.0;
         if tasks.stop.is_cancelled() {
-            // The shelf may belong to the next life by now.
+            // The namespace may have been onboarded again by now.
             return Store::new(resource, decode).subscribe(name, None);
         }
         find_or_add(subscriptions, kind, || {
@@ -176,7 +176,7 @@ impl Tenant {
         })
     }
 
-    pub(crate) fn wish(
+    pub(crate) fn request(
         &self,
         owner: &'static str,
         resource: &ApiResource,
@@ -195,9 +195,9 @@ impl Tenant {
             let same_kind = |it: &ApiResource| it.plural == resource.plural && it.group == resource.group;
             let (_, subscription) =
                 subscriptions.as_ref()?.iter().find(|(_, it)| same_kind(it.resource()))?;
-            subscription.shelf.borrow().objects.get(object.name.as_deref()?).map(|entry| entry.stored.clone())
+            subscription.cache.borrow().objects.get(object.name.as_deref()?).map(|entry| entry.stored.clone())
         };
-        self.0.reporter.wish(owner, resource, object, conditions, &watched);
+        self.0.reporter.request(owner, resource, object, conditions, &watched);
     }
 
     pub(crate) fn begin_removal(&self) {

@@ -7,17 +7,17 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::TryStreamExt;
-use meitner_archives::{ArchiveError, ArchiveId, Shelf, Stored};
+use meitner_archives::{ArchiveError, ArchiveId, NamespaceStore, Stored};
 use meitner_control_api::StoredArchive;
 use serde::Deserialize;
 
 use super::{ControlError, JsonResult, access::Authorized, functions::OPAQUE};
 
 /// Code may be uploaded before its namespace is a tenant.
-async fn shelf(access: &Authorized) -> Result<Shelf, ArchiveError> {
+async fn store(access: &Authorized) -> Result<NamespaceStore, ArchiveError> {
     match access.tenant() {
-        Ok(tenant) => Ok(access.platform.archives.shelf(&tenant)),
-        Err(_) => access.platform.archives.shelf_of_namespace(&access.namespace).await,
+        Ok(tenant) => Ok(access.platform.archives.store(&tenant)),
+        Err(_) => access.platform.archives.namespace_store(&access.namespace).await,
     }
 }
 
@@ -35,7 +35,7 @@ fn view(stored: Stored) -> StoredArchive {
 }
 
 pub async fn list(access: Authorized) -> JsonResult<Vec<StoredArchive>> {
-    Ok(Json(shelf(&access).await?.list().await?.into_iter().map(view).collect()))
+    Ok(Json(store(&access).await?.list().await?.into_iter().map(view).collect()))
 }
 
 #[derive(Deserialize)]
@@ -49,15 +49,15 @@ pub async fn upload(
     body: Body,
 ) -> JsonResult<StoredArchive> {
     let chunks = body.into_data_stream().map_err(std::io::Error::other);
-    Ok(Json(view(shelf(&access).await?.put(chunks, upload.size).await?)))
+    Ok(Json(view(store(&access).await?.put(chunks, upload.size).await?)))
 }
 
 pub async fn download(access: Authorized) -> Result<Response, ControlError> {
-    Ok((OPAQUE, Body::from_stream(shelf(&access).await?.read(&id(&access)?).await?)).into_response())
+    Ok((OPAQUE, Body::from_stream(store(&access).await?.read(&id(&access)?).await?)).into_response())
 }
 
 pub async fn delete(access: Authorized) -> Result<(), ControlError> {
-    Ok(shelf(&access).await?.delete(&id(&access)?).await?)
+    Ok(store(&access).await?.delete(&id(&access)?).await?)
 }
 
 pub async fn build_log(access: Authorized) -> Result<Response, ControlError> {

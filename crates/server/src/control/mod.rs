@@ -143,6 +143,6 @@ impl From<meitner_archives::ArchiveError> for ControlError {
 impl IntoResponse for ControlError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
-        (self.status, retry, Json(meitner_control_api::Failure { error: self.message })).into_response()
+        (self.status, retry, Json(meitner_control_api::ErrorBody { error: self.message })).into_response()
     }
 }

@@ -10,7 +10,7 @@ use meitner_control_api::{
     SubscriberView, TenantView,
 };
 use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
-use meitner_limits::{HOSTS_ANNOTATION, TenantLimits};
+use meitner_limits::{HOSTS_ANNOTATION, Limit, TenantLimits};
 use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
 use serde::Deserialize;
@@ -34,7 +34,7 @@ pub async fn status(access: Authorized) -> JsonResult<TenantView> {
     if let Ok(tenant) = access.tenant() {
         // Listing measures the archives, of which a new process knows nothing.
         problem =
-            match tokio::time::timeout(LIST_TIMEOUT, access.platform.archives.shelf(&tenant).list()).await {
+            match tokio::time::timeout(LIST_TIMEOUT, access.platform.archives.store(&tenant).list()).await {
                 Ok(listed) => listed.err().map(|error| error.to_string()),
                 Err(_) => Some("the archive store does not answer".to_owned()),
             };
@@ -71,16 +71,14 @@ fn view(platform: &Platform, record: Record) -> TenantView {
         name: record.name,
     };
     if let Some(tenant) = platform.tenancy.tenant(&view.name) {
-        let status = TenantLimits::of(&tenant, &platform.default_limits).status();
-        view.limits = status
-            .limits
-            .iter()
-            .map(|it| LimitView { name: it.limit.name().to_owned(), used: it.used, max: it.max })
-            .collect();
+        let limits = TenantLimits::of(&tenant, &platform.default_limits);
+        let usage =
+            |it: Limit| LimitView { name: it.name().to_owned(), used: limits.used(it), max: limits.get(it) };
+        view.limits = Limit::ALL.map(usage).into();
         let (mut granted, refused) = TenantRouter::of(&tenant).hosts();
         granted.retain(|host| !view.hosts.contains(host));
         view.hosts.extend(granted);
-        view.problems = status.problems;
+        view.problems = limits.problems();
         view.problems.extend(refused.iter().map(|host| {
             format!("{HOSTS_ANNOTATION}: {host} is not granted, because it is another namespace's.")
         }));

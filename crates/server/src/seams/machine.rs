@@ -13,7 +13,7 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
 use meitner_env_servers::Servers;
-use meitner_local_apiserver::{DataDir, Embedded, Identity};
+use meitner_local_apiserver::{DataDir, Identity, LocalApiServer};
 use meitner_processes::{Isolation, Processes, SandboxMode};
 use meitner_tenancy::Leadership;
 use rustix::io::Errno;
@@ -26,7 +26,7 @@ const STORAGE_SECRET_FILE: &str = "storage-secret";
 
 pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -> Result<Seams> {
     folder.reserve().top_up();
-    let api = retry_with_reserve(&folder, async || Ok(Embedded::open(&folder)?)).await?;
+    let api = retry_with_reserve(&folder, async || Ok(LocalApiServer::open(&folder)?)).await?;
     let processes = retry_with_reserve(&folder, async || start_processes(options, &folder).await).await?;
     match processes.isolation() {
         isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
@@ -104,7 +104,7 @@ fn storage_secret(folder: &DataDir) -> Result<String> {
 
 /// Before an upload, Fission's CLI looks up a Secret and a Service that only a chart would have made.
 async fn answer_fission_cli(
-    State((api, secret)): State<(Embedded, Arc<str>)>,
+    State((api, secret)): State<(LocalApiServer, Arc<str>)>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -131,7 +131,7 @@ async fn answer_fission_cli(
     }
 }
 
-struct Machine(Embedded);
+struct Machine(LocalApiServer);
 
 impl From<meitner_local_apiserver::StatusError> for ControlError {
     fn from(error: meitner_local_apiserver::StatusError) -> Self {

@@ -16,7 +16,7 @@ use crate::store::{Key, Rows, Store, Transaction};
 const MAX_TOKENS_PER_NAMESPACE: i64 = 100;
 const MAX_WATCHES: usize = 128;
 /// Keeps one tenant from filling the queues of the readers and the writer.
-const TURNS: usize = 2;
+const STORE_OPERATIONS_AT_ONCE: usize = 2;
 const MAX_REQUESTS: usize = 32;
 
 /// The rights that all tokens of one namespace share.
@@ -24,7 +24,7 @@ pub(crate) struct Grant {
     pub namespace: String,
     uid: String,
     pub revoked: CancellationToken,
-    pub turns: Semaphore,
+    pub store_permits: Semaphore,
     requests: Arc<Semaphore>,
     watches: Arc<Semaphore>,
 }
@@ -81,7 +81,7 @@ impl Grants {
                 namespace,
                 uid,
                 revoked: CancellationToken::new(),
-                turns: Semaphore::new(TURNS),
+                store_permits: Semaphore::new(STORE_OPERATIONS_AT_ONCE),
                 requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
                 watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             })

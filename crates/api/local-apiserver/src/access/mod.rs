@@ -22,25 +22,15 @@ pub enum Identity {
     Tenant(String),
 }
 
-impl Identity {
-    /// Whether the caller may use what is in `namespace`.
-    pub fn may_use(&self, namespace: &str) -> bool {
-        match self {
-            Self::Admin => true,
-            Self::Tenant(own) => own == namespace,
-        }
-    }
-}
-
 #[derive(Clone)]
-pub(crate) struct Caller {
+pub(crate) struct Principal {
     /// `None` for the admin.
     pub grant: Option<Arc<Grant>>,
     /// Ends this caller's watches at shutdown.
     pub closing: CancellationToken,
 }
 
-impl Caller {
+impl Principal {
     pub fn admin(closing: CancellationToken) -> Self {
         Self { grant: None, closing }
     }

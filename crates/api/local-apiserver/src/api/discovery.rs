@@ -7,9 +7,9 @@ use meitner_resources::GROUP;
 use serde_json::{Value, json};
 
 use super::request::Payload;
-use crate::access::Caller;
+use crate::access::Principal;
 use crate::error::{ApiResult, StatusError};
-use crate::kinds::{self, Family, Kind, NAMESPACES};
+use crate::kinds::{self, Category, Kind, NAMESPACES};
 use crate::shape::ACCESS_REVIEW;
 
 pub(super) const AUTHORIZATION: &str = "authorization.k8s.io";
@@ -67,8 +67,8 @@ fn resource_list(group_version: &str, resources: Vec<Value>) -> Value {
 fn verbs(kind: &Kind) -> &'static [&'static str] {
     const ALL: [&str; 8] =
         ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
-    match kind.family {
-        Family::Absent => &ALL[..3],
+    match kind.category {
+        Category::Absent => &ALL[..3],
         _ if *kind == NAMESPACES => &ALL[..7],
         _ => &ALL,
     }
@@ -115,18 +115,18 @@ fn openapi(group: &str, prefix: &str, crds: &[Value]) -> Value {
 }
 
 /// Answers a SelfSubjectAccessReview.
-pub(super) fn review(caller: &Caller, payload: &Payload) -> ApiResult<Response> {
+pub(super) fn review(principal: &Principal, payload: &Payload) -> ApiResult<Response> {
     let asked = payload.decode(Some(ACCESS_REVIEW))?;
     let spec = &asked["spec"];
     let allowed = if let Some(attributes) = spec.get("resourceAttributes").filter(|a| a.is_object()) {
         let text = |name| attributes[name].as_str().unwrap_or_default();
         match kinds::find(text("group"), text("resource")) {
-            Some(kind) => caller.may(text("verb"), kind, text("namespace"), text("name")),
-            None => caller.grant.is_none(),
+            Some(kind) => principal.may(text("verb"), kind, text("namespace"), text("name")),
+            None => principal.grant.is_none(),
         }
     } else if let Some(path) = spec["nonResourceAttributes"]["path"].as_str() {
         let path: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
-        caller.grant.is_none()
+        principal.grant.is_none()
             || (spec["nonResourceAttributes"]["verb"] == "get" && document(&path).is_some())
     } else {
         return Err(StatusError::bad_request("give spec.resourceAttributes or spec.nonResourceAttributes"));

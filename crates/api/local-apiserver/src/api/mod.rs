@@ -1,4 +1,4 @@
-//! The HTTP face of the store.
+//! The store's HTTP API.
 
 mod discovery;
 mod protobuf;
@@ -19,15 +19,15 @@ use request::{Payload, Query, Target};
 use view::View;
 
 use crate::Shared;
-use crate::access::Caller;
+use crate::access::Principal;
 use crate::error::{ApiResult, StatusError};
 use crate::objects::{self, Edit, Options, Written};
 use crate::selector::Selector;
 use crate::store::{Key, Rows, Transaction};
 
-pub(crate) async fn handle(shared: &Arc<Shared>, caller: Caller, request: Request) -> Response {
+pub(crate) async fn handle(shared: &Arc<Shared>, principal: Principal, request: Request) -> Response {
     let (parts, body) = request.into_parts();
-    let call = Call { shared: shared.clone(), caller, query: Query::of(&parts), parts };
+    let call = ApiRequest { shared: shared.clone(), principal, query: Query::of(&parts), parts };
     let mut response = call.route(body).await.unwrap_or_else(IntoResponse::into_response);
     if response.status() == StatusCode::TOO_MANY_REQUESTS {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
@@ -35,14 +35,14 @@ pub(crate) async fn handle(shared: &Arc<Shared>, caller: Caller, request: Reques
     response
 }
 
-struct Call {
+struct ApiRequest {
     shared: Arc<Shared>,
-    caller: Caller,
+    principal: Principal,
     parts: Parts,
     query: Query,
 }
 
-impl Call {
+impl ApiRequest {
     async fn route(self, body: Body) -> ApiResult<Response> {
         if self.parts.headers.contains_key("impersonate-user") {
             return Err(StatusError::forbidden(
@@ -54,11 +54,11 @@ impl Call {
             self.parts.uri.path().split('/').filter(|s| !s.is_empty()).map(decode).collect();
         let segments: Vec<_> = segments.iter().map(String::as_str).collect();
         let is_watch = self.query.flag("watch") && self.parts.method == Method::GET;
-        let slot = self.caller.grant.as_ref().map(|grant| grant.admit(is_watch)).transpose()?;
+        let slot = self.principal.grant.as_ref().map(|grant| grant.admit(is_watch)).transpose()?;
         let Some(target) = Target::parse(&segments) else {
             return match (self.parts.method.as_str(), &segments[..]) {
                 ("POST", ["apis", discovery::AUTHORIZATION, "v1", discovery::ACCESS_REVIEWS]) => {
-                    discovery::review(&self.caller, &Payload::read(&self.parts, body).await?)
+                    discovery::review(&self.principal, &Payload::read(&self.parts, body).await?)
                 }
                 ("GET", path) => discovery::document(path).ok_or_else(StatusError::no_such_path),
                 _ => Err(StatusError::no_such_path()),
@@ -80,8 +80,8 @@ impl Call {
 
     fn authorize(&self, verb: &str, key: &Key, selector: &Selector) -> ApiResult<()> {
         let name = if key.name.is_empty() { selector.exact_name().unwrap_or_default() } else { &key.name };
-        let Some(grant) = self.caller.grant.as_ref() else { return Ok(()) };
-        if self.caller.may(verb, key.kind, &key.namespace, name) {
+        let Some(grant) = self.principal.grant.as_ref() else { return Ok(()) };
+        if self.principal.may(verb, key.kind, &key.namespace, name) {
             return Ok(());
         }
         let place = match key.namespace.as_str() {
@@ -94,15 +94,15 @@ impl Call {
         )))
     }
 
-    async fn turn(&self) -> Option<tokio::sync::SemaphorePermit<'_>> {
-        self.caller.grant.as_ref()?.turns.acquire().await.ok()
+    async fn store_permit(&self) -> Option<tokio::sync::SemaphorePermit<'_>> {
+        self.principal.grant.as_ref()?.store_permits.acquire().await.ok()
     }
 
     async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(Rows) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
-        let (_turn, grant) = (self.turn().await, self.caller.grant.clone());
+        let (_permit, grant) = (self.store_permit().await, self.principal.grant.clone());
         let checked = move |rows: Rows| {
             grant.map(|grant| grant.verify(rows)).transpose()?;
             work(rows)
@@ -116,7 +116,7 @@ impl Call {
         work: impl FnOnce(&mut Transaction) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<T> {
         let dry_run = self.query.dry_run()? || dry_run;
-        let (_turn, grant) = (self.turn().await, self.caller.grant.clone());
+        let (_permit, grant) = (self.store_permit().await, self.principal.grant.clone());
         let checked = move |tx: &mut Transaction| {
             grant.map(|grant| grant.verify(tx.rows())).transpose()?;
             if dry_run { tx.attempt(true, work) } else { work(tx) }
@@ -164,7 +164,7 @@ impl Call {
         let view = self.view(&key)?;
         let options = Options {
             validation: self.query.field_validation()?,
-            quota: self.caller.grant.is_some(),
+            quota: self.principal.grant.is_some(),
             grants: self.shared.grants.clone(),
         };
         let kind = key.kind;

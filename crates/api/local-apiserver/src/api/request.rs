@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::protobuf;
 use crate::error::{ApiResult, StatusError};
-use crate::kinds::{self, Family, Kind};
+use crate::kinds::{self, Category, Kind};
 use crate::objects::{FieldValidation, Patch, Preconditions};
 use crate::selector::Selector;
 use crate::shape::{DELETE_OPTIONS, Shape};
@@ -58,7 +58,7 @@ impl Target {
             ("GET", true) if query.flag("watch") => "watch",
             ("GET", true) => "list",
             ("GET", false) => "get",
-            _ if matches!(kind.family, Family::Absent) => {
+            _ if matches!(kind.category, Category::Absent) => {
                 return Err(StatusError::not_allowed(format!(
                     "{kind} need a cluster, and this server runs without one"
                 )));
@@ -165,7 +165,7 @@ impl Payload {
     }
 
     pub fn object(&self, kind: &Kind) -> ApiResult<Value> {
-        self.decode(if let Family::Core(shape) = kind.family { Some(shape) } else { None })
+        self.decode(if let Category::Core(shape) = kind.category { Some(shape) } else { None })
     }
 
     pub fn patch(&self, kind: &Kind) -> ApiResult<Patch> {

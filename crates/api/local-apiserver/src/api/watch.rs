@@ -10,8 +10,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
 use super::view::View;
-use super::{Call, json_response};
-use crate::access::Caller;
+use super::{ApiRequest, json_response};
+use crate::access::Principal;
 use crate::error::ApiResult;
 use crate::selector::Selector;
 use crate::store::{Key, Subscription};
@@ -23,7 +23,7 @@ struct Watch {
     subscription: Subscription,
     selector: Selector,
     view: View,
-    caller: Caller,
+    principal: Principal,
     bookmarks: bool,
     next_bookmark: Instant,
     deadline: Instant,
@@ -32,7 +32,7 @@ struct Watch {
 }
 
 pub(super) async fn start(
-    call: Call,
+    call: ApiRequest,
     key: Key,
     selector: Selector,
     slot: Option<OwnedSemaphorePermit>,
@@ -67,7 +67,7 @@ pub(super) async fn start(
         selector,
         view,
         bookmarks: query.flag("allowWatchBookmarks"),
-        caller: call.caller,
+        principal: call.principal,
         next_bookmark: Instant::now() + BOOKMARK_PERIOD,
         deadline: Instant::now() + Duration::from_secs(seconds),
         ended: false,
@@ -100,14 +100,14 @@ impl Watch {
         loop {
             tokio::task::coop::consume_budget().await;
             let change = self.subscription.pull()?;
-            self.caller.ensure_not_revoked()?;
+            self.principal.ensure_not_revoked()?;
             let now = Instant::now();
             if let Some(change) = change {
                 let Some((what, body)) = change.seen_through(&self.selector) else { continue };
                 self.ended = now >= self.deadline;
                 return Ok(Some(event(what, &self.view.one(body)?)));
             }
-            self.ended = now >= self.deadline || self.caller.closing.is_cancelled();
+            self.ended = now >= self.deadline || self.principal.closing.is_cancelled();
             if self.ended || now >= self.next_bookmark {
                 self.next_bookmark = now + BOOKMARK_PERIOD;
                 if self.bookmarks {
@@ -122,8 +122,8 @@ impl Watch {
             tokio::select! {
                 () = self.subscription.changed() => {}
                 () = sleep_until(self.deadline.min(self.next_bookmark)) => {}
-                () = self.caller.closing.cancelled() => {}
-                () = self.caller.revoked() => {}
+                () = self.principal.closing.cancelled() => {}
+                () = self.principal.revoked() => {}
             }
         }
     }

@@ -5,7 +5,7 @@ use meitner_resources::{Violation, check_label, is_subdomain};
 use serde_json::{Value, json};
 
 use crate::error::{ApiResult, StatusError};
-use crate::kinds::{CONFIG_MAPS, EVENTS, Family, Kind, NAMESPACES, SECRETS};
+use crate::kinds::{CONFIG_MAPS, Category, EVENTS, Kind, NAMESPACES, SECRETS};
 use crate::shape::METADATA;
 use crate::store::Key;
 
@@ -38,7 +38,7 @@ pub(super) fn read(kind: &Kind, object: &mut Value, validation: FieldValidation)
         }
     }
     let mut unknown = Vec::new();
-    if let Family::Core(shape) = kind.family {
+    if let Category::Core(shape) = kind.category {
         shape.conform(object, "", &mut unknown).map_err(refuse)?;
     } else {
         let known = |key: &String| matches!(key.as_str(), "metadata" | "spec" | "status");

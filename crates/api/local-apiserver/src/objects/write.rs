@@ -65,7 +65,7 @@ pub(crate) fn create(
     };
     object["metadata"]["name"] = key.name.as_str().into();
     place(&key, &mut object)?;
-    object["metadata"]["uid"] = new_uid()?.into();
+    object["metadata"]["uid"] = meitner_resources::uuid(random_bytes()?).into();
     object["metadata"]["creationTimestamp"] = now().into();
     if kind.is_fission() {
         object["metadata"]["generation"] = 1.into();
@@ -77,7 +77,7 @@ pub(crate) fn create(
     if tx.rows().body(&key)?.is_some() {
         return Err(StatusError::already_exists(kind, &key.name));
     }
-    tx.require_room()?;
+    tx.require_space()?;
     let body = tx.put(&key, None, &mut object)?;
     if *kind == EVENTS {
         forget_old_events(tx, namespace, &options.grants)?;
@@ -139,7 +139,7 @@ pub(crate) fn update(
     }
     let growth = encoded_len(&object).saturating_sub(stored.len());
     if growth > if options.quota { 0 } else { SMALL_EDIT_BYTES } {
-        tx.require_room()?;
+        tx.require_space()?;
     }
     let body = tx.put(key, Some(old), &mut object)?;
     if released {
@@ -204,14 +204,6 @@ fn generate_name(rows: Rows, kind: &'static Kind, namespace: &str, prefix: &str)
             return Ok(key);
         }
     }
-}
-
-/// A version 4 UUID.
-fn new_uid() -> ApiResult<String> {
-    let mut bytes = random_bytes::<16>()?;
-    bytes[6] = bytes[6] & 0x0f | 0x40;
-    bytes[8] = bytes[8] & 0x3f | 0x80;
-    Ok([&bytes[..4], &bytes[4..6], &bytes[6..8], &bytes[8..10], &bytes[10..]].map(hex::encode).join("-"))
 }
 
 fn forget_old_events(tx: &mut Transaction, namespace: &str, grants: &Grants) -> ApiResult<()> {

@@ -22,7 +22,7 @@ pub(crate) struct Change {
     pub key: Key,
     pub revision: i64,
     pub created: bool,
-    /// The state before, under the new revision. Kept only if a selector could lose sight of the object.
+    /// The state before, under the new revision. Kept only if a selector could stop matching the object.
     pub old: Option<Version>,
     pub new: Option<Version>,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Change {
 impl Change {
     /// The watch event for someone who sees only what `selector` matches.
     pub fn seen_through(&self, selector: &Selector) -> Option<(&'static str, &Bytes)> {
-        let visible = |version: &&Version| selector.matches(&version.facets);
+        let visible = |version: &&Version| selector.matches(&version.selectable);
         match (self.old.as_ref().filter(visible), self.new.as_ref().filter(visible)) {
             (None, Some(new)) if self.created || self.old.is_some() => Some(("ADDED", &new.body)),
             (_, Some(new)) => Some(("MODIFIED", &new.body)),
@@ -193,10 +193,10 @@ impl Drop for Subscription {
 mod tests {
     use super::*;
     use crate::kinds::SECRETS;
-    use crate::selector::Facets;
+    use crate::selector::Selectable;
 
     fn write(log: &ChangeLog, namespace: &str, revision: i64) {
-        let new = Some(Version { facets: Facets::default(), body: Bytes::new() });
+        let new = Some(Version { selectable: Selectable::default(), body: Bytes::new() });
         log.announce(revision);
         log.publish(vec![Change {
             key: Key::new(&SECRETS, namespace, "a"),

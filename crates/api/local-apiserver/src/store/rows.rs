@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::error::{ApiResult, StatusError};
 use crate::kinds::Kind;
-use crate::selector::{Facets, Selector};
+use crate::selector::{Selectable, Selector};
 
 /// Where an object lives. The namespace is empty for kinds of cluster scope.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ impl Key {
 
 /// One state of an object: its JSON, and what selectors see of it.
 pub(crate) struct Version {
-    pub facets: Facets,
+    pub selectable: Selectable,
     pub body: Bytes,
 }
 

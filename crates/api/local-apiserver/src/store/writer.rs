@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Change, ChangeLog, Key, Rows, Version};
 use crate::Reserve;
 use crate::error::{ApiResult, StatusError};
-use crate::selector::Facets;
+use crate::selector::Selectable;
 
 const JOBS_PER_COMMIT: usize = 64;
 
@@ -25,7 +25,7 @@ pub(crate) struct Transaction<'a> {
     db: &'a Connection,
     revision: i64,
     /// In a dry run, objects keep the version they have.
-    rehearsing: bool,
+    dry_run: bool,
     is_disk_full: bool,
     changes: Vec<Change>,
     after_commit: Vec<Box<dyn FnOnce()>>,
@@ -37,7 +37,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// For a write that adds to the store. The reserve is kept for those that do not.
-    pub fn require_room(&self) -> ApiResult<()> {
+    pub fn require_space(&self) -> ApiResult<()> {
         if self.is_disk_full { Err(StatusError::disk_full()) } else { Ok(()) }
     }
 
@@ -50,11 +50,11 @@ impl<'a> Transaction<'a> {
     pub fn put(&mut self, key: &Key, old: Option<Value>, object: &mut Value) -> ApiResult<Bytes> {
         self.revision += 1;
         let new = self.stamp(key, object)?;
-        let facets = serde_json::to_string(&new.facets)?;
-        let row = params![key.kind.plural, key.namespace, key.name, self.revision, facets, &*new.body];
+        let selectable = serde_json::to_string(&new.selectable)?;
+        let row = params![key.kind.plural, key.namespace, key.name, self.revision, selectable, &*new.body];
         self.db.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)")?.execute(row)?;
         let (created, body) = (old.is_none(), new.body.clone());
-        let moved = old.filter(|old| Facets::of(key.kind, old) != new.facets);
+        let moved = old.filter(|old| Selectable::of(key.kind, old) != new.selectable);
         let old = moved.map(|mut old| self.stamp(key, &mut old)).transpose()?;
         self.changes.push(Change { key: key.clone(), revision: self.revision, created, old, new: Some(new) });
         Ok(body)
@@ -76,14 +76,14 @@ impl<'a> Transaction<'a> {
     }
 
     fn stamp(&self, key: &Key, object: &mut Value) -> ApiResult<Version> {
-        if !self.rehearsing {
+        if !self.dry_run {
             object["metadata"]["resourceVersion"] = self.revision.to_string().into();
         }
         let body = serde_json::to_vec(object)?.into_boxed_slice().into();
-        Ok(Version { facets: Facets::of(key.kind, object), body })
+        Ok(Version { selectable: Selectable::of(key.kind, object), body })
     }
 
-    /// Runs `work`, and takes its writes back if it fails or is only a rehearsal.
+    /// Runs `work`, and takes its writes back if it fails or is a dry run.
     pub fn attempt<T>(
         &mut self,
         dry_run: bool,
@@ -91,9 +91,9 @@ impl<'a> Transaction<'a> {
     ) -> ApiResult<T> {
         let (revision, changes, actions) = (self.revision, self.changes.len(), self.after_commit.len());
         self.db.prepare_cached("SAVEPOINT attempt")?.execute([])?;
-        self.rehearsing = dry_run;
+        self.dry_run = dry_run;
         let outcome = work(self);
-        self.rehearsing = false;
+        self.dry_run = false;
         // A full disk can make SQLite roll back the whole transaction, savepoints included.
         if outcome.is_err() && self.db.is_autocommit() {
             return outcome;
@@ -120,7 +120,7 @@ pub(super) fn commit<T>(
     let mut tx = Transaction {
         db,
         revision,
-        rehearsing: false,
+        dry_run: false,
         is_disk_full: reserve.is_disk_full(),
         changes: Vec::new(),
         after_commit: Vec::new(),

@@ -51,7 +51,7 @@ async fn every_route_refuses_another_tenant_and_a_caller_without_a_token() {
     let kubeconfig = server.tenant("rival").await;
     let rival = Api::connect(&kubeconfig).await;
     let guesser = Api::connect(&kubeconfig.replace(token(&kubeconfig), "guess")).await;
-    let nobody = Api(kube::Client::new(server.embedded.router(), "default"));
+    let nobody = Api(kube::Client::new(server.apiserver.router(), "default"));
     let routes = routes(&server.admin, "shop").await;
     assert!(routes.len() > 150);
     for (method, path) in &routes {
@@ -96,7 +96,7 @@ async fn a_tenant_uses_its_namespace_and_only_reads_the_namespace_itself() {
     }
     let admin = std::fs::read_to_string(&server.kubeconfig).unwrap();
     let identities =
-        [bearer(&admin), bearer(&kubeconfig), HeaderMap::new()].map(|h| server.embedded.authenticate(&h));
+        [bearer(&admin), bearer(&kubeconfig), HeaderMap::new()].map(|h| server.apiserver.authenticate(&h));
     assert_eq!(identities, [Some(Identity::Admin), Some(Identity::Tenant("shop".into())), None]);
 }
 
@@ -106,15 +106,15 @@ async fn revoking_ends_one_tenants_tokens_and_watches() {
     let (kubeconfig, neighbour) = (server.tenant("shop").await, server.tenant("blog").await);
     let (shop, secrets) = (Api::connect(&kubeconfig).await, "/api/v1/namespaces/shop/secrets");
     let mut events = shop.watch(secrets, "").await;
-    let revoked = server.embedded.revoked(&bearer(&kubeconfig));
-    assert_eq!(server.embedded.revoke("shop").await.unwrap(), 1);
+    let revoked = server.apiserver.revoked(&bearer(&kubeconfig));
+    assert_eq!(server.apiserver.revoke("shop").await.unwrap(), 1);
     server.admin.post(secrets, &named("later")).await.ok();
     assert_eq!(events.next().await.unwrap()["object"]["code"], 401);
     assert_eq!(events.next().await, None);
     tokio::time::timeout(PATIENCE, revoked).await.unwrap();
-    Api::connect(&server.embedded.issue_kubeconfig("shop").await.unwrap()).await.get(secrets).await.ok();
+    Api::connect(&server.apiserver.issue_kubeconfig("shop").await.unwrap()).await.get(secrets).await.ok();
     shop.get(secrets).await.refused(401, "Unauthorized");
-    assert!(server.embedded.authenticate(&bearer(&neighbour)).is_some());
+    assert!(server.apiserver.authenticate(&bearer(&neighbour)).is_some());
 }
 
 #[tokio::test]
@@ -122,7 +122,7 @@ async fn a_token_does_not_pass_to_a_new_namespace_of_the_same_name() {
     let server = Server::start();
     let old = Api::connect(&server.tenant("shop").await).await;
     server.admin.delete("/api/v1/namespaces/shop").await.ok();
-    assert_eq!(server.embedded.issue_kubeconfig("shop").await.unwrap_err().code, 404);
+    assert_eq!(server.apiserver.issue_kubeconfig("shop").await.unwrap_err().code, 404);
     server.tenant("shop").await;
     old.get("/api/v1/namespaces/shop/secrets").await.refused(401, "Unauthorized");
 }
@@ -138,7 +138,7 @@ async fn a_tenants_watches_are_bounded_and_end_at_shutdown() {
     }
     shop.get(&format!("{secrets}?watch=true")).await.refused(429, "TooManyRequests");
     shop.get(secrets).await.ok();
-    server.embedded.end_network_watches();
+    server.apiserver.end_network_watches();
     for mut watch in watches {
         assert_eq!(watch.next().await, None);
     }

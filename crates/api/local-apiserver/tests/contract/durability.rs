@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
 
-use meitner_local_apiserver::{DATABASE, DataDir, Embedded, Error, KUBECONFIG, backup};
+use meitner_local_apiserver::{DATABASE, DataDir, Error, KUBECONFIG, LocalApiServer, backup};
 use tempfile::tempdir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -13,8 +13,8 @@ use crate::support::*;
 
 const MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
-fn open(path: &Path) -> Result<Embedded, Error> {
-    Embedded::open(&DataDir::open(path)?)
+fn open(path: &Path) -> Result<LocalApiServer, Error> {
+    LocalApiServer::open(&DataDir::open(path)?)
 }
 
 /// Runs itself as the child that writes.

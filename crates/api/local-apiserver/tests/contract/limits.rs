@@ -1,4 +1,4 @@
-//! The embedded API's bounds, and input that no ordinary client sends.
+//! The local API server's bounds, and input that no ordinary client sends.
 
 use http::Request;
 use serde_json::{Value, json};

@@ -1,5 +1,5 @@
-//! `objects` and `watches` are the contract: they run against the embedded API, or against the real API
-//! server whose kubeconfig `MEITNER_TEST_KUBECONFIG` names. The other modules are about the embedded API alone.
+//! `objects` and `watches` are the contract: they run against the local API server, or against the real API
+//! server whose kubeconfig `MEITNER_TEST_KUBECONFIG` names. The other modules are about the local API server alone.
 #![allow(clippy::unwrap_used)]
 
 mod access;

@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use meitner_listener::TowerToHyperService;
-use meitner_local_apiserver::{DataDir, Embedded, KUBECONFIG};
+use meitner_local_apiserver::{DataDir, KUBECONFIG, LocalApiServer};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -56,7 +56,7 @@ pub struct Api(pub Client);
 
 impl Api {
     pub fn temporary() -> Self {
-        Self(Embedded::temporary().unwrap().client())
+        Self(LocalApiServer::temporary().unwrap().client())
     }
 
     #[allow(deprecated, reason = "ring has no post-quantum key exchange")]
@@ -192,9 +192,9 @@ async fn real_server(kubeconfig: &str) -> Api {
     api
 }
 
-/// The embedded API on a TLS port.
+/// The local API server on a TLS port.
 pub struct Server {
-    pub embedded: Embedded,
+    pub apiserver: LocalApiServer,
     pub admin: Api,
     pub kubeconfig: PathBuf,
     _listener: AbortOnDropHandle<()>,
@@ -203,20 +203,20 @@ pub struct Server {
 impl Server {
     pub fn start() -> Self {
         let folder = DataDir::temporary().unwrap();
-        let embedded = Embedded::open(&folder).unwrap();
+        let apiserver = LocalApiServer::open(&folder).unwrap();
         let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "the API").unwrap();
-        let (tls, router) = (embedded.publish(listener.local_addr()).unwrap(), embedded.router());
+        let (tls, router) = (apiserver.publish(listener.local_addr()).unwrap(), apiserver.router());
         let serve = listener
             .with_tls(tls)
             .serve(move |_| TowerToHyperService::new(router.clone()), std::future::pending());
-        let (admin, kubeconfig) = (Api(embedded.client()), folder.path().join(KUBECONFIG));
-        Self { embedded, admin, kubeconfig, _listener: AbortOnDropHandle::new(tokio::spawn(serve)) }
+        let (admin, kubeconfig) = (Api(apiserver.client()), folder.path().join(KUBECONFIG));
+        Self { apiserver, admin, kubeconfig, _listener: AbortOnDropHandle::new(tokio::spawn(serve)) }
     }
 
     /// Makes the namespace, and a kubeconfig for it.
     pub async fn tenant(&self, name: &str) -> String {
         self.admin.post(NAMESPACES, &named(name)).await.ok();
-        self.embedded.issue_kubeconfig(name).await.unwrap()
+        self.apiserver.issue_kubeconfig(name).await.unwrap()
     }
 }
 

@@ -2,11 +2,11 @@ use std::cell::Cell;
 
 use kube::api::{Api, Patch, PatchParams};
 use meitner_api_client::ApiClient;
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::{BuildStatus, Package};
 use meitner_specs::pack::Packed;
 use meitner_specs::plan::{Existing, plan};
-use meitner_specs::{ApplyOptions, BoxError, Error, Key, Outcome, Uploader, apply, destroy, list};
+use meitner_specs::{Applied, ApplyOptions, BoxError, Error, Key, Uploader, apply, destroy, list};
 use serde_json::{Value, json};
 
 use crate::{APP, Project};
@@ -15,7 +15,7 @@ const PLAIN: ApplyOptions = ApplyOptions { delete: false, allow_conflicts: false
 const DELETE: ApplyOptions = ApplyOptions { delete: true, ..PLAIN };
 
 struct Server {
-    api: Embedded,
+    api: LocalApiServer,
     uploads: Cell<usize>,
     is_emptied: Cell<bool>,
 }
@@ -41,7 +41,11 @@ impl Server {
     }
 
     fn new() -> Self {
-        Self { api: Embedded::temporary().unwrap(), uploads: Cell::new(0), is_emptied: Cell::new(false) }
+        Self {
+            api: LocalApiServer::temporary().unwrap(),
+            uploads: Cell::new(0),
+            is_emptied: Cell::new(false),
+        }
     }
 
     async fn apply(&self, project: &Project, options: ApplyOptions) -> Result<Vec<String>, Error> {
@@ -71,7 +75,7 @@ impl Server {
     }
 }
 
-fn changes(outcome: Outcome) -> Vec<String> {
+fn changes(outcome: Applied) -> Vec<String> {
     outcome
         .changes
         .iter()

@@ -1,5 +1,5 @@
 use meitner_resources::{Environment, EnvironmentSpec};
-use meitner_specs::{Error, Problem, Specs, init, save};
+use meitner_specs::{Diagnostic, Error, Specs, init, save};
 use meitner_triggers::cron::Schedule;
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(bytes).collect()
 }
 
-fn shown(problems: &[Problem]) -> String {
+fn shown(problems: &[Diagnostic]) -> String {
     problems.iter().map(|problem| format!("{problem}\n")).collect()
 }
 

@@ -10,7 +10,7 @@ use axum::{
 use http::{HeaderName, HeaderValue, StatusCode, header, uri::Authority};
 use ring::digest::{SHA256, digest};
 
-use super::relay::Failure;
+use super::relay::ConsoleError;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -32,7 +32,7 @@ pub async fn confine(request: Request, next: Next) -> Response {
     let mut response = if is_local {
         next.run(request).await
     } else {
-        Failure::new(StatusCode::FORBIDDEN, "the console answers only at 127.0.0.1 and localhost")
+        ConsoleError::new(StatusCode::FORBIDDEN, "the console answers only at 127.0.0.1 and localhost")
             .into_response()
     };
     for (name, value) in HEADERS {
@@ -48,6 +48,6 @@ pub async fn require_token(State(token): State<Arc<str>>, request: Request, next
     if digest(&SHA256, given).as_ref() == digest(&SHA256, token.as_bytes()).as_ref() {
         return next.run(request).await;
     }
-    Failure::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong; `meitner console` prints it")
+    ConsoleError::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong; `meitner console` prints it")
         .into_response()
 }

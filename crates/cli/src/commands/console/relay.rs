@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{self, Api, refusal_code},
+    api::{self, Api, status_code},
     commands::tenant,
     control::{self, Control, Route},
 };
@@ -37,7 +37,7 @@ pub struct Upstream {
 }
 
 type Shared = State<Arc<Upstream>>;
-type Answer<T = Response> = Result<T, Failure>;
+type Answer<T = Response> = Result<T, ConsoleError>;
 
 pub fn routes(upstream: Upstream) -> Router {
     let tenants = async |State(upstream): Shared| {
@@ -95,7 +95,7 @@ async fn session(State(upstream): Shared) -> Answer<Json<Value>> {
         "version": version.version,
         "routerUrl": version.router_url,
         "server": upstream.server,
-        "managesTenants": refusal.as_ref().and_then(refusal_code) != Some(403),
+        "managesTenants": refusal.as_ref().and_then(status_code) != Some(403),
     })))
 }
 
@@ -130,7 +130,8 @@ fn without_code(object: &Value) -> Value {
 }
 
 async fn invoke(State(upstream): Shared, names: Names, headers: HeaderMap, body: Bytes) -> Answer {
-    let missing = || Failure::new(StatusCode::BAD_REQUEST, format!("the header {CALL_HEADER} is missing"));
+    let missing =
+        || ConsoleError::new(StatusCode::BAD_REQUEST, format!("the header {CALL_HEADER} is missing"));
     let call = headers.get(CALL_HEADER).ok_or_else(missing)?;
     let request = || Ok(Request::post("/").header(CALL_HEADER, call).body(control::whole(body.clone()))?);
     Ok(opaque(upstream.control.send(&Route::function(&names.tenant, &names.name, "/invoke"), request).await?))
@@ -146,10 +147,10 @@ struct Names {
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Names {
-    type Rejection = Failure;
+    type Rejection = ConsoleError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
-        let bad = |message| Failure::new(StatusCode::BAD_REQUEST, message);
+        let bad = |message| ConsoleError::new(StatusCode::BAD_REQUEST, message);
         let Path(names) =
             Path::<Self>::from_request_parts(parts, state).await.map_err(|error| bad(error.to_string()))?;
         check_label(&names.tenant).map_err(bad)?;
@@ -162,32 +163,33 @@ impl<S: Send + Sync> FromRequestParts<S> for Names {
 
 impl Names {
     fn kind(&self) -> Answer<&'static Kind> {
-        let unknown = || Failure::new(StatusCode::NOT_FOUND, format!("the console shows no {}", self.plural));
+        let unknown =
+            || ConsoleError::new(StatusCode::NOT_FOUND, format!("the console shows no {}", self.plural));
         KINDS.into_iter().find(|kind| kind.plural == self.plural).ok_or_else(unknown)
     }
 }
 
-pub struct Failure {
+pub struct ConsoleError {
     status: StatusCode,
     message: String,
 }
 
-impl Failure {
+impl ConsoleError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into() }
     }
 }
 
-impl From<anyhow::Error> for Failure {
+impl From<anyhow::Error> for ConsoleError {
     fn from(error: anyhow::Error) -> Self {
         // To the page, 401 means that its own token is wrong.
-        let status = refusal_code(&error).filter(|&code| code != 401).and_then(|code| code.try_into().ok());
+        let status = status_code(&error).filter(|&code| code != 401).and_then(|code| code.try_into().ok());
         Self::new(status.unwrap_or(StatusCode::BAD_GATEWAY), format!("{error:#}"))
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for ConsoleError {
     fn into_response(self) -> Response {
-        (self.status, Json(meitner_control_api::Failure { error: self.message })).into_response()
+        (self.status, Json(meitner_control_api::ErrorBody { error: self.message })).into_response()
     }
 }

@@ -19,12 +19,12 @@ const OPAQUE: &str = ".wh..wh..opq";
 const LARGEST_HEADER: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4096;
 /// All paths together, which stay in memory until the end.
-const MOST_NAME_BYTES: usize = 64 << 20;
+const MAX_NAME_BYTES: usize = 64 << 20;
 
 /// A reader whose allowance can be changed while another holds it.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let count = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(count as u64);
@@ -83,18 +83,18 @@ impl Flattening {
         let is_gzip = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let bytes: Box<dyn Read> =
             if is_gzip { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) };
-        let ration = Cell::new(LARGEST_HEADER);
+        let allowance = Cell::new(LARGEST_HEADER);
         // The bound on unpacked bytes also covers the entries that are skipped.
-        let mut tar = tar::Archive::new(Rationed(bytes.take(self.left.unpacked_bytes), &ration));
+        let mut tar = tar::Archive::new(LimitedReader(bytes.take(self.left.unpacked_bytes), &allowance));
         let mut closed_here = Vec::new();
         for entry in tar.entries()? {
             let mut entry = entry?;
-            ration.set(u64::MAX);
+            allowance.set(u64::MAX);
             self.left.entries =
                 self.left.entries.checked_sub(1).ok_or_else(|| std::io::Error::other("too many entries"))?;
             let path = clean(&entry.path_bytes());
             self.name_bytes += path.len();
-            if self.name_bytes > MOST_NAME_BYTES || path.len() > LONGEST_PATH {
+            if self.name_bytes > MAX_NAME_BYTES || path.len() > LONGEST_PATH {
                 return Err(std::io::Error::other("their paths are too long"));
             }
             if entry.header().entry_type().is_gnu_sparse() {
@@ -112,7 +112,7 @@ impl Flattening {
                 self.above.taken.insert(path);
             }
             std::io::copy(&mut entry, &mut std::io::sink())?;
-            ration.set(LARGEST_HEADER);
+            allowance.set(LARGEST_HEADER);
         }
         self.left.unpacked_bytes = tar.into_inner().0.limit();
         if self.left.unpacked_bytes == 0 {

@@ -13,7 +13,7 @@ use crate::{
     spool::{Spooled, blocking, largest_archive},
 };
 
-const MOST_LAYERS: usize = 128;
+const MAX_LAYERS: usize = 128;
 
 /// The image's files, or those under its `subPath`, as a zip.
 pub async fn pull(archives: &Archives, namespace: &str, image: &OciArchive) -> Result<Spooled, ArchiveError> {
@@ -24,7 +24,7 @@ pub async fn pull(archives: &Archives, namespace: &str, image: &OciArchive) -> R
         let digest = for_this_platform(choices).ok_or_else(|| unusable(image, "it lists no image"))?;
         manifest = registry.manifest(&digest).await?;
     }
-    let described = manifest["layers"].as_array().filter(|layers| (1..=MOST_LAYERS).contains(&layers.len()));
+    let described = manifest["layers"].as_array().filter(|layers| (1..=MAX_LAYERS).contains(&layers.len()));
     let mut layers: Vec<Spooled> = Vec::new();
     for layer in described.ok_or_else(|| unusable(image, "it must have 1 to 128 layers"))? {
         if layer["mediaType"].as_str().is_some_and(|media_type| media_type.ends_with("zstd")) {

@@ -139,7 +139,7 @@ impl<'a> Registry<'a> {
 
 async fn document(mut response: Response) -> Result<Vec<u8>, ArchiveError> {
     if !response.status().is_success() {
-        let (url, status) = (download::shown(response.url()), response.status());
+        let (url, status) = (download::redacted(response.url()), response.status());
         return Err(ArchiveError::Source(format!(
             "{url} answered {status}; check the image's name and imagePullSecrets"
         )));

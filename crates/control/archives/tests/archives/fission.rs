@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::world::{World, http, listen, sha256};
 
 #[derive(Clone, Copy)]
-struct Caller {
+struct FissionCli {
     server: SocketAddr,
     secret: &'static str,
     /// Ends the key's purpose.
@@ -25,7 +25,7 @@ fn mac(key: &[u8], text: &[u8]) -> Vec<u8> {
     hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text).as_ref().to_vec()
 }
 
-impl Caller {
+impl FissionCli {
     async fn call(self, method: Method, query: &str, body: &str) -> reqwest::Response {
         // HKDF spelt out, so that the server's use of its library is checked too.
         let purpose = format!("fission-internal-v1:storagesvc{}\x01", self.scope);
@@ -54,23 +54,23 @@ impl Caller {
 }
 
 #[tokio::test]
-async fn only_the_right_key_reaches_a_shelf() {
+async fn only_the_right_key_reaches_a_namespace() {
     let world = World::new();
     world.namespace("shop", json!({})).await;
     world.namespace("blog", json!({})).await;
     let (server, _server) = listen(fission_storage(world.archives.clone(), "master".into())).await;
     let operator =
-        Caller { server, secret: "master", scope: "", namespace: "", clock_error: 0, signs_body: true };
-    let shop = Caller { scope: ":shop", namespace: "shop", ..operator };
-    let blog = Caller { scope: ":blog", namespace: "blog", ..operator };
+        FissionCli { server, secret: "master", scope: "", namespace: "", clock_error: 0, signs_body: true };
+    let shop = FissionCli { scope: ":shop", namespace: "shop", ..operator };
+    let blog = FissionCli { scope: ":blog", namespace: "blog", ..operator };
 
     assert_eq!(http().get(format!("http://{server}/v1/archive")).send().await.unwrap().status(), 401);
     for stranger in [
-        Caller { secret: "wrong", ..shop },
-        Caller { namespace: "shop", ..blog },
-        Caller { namespace: "", ..blog },
-        Caller { clock_error: -600, ..shop },
-        Caller { signs_body: false, ..shop },
+        FissionCli { secret: "wrong", ..shop },
+        FissionCli { namespace: "shop", ..blog },
+        FissionCli { namespace: "", ..blog },
+        FissionCli { clock_error: -600, ..shop },
+        FissionCli { signs_body: false, ..shop },
     ] {
         assert_eq!(stranger.upload().await.status(), 401);
         assert_eq!(stranger.call(Method::GET, "", "").await.status(), 401);

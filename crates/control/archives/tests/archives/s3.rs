@@ -94,17 +94,17 @@ async fn archives_are_stored_fetched_and_pruned_in_a_bucket() {
     let mut world = World::new();
     let weed = Weed::with_bucket("code").await;
     world.archives = weed.open(&world, "sesame");
-    let shelf = world.archives.shelf(&world.tenant().await);
+    let store = world.archives.store(&world.tenant().await);
     let empty =
-        until("it takes writes", async || put(&shelf, "").await.inspect_err(|it| eprintln!("{it}")).ok())
+        until("it takes writes", async || put(&store, "").await.inspect_err(|it| eprintln!("{it}")).ok())
             .await;
-    assert_eq!(read(&shelf, &empty.id).await.unwrap(), b"");
-    shelf.delete(&empty.id).await.unwrap();
-    assert!(matches!(read(&shelf, &empty.id).await, Err(ArchiveError::NotFound(_))));
+    assert_eq!(read(&store, &empty.id).await.unwrap(), b"");
+    store.delete(&empty.id).await.unwrap();
+    assert!(matches!(read(&store, &empty.id).await, Err(ArchiveError::NotFound(_))));
 
     let two_parts = b"0123456789".repeat(600_000);
     let large = until("it has a volume", async || {
-        put(&shelf, &*two_parts).await.inspect_err(|it| eprintln!("{it}")).ok()
+        put(&store, &*two_parts).await.inspect_err(|it| eprintln!("{it}")).ok()
     })
     .await;
     let code = world.fetch(&Archive::from_url(large.id.url(), &large.sha256)).await.unwrap();
@@ -112,7 +112,7 @@ async fn archives_are_stored_fetched_and_pruned_in_a_bucket() {
     assert!(!world.folder.path().join("archives").exists());
 
     world.package("default", "app", "deployment", &large.id).await;
-    put(&shelf, "orphan").await.unwrap();
+    put(&store, "orphan").await.unwrap();
     until("it is pruned", async || (world.archives.prune(Duration::ZERO).await.unwrap() == 1).then_some(()))
         .await;
     assert_eq!(world.archives.totals().await.unwrap(), (1, large.size));

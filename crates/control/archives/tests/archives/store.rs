@@ -1,4 +1,4 @@
-//! Shelves on disk, and pruning.
+//! The store on disk, and pruning.
 
 use std::time::Duration;
 
@@ -34,16 +34,16 @@ async fn an_archive_is_named_by_its_content_and_belongs_to_one_life_of_one_names
 #[tokio::test]
 async fn the_quota_holds_under_concurrent_uploads_and_deleting_frees_it() {
     let world = World::new();
-    let shelf = world.namespace("shop", json!({"meitner/max-archive-bytes": "10"})).await;
-    let uploads = futures::future::join_all((10..26).map(|number| put(&shelf, format!("ab{number}")))).await;
+    let store = world.namespace("shop", json!({"meitner/max-archive-bytes": "10"})).await;
+    let uploads = futures::future::join_all((10..26).map(|number| put(&store, format!("ab{number}")))).await;
     let over = uploads.iter().filter(|it| matches!(it, Err(ArchiveError::OverQuota(10)))).count();
-    let stored = shelf.list().await.unwrap();
+    let stored = store.list().await.unwrap();
     assert_eq!((stored.len(), over), (2, 14));
-    put(&shelf, read(&shelf, &stored[0].id).await.unwrap()).await.unwrap();
-    shelf.delete(&stored[0].id).await.unwrap();
-    put(&shelf, "123456").await.unwrap();
+    put(&store, read(&store, &stored[0].id).await.unwrap()).await.unwrap();
+    store.delete(&stored[0].id).await.unwrap();
+    put(&store, "123456").await.unwrap();
     assert!(matches!(
-        shelf.put(futures::stream::pending(), Some(11)).await,
+        store.put(futures::stream::pending(), Some(11)).await,
         Err(ArchiveError::OverQuota(10))
     ));
 }
@@ -51,9 +51,9 @@ async fn the_quota_holds_under_concurrent_uploads_and_deleting_frees_it() {
 #[tokio::test]
 async fn a_cut_off_upload_leaves_nothing() {
     let world = World::new();
-    let shelf = world.namespace("shop", json!({})).await;
-    let broken = shelf.put(iter([Ok("half".into()), Err(std::io::Error::other("reset"))]), None).await;
-    let short = shelf.put(iter([Ok("half".into())]), Some(8)).await;
+    let store = world.namespace("shop", json!({})).await;
+    let broken = store.put(iter([Ok("half".into()), Err(std::io::Error::other("reset"))]), None).await;
+    let short = store.put(iter([Ok("half".into())]), Some(8)).await;
     assert!(matches!((broken, short), (Err(ArchiveError::Transfer(_)), Err(ArchiveError::Transfer(_)))));
     assert_eq!((world.archives.totals().await.unwrap().0, world.scratch_files()), (0, 0));
 }
@@ -75,15 +75,15 @@ async fn a_full_disk_fails_the_upload_and_damages_nothing() {
         }
         let _mounted = Mounted(&point);
         let archives = Archives::open(world.settings()).unwrap();
-        let shelf = archives.shelf_of_namespace("default").await.unwrap();
-        let before = put(&shelf, "before").await.unwrap();
-        let refusal = put(&shelf, vec![7; 1 << 20]).await.unwrap_err();
+        let store = archives.namespace_store("default").await.unwrap();
+        let before = put(&store, "before").await.unwrap();
+        let refusal = put(&store, vec![7; 1 << 20]).await.unwrap_err();
         assert_eq!(refusal.status(), StatusCode::INSUFFICIENT_STORAGE, "{full}: {refusal}");
-        assert_eq!(read(&shelf, &before.id).await.unwrap(), b"before");
+        assert_eq!(read(&store, &before.id).await.unwrap(), b"before");
         assert_eq!((archives.totals().await.unwrap(), world.scratch_files()), ((1, 6), 0));
         // The space of a file comes back only when its last handle is closed.
         let is_full = |error: &ArchiveError| assert_eq!(error.status(), StatusCode::INSUFFICIENT_STORAGE);
-        until("there is room again", async || put(&shelf, vec![7; 100_000]).await.inspect_err(is_full).ok())
+        until("there is room again", async || put(&store, vec![7; 100_000]).await.inspect_err(is_full).ok())
             .await;
     }
 }
@@ -92,12 +92,12 @@ async fn a_full_disk_fails_the_upload_and_damages_nothing() {
 async fn a_damaged_archive_is_not_served_as_code() {
     let world = World::new();
     let tenant = world.tenant().await;
-    let stored = put(&world.archives.shelf(&tenant), "code").await.unwrap();
+    let stored = put(&world.archives.store(&tenant), "code").await.unwrap();
     let file = world.folder.path().join(format!("archives/v1/default/{}/{}", tenant.uid(), stored.sha256));
     std::fs::write(&file, "c0de").unwrap();
     let archive = Archive::from_url(stored.id.url(), "");
     assert_eq!(world.refusal(&archive).await.reason, Reason::ChecksumMismatch);
-    put(&world.archives.shelf(&tenant), "code").await.unwrap();
+    put(&world.archives.store(&tenant), "code").await.unwrap();
     assert_eq!(std::fs::read(&world.fetch(&archive).await.unwrap().path).unwrap(), b"code");
 }
 
@@ -140,8 +140,8 @@ async fn pruning_keeps_what_is_young_or_named_or_in_doubt() {
 async fn an_old_archive_outlasts_the_absence_of_its_namespace() {
     let (world, hour) = (World::new(), Duration::from_secs(3600));
     let stored = put(&world.namespace("shop", json!({})).await, "code").await.unwrap();
-    let shelf = world.folder.path().join("archives/v1/shop").read_dir().unwrap().next().unwrap().unwrap();
-    let file = std::fs::File::open(shelf.path().join(stored.sha256)).unwrap();
+    let store = world.folder.path().join("archives/v1/shop").read_dir().unwrap().next().unwrap().unwrap();
+    let file = std::fs::File::open(store.path().join(stored.sha256)).unwrap();
     file.set_modified(std::time::SystemTime::now() - 100 * hour).unwrap();
     world.delete_namespace("shop").await;
     for _ in 0..2 {

@@ -1,4 +1,4 @@
-//! A store over the embedded API, and servers on loopback.
+//! A store over the local API server, and servers on loopback.
 
 use std::{
     net::SocketAddr,
@@ -8,9 +8,9 @@ use std::{
 };
 
 use futures::TryStreamExt;
-use meitner_archives::{ArchiveError, ArchiveId, Archives, Guard, Settings, Shelf, Stored};
+use meitner_archives::{ArchiveError, ArchiveId, Archives, Guard, NamespaceStore, Settings, Stored};
 use meitner_backend::{Code, CodeStore, Problem};
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::Archive;
 use meitner_tenancy::{Tenancy, Tenant};
 use serde_json::{Value, json};
@@ -33,12 +33,12 @@ pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
-pub async fn put(shelf: &Shelf, bytes: impl Into<Vec<u8>>) -> Result<Stored, ArchiveError> {
-    shelf.put(futures::stream::iter([Ok(bytes.into().into())]), None).await
+pub async fn put(store: &NamespaceStore, bytes: impl Into<Vec<u8>>) -> Result<Stored, ArchiveError> {
+    store.put(futures::stream::iter([Ok(bytes.into().into())]), None).await
 }
 
-pub async fn read(shelf: &Shelf, id: &ArchiveId) -> Result<Vec<u8>, ArchiveError> {
-    Ok(shelf.read(id).await?.map_ok(Vec::from).try_concat().await?)
+pub async fn read(store: &NamespaceStore, id: &ArchiveId) -> Result<Vec<u8>, ArchiveError> {
+    Ok(store.read(id).await?.map_ok(Vec::from).try_concat().await?)
 }
 
 /// Call it after a store has been opened, which sets up TLS.
@@ -83,7 +83,7 @@ impl Drop for Server {
 }
 
 pub struct World {
-    pub api: Embedded,
+    pub api: LocalApiServer,
     pub archives: Archives,
     pub folder: tempfile::TempDir,
     tenancy: Tenancy,
@@ -103,7 +103,7 @@ pub fn settings(folder: &Path, client: kube::Client) -> Settings {
 impl World {
     /// Its tenant is `default`.
     pub fn new() -> Self {
-        let (api, folder) = (Embedded::temporary().unwrap(), tempfile::tempdir().unwrap());
+        let (api, folder) = (LocalApiServer::temporary().unwrap(), tempfile::tempdir().unwrap());
         let archives = Archives::open(settings(folder.path(), api.client())).unwrap();
         let tenancy = Tenancy::builder(api.client(), Default::default()).start();
         Self { api, archives, folder, tenancy }
@@ -132,20 +132,20 @@ impl World {
     }
 
     /// Makes a namespace that is no tenant.
-    pub async fn namespace(&self, name: &str, annotations: Value) -> Shelf {
+    pub async fn namespace(&self, name: &str, annotations: Value) -> NamespaceStore {
         let metadata = json!({"name": name, "annotations": annotations});
         self.create(
             "/api/v1/namespaces",
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}),
         )
         .await;
-        self.archives.shelf_of_namespace(name).await.unwrap()
+        self.archives.namespace_store(name).await.unwrap()
     }
 
     pub async fn delete_namespace(&self, name: &str) {
         let request = axum::http::Request::delete(format!("/api/v1/namespaces/{name}")).body(Vec::new());
         let _: Value = self.api.client().request(request.unwrap()).await.unwrap();
-        until("it is gone", async || self.archives.shelf_of_namespace(name).await.err()).await;
+        until("it is gone", async || self.archives.namespace_store(name).await.err()).await;
     }
 
     pub async fn package(&self, namespace: &str, name: &str, field: &str, id: &ArchiveId) {

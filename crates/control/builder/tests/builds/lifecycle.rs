@@ -22,7 +22,7 @@ async fn l1_to_l4_removal_ends_a_build_and_adding_again_finishes_it() {
     let blog = world.tenant("blog").await;
     blog.source_package("post", "hold post").await;
     world.saw("start blog hold post").await;
-    let handles = Arc::strong_count(&world.workshop);
+    let handles = Arc::strong_count(&world.fake_backend);
     let shop = world.tenant("shop").await;
     shop.source_package("app", "hold").await;
     world.saw("start shop hold").await;
@@ -30,13 +30,13 @@ async fn l1_to_l4_removal_ends_a_build_and_adding_again_finishes_it() {
 
     shop.set_managed(false).await;
     gone(&server, "shop").await;
-    assert_eq!(world.workshop.events()[1..], ["start shop hold", "end shop hold", "stop shop"]);
+    assert_eq!(world.fake_backend.events()[1..], ["start shop hold", "end shop hold", "stop shop"]);
     assert_eq!(log.collect::<Vec<_>>().await, ["building hold"]);
-    until("its state is dropped", async || Arc::strong_count(&world.workshop) == handles).await;
+    until("its state is dropped", async || Arc::strong_count(&world.fake_backend) == handles).await;
     let scratch_files = || world.archives.scratch().read_dir().unwrap().count();
     until("only the other build's source and folder are left", async || scratch_files() == 2).await;
 
-    world.workshop.release("hold");
+    world.fake_backend.release("hold");
     shop.set_managed(true).await;
     assert_eq!(shop.built("app").await, "built hold");
 }
@@ -48,7 +48,7 @@ async fn l5_l6_a_panicking_build_is_retried_and_delays_no_other_tenant() {
     shop.source_package("app", "panic").await;
     world.saw("end shop panic").await;
     blog.probe("post").await;
-    world.workshop.release("panic");
+    world.fake_backend.release("panic");
     assert_eq!(shop.built("app").await, "built panic");
 }
 
@@ -61,7 +61,7 @@ async fn l6_l10_refused_writes_are_retried_without_building_again() {
     until("writes are retried", async || world.wire.refused.load(SeqCst) >= 3).await;
     world.wire.refuses_writes.store(false, SeqCst);
     assert_eq!(shop.built("app").await, "built one");
-    assert_eq!(world.workshop.events(), ["start shop one", "end shop one"]);
+    assert_eq!(world.fake_backend.events(), ["start shop one", "end shop one"]);
 }
 
 #[tokio::test]
@@ -73,9 +73,9 @@ async fn l7_l8_flapping_never_runs_a_build_twice_at_once() {
     for is_managed in [false, false, true, true].repeat(5) {
         shop.set_managed(is_managed).await;
     }
-    world.workshop.release("hold");
+    world.fake_backend.release("hold");
     assert_eq!(shop.built("app").await, "built hold");
-    let events = world.workshop.events();
+    let events = world.fake_backend.events();
     let overlaps = |pair: &[String]| pair[0].starts_with("start") && !pair[1].starts_with("end");
     assert!(!events.windows(2).any(overlaps), "{events:?}");
 }
@@ -92,15 +92,15 @@ async fn l9_l10_finished_builds_outlast_removal_and_restart() {
     world.saw("start shop hold").await;
 
     server.shutdown().await;
-    assert_eq!(world.workshop.events().last().unwrap(), "end shop hold", "shutdown is no removal");
-    world.workshop.release("hold");
+    assert_eq!(world.fake_backend.events().last().unwrap(), "end shop hold", "shutdown is no removal");
+    world.fake_backend.release("hold");
     let server = world.serve();
     shop.built("slow").await;
     shop.set_managed(false).await;
     gone(&server, "shop").await;
     shop.set_managed(true).await;
     shop.probe("last").await;
-    assert_eq!(world.workshop.started(), ["good", "fail", "hold", "hold", "last"]);
+    assert_eq!(world.fake_backend.started(), ["good", "fail", "hold", "hold", "last"]);
     assert_eq!(shop.deployed(&good).await, "built good");
     assert_eq!((shop.get("good").await, shop.get("bad").await), (good, bad));
 }
@@ -115,7 +115,7 @@ async fn l9_a_namespace_made_again_builds_anew() {
     until("the namespace is gone", is_gone).await;
     world.saw("stop shop").await;
     world.tenant("shop").await.probe("app").await;
-    assert_eq!(world.workshop.started(), ["app", "app"]);
+    assert_eq!(world.fake_backend.started(), ["app", "app"]);
 }
 
 #[tokio::test]
@@ -129,8 +129,8 @@ async fn only_the_leader_builds_and_the_next_one_finishes() {
     world.saw("start shop hold").await;
     first.set(false);
     world.saw("end shop hold").await;
-    assert_eq!(world.workshop.started(), ["hold"]);
-    world.workshop.release("hold");
+    assert_eq!(world.fake_backend.started(), ["hold"]);
+    world.fake_backend.release("hold");
     second.set(true);
     assert_eq!(shop.built("app").await, "built hold");
 }

@@ -20,7 +20,7 @@ async fn a_build_is_followed_live_and_its_result_becomes_the_deployment() {
     let tenant = server.tenant("shop").unwrap();
     let mut log = live_log(&tenant, "app").unwrap();
     assert_eq!(log.next().await.unwrap(), "building hold");
-    world.workshop.release("hold");
+    world.fake_backend.release("hold");
     assert_eq!(log.collect::<Vec<_>>().await, ["released"]);
 
     let package = shop.get("app").await;
@@ -48,7 +48,7 @@ async fn a_build_follows_from_source_command_and_environment_alone() {
         shop.edit("app", edit).await;
         assert_eq!(shop.built("app").await, "built two");
     }
-    assert_eq!(*world.workshop.commands.lock(), ["build", "build", "make", "./build.sh"]);
+    assert_eq!(*world.fake_backend.commands.lock(), ["build", "build", "make", "./build.sh"]);
 }
 
 #[tokio::test]
@@ -71,11 +71,11 @@ async fn a_replaced_package_gets_its_last_good_build_back() {
 
     replace("hold fail").await;
     assert_eq!(shop.deployed(&shop.reaches("app", "running", "BuildRunning").await).await, "built one");
-    world.workshop.release("hold fail");
+    world.fake_backend.release("hold fail");
     assert_eq!(shop.deployed(&shop.reaches("app", "failed", "BuildFailed").await).await, "built one");
     replace("hold fail").await;
     assert_eq!(shop.deployed(&shop.reaches("app", "failed", "BuildFailed").await).await, "built one");
-    assert_eq!(world.workshop.started(), ["one", "hold fail"]);
+    assert_eq!(world.fake_backend.started(), ["one", "hold fail"]);
 }
 
 #[tokio::test]
@@ -102,9 +102,9 @@ async fn pending_rebuilds_once_and_adds_nothing_to_a_changed_source() {
     world.saw("start shop hold").await;
     shop.set_status("app", json!({"buildstatus": "pending", "conditions": null})).await;
     shop.reaches("app", "running", "BuildRunning").await;
-    world.workshop.release("hold");
+    world.fake_backend.release("hold");
     assert_eq!(shop.built("app").await, "built hold");
-    assert_eq!(world.workshop.started(), ["one", "one", "hold"]);
+    assert_eq!(world.fake_backend.started(), ["one", "one", "hold"]);
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn a_change_or_a_deletion_ends_the_build_under_way() {
     world.saw("start shop hold 2").await;
     shop.call(Method::DELETE, "packages/app", Value::Null).await;
     world.saw("end shop hold 2").await;
-    assert_eq!(world.workshop.events()[1..3], ["end shop hold 1", "start shop hold 2"]);
+    assert_eq!(world.fake_backend.events()[1..3], ["end shop hold 1", "start shop hold 2"]);
     assert_eq!(world.archives.totals().await.unwrap().0, 0);
 }
 
@@ -133,7 +133,7 @@ async fn a_supplied_deployment_wins_until_the_source_changes() {
         assert_eq!(shop.built(name).await, format!("built {name}"));
         assert!(shop.get(name).await.spec.deployment.literal.is_empty());
     }
-    assert_eq!(world.workshop.started(), ["both", "plain"]);
+    assert_eq!(world.fake_backend.started(), ["both", "plain"]);
 }
 
 #[tokio::test]
@@ -153,7 +153,7 @@ async fn what_fission_built_or_failed_to_build_is_left_alone() {
     assert_eq!(shop.reaches("good", "succeeded", "BuildSucceeded").await.spec.deployment, theirs);
     shop.reaches("failed", "failed", "BuildFailed").await;
     shop.built("running").await;
-    assert_eq!(world.workshop.started(), ["running"]);
+    assert_eq!(world.fake_backend.started(), ["running"]);
 }
 
 #[tokio::test]
@@ -185,12 +185,12 @@ async fn unusable_packages_say_why_and_harm_no_other() {
     assert_eq!(shop.built("garbled").await, "built mended");
 
     let upload = futures::stream::iter([Ok("one".into())]);
-    let stored = world.archives.shelf_of_namespace("shop").await.unwrap().put(upload, None).await.unwrap();
+    let stored = world.archives.namespace_store("shop").await.unwrap().put(upload, None).await.unwrap();
     shop.package("forged", json!({"source": Archive::from_url(stored.id.url(), &"0".repeat(64))})).await;
     assert!(
         shop.reaches("forged", "failed", "ChecksumMismatch").await.status.build_log.contains(&stored.sha256)
     );
-    assert_eq!(world.workshop.started(), ["mended"]);
+    assert_eq!(world.fake_backend.started(), ["mended"]);
 }
 
 #[tokio::test]
@@ -201,5 +201,5 @@ async fn a_build_is_stopped_at_its_deadline() {
     let _server = world.serve_with(settings, Leadership::always());
     shop.source_package("app", "hold").await;
     assert!(shop.reaches("app", "failed", "BuildTimedOut").await.status.build_log.contains("deadline"));
-    assert_eq!(world.workshop.events().len(), 2 * world.workshop.started().len());
+    assert_eq!(world.fake_backend.events().len(), 2 * world.fake_backend.started().len());
 }

@@ -19,9 +19,9 @@ async fn a_long_queue_delays_another_tenant_by_one_turn() {
         space.source_package(name, name).await;
         space.reaches(name, "pending", "BuildPending").await;
     }
-    world.workshop.release("hold");
+    world.fake_backend.release("hold");
     shop.built("c").await;
-    assert_eq!(world.workshop.started(), ["hold", "a", "post", "b", "c"]);
+    assert_eq!(world.fake_backend.started(), ["hold", "a", "post", "b", "c"]);
 }
 
 #[tokio::test]
@@ -44,7 +44,7 @@ async fn max_builds_applies_as_it_changes_and_use_is_reported() {
     shop.reaches("b", "running", "BuildRunning").await;
     assert_eq!(limits.used(Limit::Builds), 2);
     for name in ["a", "b"] {
-        world.workshop.release(&format!("hold {name}"));
+        world.fake_backend.release(&format!("hold {name}"));
         shop.built(name).await;
     }
     until("no build is counted", async || limits.used(Limit::Builds) == 0).await;

@@ -13,12 +13,12 @@ use futures::TryStreamExt;
 use http::{Method, StatusCode};
 use meitner_archives::{ArchiveId, Archives};
 use meitner_builder::{Builder, Settings};
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::{Archive, Package};
 use meitner_tenancy::{Leadership, Tenancy};
 use serde_json::{Value, json};
 
-use crate::workshop::{Runtime, Workshop};
+use crate::fake_backend::{FakeBackend, Runtime};
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let poll = async {
@@ -36,14 +36,14 @@ pub fn literal(text: &str) -> Value {
 
 /// What happens between the server and the API.
 #[derive(Default)]
-pub struct Wire {
+pub struct ApiFaults {
     pub refuses_writes: AtomicBool,
     pub refused: AtomicUsize,
     /// Serves the literal `!!!!`, which is not base64, in place of `AAAA`.
     pub garbles: AtomicBool,
 }
 
-impl Wire {
+impl ApiFaults {
     async fn carry(&self, request: Request, next: Next) -> axum::response::Response {
         if request.method() == Method::PATCH && self.refuses_writes.load(SeqCst) {
             self.refused.fetch_add(1, SeqCst);
@@ -61,16 +61,16 @@ impl Wire {
 }
 
 pub struct World {
-    api: Embedded,
+    api: LocalApiServer,
     pub archives: Archives,
-    pub workshop: Arc<Workshop>,
-    pub wire: Arc<Wire>,
+    pub fake_backend: Arc<FakeBackend>,
+    pub wire: Arc<ApiFaults>,
     _folder: tempfile::TempDir,
 }
 
 impl World {
     pub fn new() -> Self {
-        let (api, folder) = (Embedded::temporary().unwrap(), tempfile::tempdir().unwrap());
+        let (api, folder) = (LocalApiServer::temporary().unwrap(), tempfile::tempdir().unwrap());
         let archives = Archives::open(meitner_archives::Settings {
             folder: folder.path().join("archives"),
             scratch: folder.path().join("scratch"),
@@ -79,8 +79,8 @@ impl World {
             guard: Default::default(),
             client: api.client(),
         });
-        let (workshop, wire) = Default::default();
-        Self { api, archives: archives.unwrap(), workshop, wire, _folder: folder }
+        let (fake_backend, wire) = Default::default();
+        Self { api, archives: archives.unwrap(), fake_backend, wire, _folder: folder }
     }
 
     pub fn serve(&self) -> Tenancy {
@@ -95,17 +95,18 @@ impl World {
         };
         let client =
             kube::Client::new(self.api.admin_router().layer(axum::middleware::from_fn(carry)), "default");
-        let builder = Builder::new(Arc::new(Runtime(self.workshop.clone())), self.archives.clone(), settings);
+        let builder =
+            Builder::new(Arc::new(Runtime(self.fake_backend.clone())), self.archives.clone(), settings);
         let tenants = meitner_tenancy::Settings { tenants: Vec::new(), ..Default::default() };
         Tenancy::builder(client, tenants).subscriber(builder).leadership(leadership).start()
     }
 
     /// A tenant with the Environment `env`, which has a builder.
-    pub async fn tenant(&self, name: &'static str) -> Space<'_> {
+    pub async fn tenant(&self, name: &'static str) -> TestNamespace<'_> {
         let metadata = json!({"name": name, "labels": {"fission.io/managed": "true"}});
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
         self.call(Method::POST, "/api/v1/namespaces", namespace).await.unwrap();
-        let space = Space { world: self, name };
+        let space = TestNamespace { world: self, name };
         space.environment("env", json!({"image": "python-builder"})).await;
         space
     }
@@ -119,16 +120,16 @@ impl World {
     }
 
     pub async fn saw(&self, event: &str) {
-        until(event, async || self.workshop.has_seen(event)).await;
+        until(event, async || self.fake_backend.has_seen(event)).await;
     }
 }
 
-pub struct Space<'a> {
+pub struct TestNamespace<'a> {
     world: &'a World,
     name: &'static str,
 }
 
-impl Space<'_> {
+impl TestNamespace<'_> {
     pub async fn call(&self, method: Method, path: &str, body: Value) -> Value {
         let path = format!("/apis/fission.io/v1/namespaces/{}/{path}", self.name);
         self.world.call(method, &path, body).await.unwrap()
@@ -199,8 +200,8 @@ impl Space<'_> {
     }
 
     pub async fn deployed(&self, package: &Package) -> String {
-        let shelf = self.world.archives.shelf_of_namespace(self.name).await.unwrap();
-        let chunks = shelf.read(&ArchiveId::in_url(&package.spec.deployment.url).unwrap()).await.unwrap();
+        let store = self.world.archives.namespace_store(self.name).await.unwrap();
+        let chunks = store.read(&ArchiveId::in_url(&package.spec.deployment.url).unwrap()).await.unwrap();
         String::from_utf8(chunks.map_ok(Vec::from).try_concat().await.unwrap()).unwrap()
     }
 

@@ -10,7 +10,7 @@ use kube::{
 };
 use meitner_dispatch::{Functions, Lease, Refusal};
 use meitner_executor::{Executor, PeerRequest, PeerResponse, Peers, Settings, Workloads};
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_tenancy::{LeaderSwitch, Leadership, Tenancy};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -63,7 +63,7 @@ impl Peers for Wire {
 }
 
 pub struct World {
-    api: Embedded,
+    api: LocalApiServer,
     pub machine: Arc<Machine>,
 }
 
@@ -79,7 +79,7 @@ impl World {
     }
 
     pub async fn on(machine: Machine, pool_size: u32) -> Self {
-        let world = Self { api: Embedded::temporary().unwrap(), machine: Arc::new(machine) };
+        let world = Self { api: LocalApiServer::temporary().unwrap(), machine: Arc::new(machine) };
         world
             .create("Namespace", "shop", json!({"metadata": {"labels": {"fission.io/managed": "true"}}}))
             .await;

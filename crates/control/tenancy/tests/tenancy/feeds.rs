@@ -1,4 +1,4 @@
-//! Feeds, selectors and single events, on the embedded API.
+//! Feeds, selectors and single events, on the local API server.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::world::*;
 in_both_scopes! { paused: false; feeds_share_a_watch_and_contain_bad_objects }
 
 async fn feeds_share_a_watch_and_contain_bad_objects(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop", "neighbour"]).await;
     world.add_timer("neighbour", "theirs", "@hourly").await;
     world.add_timer("shop", "bad", "@weekly").await;
@@ -34,14 +34,16 @@ async fn feeds_share_a_watch_and_contain_bad_objects(scope: WatchScope) {
 
 #[tokio::test]
 async fn a_local_feed_selects_and_ends_when_dropped() {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(WatchScope::Cluster), &["shop"]).await;
     world.add_timer("shop", "a", "@daily").await;
     world.add_timer("shop", "b", "@daily").await;
     let scope = world.lab.scope("pools shop");
     let mut by_label = scope.local_feed::<Timer>("name in (a, c)");
-    let mut by_field =
-        scope.dynamic_feed(&ApiResource::erase::<Timer>(&()), Selector::fields("metadata.name=b"));
+    let mut by_field = scope.local_feed_as::<kube::core::DynamicObject>(
+        &ApiResource::erase::<Timer>(&()),
+        Selector::fields("metadata.name=b"),
+    );
     let (a, b) = (soon(by_label.next()).await, soon(by_field.next()).await);
     assert!(a.len() == 1 && a.get("a").is_some() && b.len() == 1 && b.get("b").is_some());
     assert_eq!(tenancy.counts().watches, 5);
@@ -51,7 +53,7 @@ async fn a_local_feed_selects_and_ends_when_dropped() {
 
 #[tokio::test]
 async fn an_event_watch_tells_each_change() {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let _tenancy = world.start(settings(WatchScope::Cluster), &["shop"]).await;
     world.add_timer("shop", "a", "@daily").await;
     let mut watch =

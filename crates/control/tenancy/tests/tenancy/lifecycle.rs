@@ -1,4 +1,4 @@
-//! The promises L1 to L10 of `docs/tenancy.md`, on the embedded API.
+//! The promises L1 to L10 of `docs/tenancy.md`, on the local API server.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,7 +6,7 @@ use meitner_tenancy::{Phase, RemovalStrategy, Settings, Source, SubscriberState,
 use serde_json::json;
 
 use crate::{
-    probe::{ALIVE_PER_TENANT, Cycle, Trick, panic_quietly},
+    probe::{ALIVE_PER_TENANT, Cycle, Misbehavior, panic_quietly},
     world::*,
 };
 
@@ -33,7 +33,7 @@ async fn catch_up(world: &World, tenancy: &Tenancy, marker: &str) {
 }
 
 async fn l1_a_tenant_added_again_works_like_a_new_one(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop"]).await;
     let first = tenancy.tenant("shop").unwrap();
     world.add_timer("shop", "a", "@hourly").await;
@@ -49,7 +49,7 @@ async fn l1_a_tenant_added_again_works_like_a_new_one(scope: WatchScope) {
 }
 
 async fn l2_nothing_is_left_after_removal(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["neighbour"]).await;
     soon(tenancy.ready()).await;
     eventually(async || world.faults.open_watches() == 3).await;
@@ -70,10 +70,10 @@ async fn l2_nothing_is_left_after_removal(scope: WatchScope) {
 }
 
 async fn l3_routes_go_first_and_rights_last(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop"]).await;
     let tenant = tenancy.tenant("shop").unwrap();
-    world.lab.play("offboard routes shop", Trick::Hang);
+    world.lab.play("offboard routes shop", Misbehavior::Hang);
     world.label("shop", MANAGED, false).await;
     eventually(async || world.lab.calls("offboard routes") == 1).await;
     assert!(tenant.is_removed() && tenancy.tenant("shop").is_none());
@@ -92,11 +92,11 @@ async fn l3_routes_go_first_and_rights_last(scope: WatchScope) {
 }
 
 async fn l3_draining_has_a_deadline(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world
         .start(Settings { drain_deadline: Duration::from_millis(10), ..settings(scope) }, &["shop"])
         .await;
-    world.lab.play("offboard routes shop", Trick::Hang);
+    world.lab.play("offboard routes shop", Misbehavior::Hang);
     world.label("shop", MANAGED, false).await;
     forgotten(&tenancy, "shop").await;
     assert_eq!(
@@ -106,7 +106,7 @@ async fn l3_draining_has_a_deadline(scope: WatchScope) {
 }
 
 async fn l4_removal_drops_that_tenants_values_alone(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop", "neighbour"]).await;
     let cache = |name| Arc::downgrade(&tenancy.tenant(name).unwrap().get::<Cycle>().unwrap());
     let (ours, theirs) = (cache("shop"), cache("neighbour"));
@@ -117,10 +117,10 @@ async fn l4_removal_drops_that_tenants_values_alone(scope: WatchScope) {
 }
 
 async fn l5_a_slow_or_broken_subscriber_delays_no_other(scope: WatchScope) {
-    let world = World::embedded();
-    world.lab.play("onboard rights shop", Trick::Hang);
-    world.lab.play("onboard pools shop", Trick::Panic);
-    world.lab.play("offboard routes stuck", Trick::Hang);
+    let world = World::on_apiserver();
+    world.lab.play("onboard rights shop", Misbehavior::Hang);
+    world.lab.play("onboard pools shop", Misbehavior::Panic);
+    world.lab.play("offboard routes stuck", Misbehavior::Hang);
     let tenancy = world.start(settings(scope), &["stuck"]).await;
     world.label("stuck", MANAGED, false).await;
     world.add_tenant("shop").await;
@@ -132,9 +132,9 @@ async fn l5_a_slow_or_broken_subscriber_delays_no_other(scope: WatchScope) {
 }
 
 async fn l6_a_failed_subscriber_alone_is_retried(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &[]).await;
-    world.lab.play("onboard pools shop", Trick::Fail);
+    world.lab.play("onboard pools shop", Misbehavior::Fail);
     world.add_tenant("shop").await;
     eventually(async || world.lab.calls("onboard pools") >= 3).await;
     assert_eq!(tenancy.record("shop").unwrap().phase, Phase::Failed);
@@ -152,10 +152,10 @@ async fn l6_a_failed_subscriber_alone_is_retried(scope: WatchScope) {
 }
 
 async fn l7_removal_cancels_onboarding_and_wishes_coalesce(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &[]).await;
-    world.lab.play("onboard pools shop", Trick::Hang);
-    world.lab.play("offboard routes shop", Trick::Hang);
+    world.lab.play("onboard pools shop", Misbehavior::Hang);
+    world.lab.play("offboard routes shop", Misbehavior::Hang);
     world.add_tenant("shop").await;
     eventually(async || world.lab.calls("onboard") == 4).await;
     let old = world.lab.scope("pools shop");
@@ -182,7 +182,7 @@ async fn l7_removal_cancels_onboarding_and_wishes_coalesce(scope: WatchScope) {
 }
 
 async fn l8_adding_and_removing_are_idempotent(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenants = vec![String::new(), "unknown".into()];
     let tenancy = world.start(Settings { tenants, ..settings(scope) }, &["shop"]).await;
     world.add_namespace("other", json!({MANAGED: "false"})).await;
@@ -205,7 +205,7 @@ async fn l8_adding_and_removing_are_idempotent(scope: WatchScope) {
 }
 
 async fn l9_resources_stay_and_a_new_namespace_inherits_nothing(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop"]).await;
     world.add_timer("shop", "old", "@hourly").await;
     world.label("shop", MANAGED, false).await;
@@ -225,7 +225,7 @@ async fn l9_resources_stay_and_a_new_namespace_inherits_nothing(scope: WatchScop
 }
 
 async fn l10_neither_shutdown_nor_an_outage_is_a_removal(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let tenancy = world.start(settings(scope), &["shop", "leaves", "later"]).await;
     world.faults.outage();
     world.label("leaves", MANAGED, false).await;
@@ -252,7 +252,7 @@ async fn l10_neither_shutdown_nor_an_outage_is_a_removal(scope: WatchScope) {
 
 #[tokio::test]
 async fn what_another_replica_leaves_later_is_swept_too() {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let sweep_interval = Some(Duration::from_millis(20));
     let _tenancy = world.start(Settings { sweep_interval, ..settings(WatchScope::Cluster) }, &["shop"]).await;
     for _ in 0..2 {
@@ -263,7 +263,7 @@ async fn what_another_replica_leaves_later_is_swept_too() {
 }
 
 async fn track_only_keeps_running_until_the_namespace_goes(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let settings = Settings { removal_strategy: RemovalStrategy::TrackOnly, ..settings(scope) };
     let tenancy = world.start(settings, &["shop"]).await;
     for (on, expected) in [(false, Phase::Removed), (true, Phase::Active), (false, Phase::Removed)] {
@@ -277,7 +277,7 @@ async fn track_only_keeps_running_until_the_namespace_goes(scope: WatchScope) {
 }
 
 async fn there_are_four_ways_to_be_a_tenant(scope: WatchScope) {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let settings =
         Settings { tenants: vec!["listed".into()], own_namespace: Some("own".into()), ..settings(scope) };
     for name in ["kube-extra", "own", "managed"] {

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::{
     faults::Fault,
-    probe::{ALIVE_PER_TENANT, PROBES, Trick, panic_quietly},
+    probe::{ALIVE_PER_TENANT, Misbehavior, PROBES, panic_quietly},
     world::*,
 };
 
@@ -32,7 +32,7 @@ struct Namespace {
 }
 
 #[test]
-fn every_history_settles_on_the_wished_tenants() {
+fn every_history_settles_on_the_desired_tenants() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let seeds =
         number("TENANCY_SEED").map_or(0..number("TENANCY_SEEDS").unwrap_or(200), |seed| seed..seed + 1);
@@ -120,7 +120,7 @@ fn disturb(world: &World, rng: &mut Rng) {
             let call = rng.choice(["onboard", "onboard", "offboard", "clean_up"]).unwrap();
             world.lab.play(
                 &format!("{call} {key}"),
-                rng.choice([Trick::Fail, Trick::Panic, Trick::Hang]).unwrap(),
+                rng.choice([Misbehavior::Fail, Misbehavior::Panic, Misbehavior::Hang]).unwrap(),
             );
         }
         6 | 7 => {

@@ -19,7 +19,7 @@ pub const PROBES: [(&str, Stage); 4] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trick {
+pub enum Misbehavior {
     Fail,
     Panic,
     /// Until the trick is taken back.
@@ -29,7 +29,7 @@ pub enum Trick {
 /// Calls are named like `onboard routes shop`.
 #[derive(Default)]
 pub struct Lab {
-    tricks: watch::Sender<HashMap<String, Trick>>,
+    tricks: watch::Sender<HashMap<String, Misbehavior>>,
     pub notes: Mutex<Notes>,
 }
 
@@ -48,7 +48,7 @@ pub struct Notes {
 }
 
 impl Lab {
-    pub fn play(&self, call: &str, trick: Trick) {
+    pub fn play(&self, call: &str, trick: Misbehavior) {
         self.tricks.send_modify(|tricks| tricks.extend([(call.to_owned(), trick)]));
     }
 
@@ -75,11 +75,14 @@ impl Lab {
     async fn call(&self, call: String) -> Result<(), BoxError> {
         self.notes.lock().calls.push(call.clone());
         let mut tricks = self.tricks.subscribe();
-        let trick =
-            tricks.wait_for(|tricks| tricks.get(&call) != Some(&Trick::Hang)).await?.get(&call).copied();
+        let trick = tricks
+            .wait_for(|tricks| tricks.get(&call) != Some(&Misbehavior::Hang))
+            .await?
+            .get(&call)
+            .copied();
         match trick {
-            Some(Trick::Fail) => Err("on purpose".into()),
-            Some(Trick::Panic) => panic_quietly(),
+            Some(Misbehavior::Fail) => Err("on purpose".into()),
+            Some(Misbehavior::Panic) => panic_quietly(),
             _ => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use meitner_tenancy::{Condition, Leadership, Phase, WatchScope};
 use serde_json::json;
 
-use crate::{faults::Fault, probe::Trick, world::*};
+use crate::{faults::Fault, probe::Misbehavior, world::*};
 
 async fn timer(world: &World, namespace: &str) -> Arc<Timer> {
     world.add_timer(namespace, "a", "@daily").await;
@@ -20,7 +20,7 @@ fn ready(reason: &str) -> [Condition; 1] {
 
 #[tokio::test]
 async fn conditions_are_merged_and_put_back() {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let _tenancy = world.start(settings(WatchScope::Cluster), &["shop"]).await;
     let (timer, path) = (timer(&world, "shop").await, timer_path("shop", "a"));
     let routes = world.lab.scope("routes shop");
@@ -48,7 +48,7 @@ async fn conditions_are_merged_and_put_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_leader_writes_and_only_the_latest_wish() {
+async fn only_the_leader_writes_and_only_the_latest_conditions() {
     let world = World::in_memory();
     let (leadership, switch) = Leadership::manual(false);
     let tenancy = world.builder(settings(WatchScope::Cluster)).leadership(leadership).start();
@@ -108,7 +108,7 @@ async fn a_stale_view_overwrites_nothing() {
 
 #[tokio::test]
 async fn a_fission_tenant_tells_its_phase_and_can_be_deleted() {
-    let world = World::embedded();
+    let world = World::on_apiserver();
     let _tenancy = world.start(settings(WatchScope::Cluster), &[]).await;
     let path = format!("{FISSION_TENANTS}/shop");
     let reason = async |reason: &str| {
@@ -121,7 +121,7 @@ async fn a_fission_tenant_tells_its_phase_and_can_be_deleted() {
         )
         .await;
     reason("NamespaceNotFound").await;
-    world.lab.play("onboard pools shop", Trick::Fail);
+    world.lab.play("onboard pools shop", Misbehavior::Fail);
     world.add_namespace("shop", json!({})).await;
     reason("ProvisioningFailed").await;
     world.lab.behave();

@@ -3,7 +3,7 @@
 use meitner_tenancy::{Leadership, Phase, WatchScope};
 use tokio::time::Instant;
 
-use crate::{faults::Fault, probe::Trick, world::*};
+use crate::{faults::Fault, probe::Misbehavior, world::*};
 
 in_both_scopes! { paused: true;
     an_expired_watch_is_made_up_for_by_a_list,
@@ -129,8 +129,8 @@ async fn readiness_waits_for_routes_but_not_for_ever() {
     ] {
         let world = World::in_memory();
         world.faults.inject("fissiontenants", fault);
-        world.lab.play(call, Trick::Hang);
-        world.lab.play("onboard routes broken", Trick::Fail);
+        world.lab.play(call, Misbehavior::Hang);
+        world.lab.play("onboard routes broken", Misbehavior::Fail);
         world.add_tenant("shop").await;
         world.add_tenant("broken").await;
         let (began, tenancy) = (Instant::now(), world.start(settings(WatchScope::Cluster), &[]).await);
@@ -143,7 +143,7 @@ async fn readiness_waits_for_routes_but_not_for_ever() {
 async fn retries_slow_down_and_never_stop() {
     let world = World::in_memory();
     let _tenancy = world.start(settings(WatchScope::Cluster), &[]).await;
-    world.lab.play("onboard pools shop", Trick::Fail);
+    world.lab.play("onboard pools shop", Misbehavior::Fail);
     world.add_tenant("shop").await;
     pass(1).await;
     assert!((4..=5).contains(&world.lab.calls("onboard pools")));
@@ -156,7 +156,7 @@ async fn the_leader_sweeps_in_stage_order_once_it_knows_the_tenants() {
     let world = World::in_memory();
     world.lab.notes.lock().footprints.insert("pools gone".into());
     world.faults.inject("fissiontenants", Fault::Status(500));
-    world.lab.play("clean_up pools gone", Trick::Fail);
+    world.lab.play("clean_up pools gone", Misbehavior::Fail);
     let (leadership, switch) = Leadership::manual(true);
     let _tenancy = world.builder(settings(WatchScope::Cluster)).leadership(leadership).start();
     pass(10).await;

@@ -104,8 +104,8 @@ impl World {
         Self { admin, faults: Faults::default(), lab: Arc::default(), server: Box::new(server) }
     }
 
-    pub fn embedded() -> Self {
-        let api = meitner_local_apiserver::Embedded::temporary().unwrap();
+    pub fn on_apiserver() -> Self {
+        let api = meitner_local_apiserver::LocalApiServer::temporary().unwrap();
         Self::new(api.client(), api)
     }
 

@@ -18,7 +18,7 @@ use meitner_dispatch::{
     Address, Endpoint, Functions, Instances, Lease, Lender, Outcome, Provider, Refusal, Totals,
 };
 use meitner_listener::TowerToHyperService;
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_router::{Public, Router, Serving};
 use meitner_tenancy::{BoxError, Leadership, Scope, Stage, Subscriber, Tenancy, Tenant};
 use meitner_triggers::{FollowerCalls, RolloutPeers, Triggers};
@@ -136,7 +136,7 @@ impl Subscriber for DelayedRouter {
 }
 
 pub struct World {
-    pub api: Embedded,
+    pub api: LocalApiServer,
     instance: OneInstance,
     received: Arc<Mutex<Vec<Received>>>,
     listeners: JoinSet<()>,
@@ -167,7 +167,7 @@ impl World {
             listener.serve(move |_| TowerToHyperService::new(service.clone()), std::future::pending()),
         );
         let instance = OneInstance(Arc::new(Instance { endpoint, refuse_once: false.into(), is_fixed }));
-        let world = Self { api: Embedded::temporary().unwrap(), instance, received, listeners };
+        let world = Self { api: LocalApiServer::temporary().unwrap(), instance, received, listeners };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": TENANT}});
         world.send("POST", "/api/v1/namespaces", namespace).await;
         world.set_tenant(true).await;

@@ -16,7 +16,7 @@ use meitner_dispatch::{
     Address, Endpoint, Functions, Instances, Invocation, Invoker, Lease, Lender, Outcome, Provider, Refusal,
     Totals,
 };
-use meitner_local_apiserver::Embedded;
+use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::{Function, HttpTrigger};
 use meitner_router::{Public, RouteStatus, Router, Settings, TenantRouter};
 use meitner_tenancy::{Tenancy, Tenant};
@@ -110,7 +110,7 @@ impl Instance {
 }
 
 pub struct World {
-    embedded: Embedded,
+    apiserver: LocalApiServer,
     pools: Pools,
     address: SocketAddr,
     tasks: Mutex<JoinSet<()>>,
@@ -129,27 +129,27 @@ impl World {
         drain_deadline: Duration,
         adjust: impl FnOnce(&mut Public),
     ) -> Self {
-        let (embedded, pools) = (Embedded::temporary().unwrap(), Pools::default());
+        let (apiserver, pools) = (LocalApiServer::temporary().unwrap(), Pools::default());
         let router = Router::new(settings, Arc::new(pools.clone()));
         let settings = meitner_tenancy::Settings { drain_deadline, event_source: None, ..Default::default() };
-        let tenancy = Tenancy::builder(embedded.client(), settings).subscriber(router.clone()).start();
+        let tenancy = Tenancy::builder(apiserver.client(), settings).subscriber(router.clone()).start();
         let mut public = Public::new(router.clone());
         adjust(&mut public);
         let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "a test").unwrap();
         let (address, mut tasks) = (listener.local_addr(), JoinSet::new());
         tasks.spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));
-        let world = Self { embedded, pools, address, tasks: tasks.into(), tenancy, router };
+        let world = Self { apiserver, pools, address, tasks: tasks.into(), tenancy, router };
         world.add_tenant("shop").await;
         world
     }
 
     fn namespaces(&self) -> Api<DynamicObject> {
         let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Namespace"));
-        Api::all_with(self.embedded.client(), &kind)
+        Api::all_with(self.apiserver.client(), &kind)
     }
 
     pub fn triggers(&self, tenant: &str) -> Api<HttpTrigger> {
-        Api::namespaced(self.embedded.client(), tenant)
+        Api::namespaced(self.apiserver.client(), tenant)
     }
 
     pub async fn add_tenant(&self, name: &str) {
@@ -190,7 +190,7 @@ impl World {
         spec["InvokeStrategy"] =
             json!({"StrategyType": "execution", "ExecutionStrategy": {"ExecutorType": "poolmgr"}});
         let object = json!({"apiVersion": "fission.io/v1", "kind": "Function", "metadata": {"name": name}, "spec": spec});
-        let api = Api::<Function>::namespaced(self.embedded.client(), tenant);
+        let api = Api::<Function>::namespaced(self.apiserver.client(), tenant);
         api.create(&Default::default(), &serde_json::from_value(object).unwrap()).await.unwrap();
         until(async || self.of(tenant).has_function(name)).await;
         self.pools.0.lock()[name].clone()

@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 #[derive(Default)]
-pub struct Workshop {
+pub struct FakeBackend {
     /// `start TENANT SOURCE`, `end TENANT SOURCE` and `stop TENANT`, in order.
     events: Mutex<Vec<String>>,
     pub commands: Mutex<Vec<String>>,
     released: watch::Sender<HashSet<String>>,
 }
 
-impl Workshop {
+impl FakeBackend {
     pub fn release(&self, source: &str) {
         self.released.send_modify(|released| released.extend([source.to_owned()]));
     }
@@ -36,20 +36,20 @@ impl Workshop {
     }
 }
 
-pub struct Runtime(pub Arc<Workshop>);
+pub struct Runtime(pub Arc<FakeBackend>);
 
 impl BuildBackend for Runtime {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
-        Arc::new(Bench { workshop: self.0.clone(), tenant: scope.name().to_owned() })
+        Arc::new(FakeBuilders { fake_backend: self.0.clone(), tenant: scope.name().to_owned() })
     }
 }
 
-struct Bench {
-    workshop: Arc<Workshop>,
+struct FakeBuilders {
+    fake_backend: Arc<FakeBackend>,
     tenant: String,
 }
 
-struct NoteOnDrop<'a>(&'a Workshop, String);
+struct NoteOnDrop<'a>(&'a FakeBackend, String);
 
 impl Drop for NoteOnDrop<'_> {
     fn drop(&mut self) {
@@ -57,20 +57,28 @@ impl Drop for NoteOnDrop<'_> {
     }
 }
 
-impl TenantBuilders for Bench {
+impl TenantBuilders for FakeBuilders {
     fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
         Box::pin(async move {
-            let Self { workshop, tenant } = self;
+            let Self { fake_backend, tenant } = self;
             let source = std::fs::read_to_string(&job.source.path).unwrap();
             (job.log)(&format!("building {source}"));
-            workshop.commands.lock().push(job.command);
-            workshop.events.lock().push(format!("start {tenant} {source}"));
-            let _end = NoteOnDrop(workshop, format!("end {tenant} {source}"));
+            fake_backend.commands.lock().push(job.command);
+            fake_backend.events.lock().push(format!("start {tenant} {source}"));
+            let _end = NoteOnDrop(fake_backend, format!("end {tenant} {source}"));
             if source.contains("hold") {
-                workshop.released.subscribe().wait_for(|released| released.contains(&source)).await.unwrap();
+                fake_backend
+                    .released
+                    .subscribe()
+                    .wait_for(|released| released.contains(&source))
+                    .await
+                    .unwrap();
                 (job.log)("released");
             }
-            assert!(!source.contains("panic") || workshop.released.borrow().contains(&source), "as asked");
+            assert!(
+                !source.contains("panic") || fake_backend.released.borrow().contains(&source),
+                "as asked"
+            );
             if source.contains("fail") {
                 return Err(Problem::new(Reason::BuildFailed, "the command exited with 1"));
             }
@@ -80,7 +88,7 @@ impl TenantBuilders for Bench {
     }
 
     fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        self.workshop.events.lock().push(format!("stop {}", self.tenant));
+        self.fake_backend.events.lock().push(format!("stop {}", self.tenant));
         Box::pin(async { Ok(()) })
     }
 }

@@ -24,7 +24,7 @@ use crate::{
 pub(crate) const FORMAT: &str = "v1";
 /// Stands where a namespace and its UID would; no namespace can be named so.
 pub(crate) const UNSCOPED: &str = "_/_";
-const UPLOADS_PER_SHELF: usize = 16;
+const UPLOADS_PER_NAMESPACE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Stored {
@@ -33,7 +33,7 @@ pub struct Stored {
     pub size: u64,
 }
 
-pub struct Shelf {
+pub struct NamespaceStore {
     archives: Archives,
     namespace: Option<String>,
     prefix: String,
@@ -42,44 +42,50 @@ pub struct Shelf {
     limits: Option<Arc<TenantLimits>>,
 }
 
-/// For each shelf with uploads under way, the lock under which one is counted and stored.
+/// For each namespace with uploads under way, the lock under which one is counted and stored.
 #[derive(Default)]
 pub(crate) struct Uploads(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Uploads {
     fn join(&self, prefix: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut shelves = self.0.lock();
-        shelves.retain(|_, lock| lock.strong_count() > 0);
-        let lock = shelves.get(prefix).and_then(Weak::upgrade).unwrap_or_default();
-        shelves.insert(prefix.to_owned(), Arc::downgrade(&lock));
+        let mut stores = self.0.lock();
+        stores.retain(|_, lock| lock.strong_count() > 0);
+        let lock = stores.get(prefix).and_then(Weak::upgrade).unwrap_or_default();
+        stores.insert(prefix.to_owned(), Arc::downgrade(&lock));
         lock
     }
 }
 
 impl Archives {
-    pub fn shelf(&self, tenant: &Tenant) -> Shelf {
+    pub fn store(&self, tenant: &Tenant) -> NamespaceStore {
         let limits = TenantLimits::of(tenant, &self.0.default_limits);
         let quota = limits.get(Limit::ArchiveBytes);
-        Shelf { limits: Some(limits), ..self.shelf_at(tenant.name(), tenant.uid(), quota) }
+        NamespaceStore { limits: Some(limits), ..self.store_at(tenant.name(), tenant.uid(), quota) }
     }
 
     /// For any namespace that exists, tenant or not.
-    pub async fn shelf_of_namespace(&self, name: &str) -> Result<Shelf, ArchiveError> {
+    pub async fn namespace_store(&self, name: &str) -> Result<NamespaceStore, ArchiveError> {
         let metadata =
             self.namespace(name).await?.ok_or_else(|| ArchiveError::NoNamespace(name.to_owned()))?;
         let defaults = &self.0.default_limits;
         let (limits, _) = defaults.updated(&metadata.annotations.unwrap_or_default(), defaults);
-        Ok(self.shelf_at(name, &metadata.uid.unwrap_or_default(), limits.max_archive_bytes))
+        Ok(self.store_at(name, &metadata.uid.unwrap_or_default(), limits.max_archive_bytes))
     }
 
-    pub(crate) fn unscoped_shelf(&self) -> Shelf {
+    pub(crate) fn unscoped_store(&self) -> NamespaceStore {
         let prefix = format!("{FORMAT}/{UNSCOPED}");
-        Shelf { archives: self.clone(), namespace: None, prefix, quota: None, limits: None }
+        NamespaceStore { archives: self.clone(), namespace: None, prefix, quota: None, limits: None }
     }
 
-    fn shelf_at(&self, namespace: &str, uid: &str, quota: Option<u64>) -> Shelf {
+    fn store_at(&self, namespace: &str, uid: &str, quota: Option<u64>) -> NamespaceStore {
         let prefix = format!("{FORMAT}/{namespace}/{uid}");
-        Shelf { archives: self.clone(), namespace: Some(namespace.to_owned()), prefix, quota, limits: None }
+        NamespaceStore {
+            archives: self.clone(),
+            namespace: Some(namespace.to_owned()),
+            prefix,
+            quota,
+            limits: None,
+        }
     }
 
     pub(crate) async fn namespace(&self, name: &str) -> Result<Option<ObjectMeta>, ArchiveError> {
@@ -97,15 +103,15 @@ impl Archives {
     }
 }
 
-impl Shelf {
+impl NamespaceStore {
     /// An `expected_size` lets an archive that is too large be refused before it is sent.
     pub async fn put(
         &self,
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         expected_size: Option<u64>,
     ) -> Result<Stored, ArchiveError> {
-        let under_way = self.archives.0.uploads.join(&self.prefix);
-        if Arc::strong_count(&under_way) > UPLOADS_PER_SHELF {
+        let in_progress = self.archives.0.uploads.join(&self.prefix);
+        if Arc::strong_count(&in_progress) > UPLOADS_PER_NAMESPACE {
             return Err(ArchiveError::Busy);
         }
         let most = self.quota.unwrap_or(u64::MAX).min(largest_archive());
@@ -127,7 +133,7 @@ impl Shelf {
             return Err(ArchiveError::Transfer(format!("{} of {expected} bytes came", spooled.size)));
         }
         // `keep` joins too, and one upload must not count as two.
-        drop(under_way);
+        drop(in_progress);
         self.keep(spooled.sha256.clone(), spooled).await
     }
 
@@ -145,7 +151,7 @@ impl Shelf {
         let id = ArchiveId { namespace: self.namespace.clone(), digest };
         let stored = Stored { id, sha256: spooled.sha256.clone(), size: spooled.size };
         let lock = self.archives.0.uploads.join(&self.prefix);
-        let _alone = lock.lock().await;
+        let _guard = lock.lock().await;
         let others: u64 = self.list().await?.iter().filter(|it| it.id != stored.id).map(|it| it.size).sum();
         if let Some(quota) = self.quota.filter(|&quota| others + stored.size > quota) {
             return Err(ArchiveError::OverQuota(quota));
@@ -158,7 +164,7 @@ impl Shelf {
     /// Also brings the tenant's figure for `max-archive-bytes` up to date.
     pub async fn list(&self) -> Result<Vec<Stored>, ArchiveError> {
         let stored = |entry: crate::backend::Entry| {
-            let digest = ArchiveId::parse(entry.key.rsplit('/').next()?)?.digest;
+            let digest = ArchiveId::parse(entry.split_key()?.1)?.digest;
             let id = ArchiveId { namespace: self.namespace.clone(), digest: digest.clone() };
             Some(Stored { id, sha256: digest, size: entry.size })
         };
@@ -199,7 +205,7 @@ impl Shelf {
 
     /// An unscoped archive's id cannot be guessed, so to know it is to be allowed to read it.
     fn readable_key(&self, id: &ArchiveId) -> Result<String, ArchiveError> {
-        if id.namespace.is_none() { self.archives.unscoped_shelf().key(id) } else { self.key(id) }
+        if id.namespace.is_none() { self.archives.unscoped_store().key(id) } else { self.key(id) }
     }
 
     fn note_use(&self, bytes: u64) {

@@ -1,4 +1,4 @@
-//! Watches Namespaces and FissionTenants, and turns each change into a wish for the namespace concerned.
+//! Watches Namespaces and FissionTenants, and turns each change into the desired state of the namespace concerned.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -12,17 +12,17 @@ use tokio::sync::{mpsc, watch};
 
 use crate::{
     ApiError, RemovalStrategy, Selector, Source,
-    fission_tenant::{self, FissionTenants, Outcome},
+    fission_tenant::{self, FissionTenants, NamespaceState},
     list_watch::{Change, Step},
-    registry::{Registry, Wish},
+    registry::{DesiredState, Registry},
 };
 
 const LABELS: [(&str, Source); 2] =
     [("fission.io/managed", Source::ManagedLabel), ("fission.io/enabled", Source::EnabledLabel)];
 
-/// How much of the truth the directory has.
+/// How complete and current the view of Namespaces and FissionTenants is.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Knowledge {
+pub(crate) struct SyncState {
     pub namespaces_listed: bool,
     pub namespaces_error: Option<ApiError>,
     /// FissionTenants are being watched, or are not installed, or are not ours to read.
@@ -31,7 +31,7 @@ pub(crate) struct Knowledge {
     claims_forbidden: bool,
 }
 
-impl Knowledge {
+impl SyncState {
     fn is_current(&self) -> bool {
         self.namespaces_listed
             && self.namespaces_error.is_none()
@@ -40,34 +40,28 @@ impl Knowledge {
     }
 }
 
-pub(crate) struct Directory {
+pub(crate) struct Discovery {
     registry: Arc<Registry>,
     listed: HashSet<String>,
     /// Those that exist and are not terminating.
     namespaces: HashMap<String, Arc<ObjectMeta>>,
     claims: FissionTenants,
-    knowledge: Knowledge,
+    sync: SyncState,
 }
 
-impl Directory {
+impl Discovery {
     pub fn new(registry: Arc<Registry>) -> Self {
+        let listed = registry.context.settings.tenants.iter().filter(|name| !name.is_empty());
         Self {
-            listed: registry
-                .context
-                .settings
-                .tenants
-                .iter()
-                .filter(|name| !name.is_empty())
-                .cloned()
-                .collect(),
+            listed: listed.cloned().collect(),
             namespaces: HashMap::new(),
             claims: FissionTenants::new(registry.context.clone()),
-            knowledge: Knowledge::default(),
+            sync: SyncState::default(),
             registry,
         }
     }
 
-    pub async fn run(mut self, mut sweeps: mpsc::Receiver<Vec<String>>, published: watch::Sender<Knowledge>) {
+    pub async fn run(mut self, mut sweeps: mpsc::Receiver<Vec<String>>, published: watch::Sender<SyncState>) {
         let watches = &self.registry.context.watches;
         // No label selector: a namespace that stops matching one would look deleted.
         let mut namespaces = watches.start(&ApiResource::erase::<Namespace>(&()), None, Selector::all());
@@ -82,17 +76,16 @@ impl Directory {
                     Err(_) => self.report_all(),
                 },
                 // On an old or partial view a sweep could hit a tenant.
-                Some(names) = sweeps.recv(), if self.knowledge.is_current() => names.iter().for_each(|name| self.sweep(name)),
+                Some(names) = sweeps.recv(), if self.sync.is_current() => names.iter().for_each(|name| self.sweep(name)),
             }
-            published
-                .send_if_modified(|old| std::mem::replace(old, self.knowledge.clone()) != self.knowledge);
+            published.send_if_modified(|old| std::mem::replace(old, self.sync.clone()) != self.sync);
         }
     }
 
     fn on_namespaces(&mut self, step: Step) {
         let changes = match step {
             Step::Changes(changes) => changes,
-            Step::Failed(error) => return self.knowledge.namespaces_error = Some(error),
+            Step::Failed(error) => return self.sync.namespaces_error = Some(error),
         };
         let mut touched = BTreeSet::new();
         for change in changes {
@@ -106,8 +99,8 @@ impl Directory {
             };
             touched.insert(name);
         }
-        self.knowledge.namespaces_error = None;
-        if !std::mem::replace(&mut self.knowledge.namespaces_listed, true) {
+        self.sync.namespaces_error = None;
+        if !std::mem::replace(&mut self.sync.namespaces_listed, true) {
             touched.extend(self.claims.namespaces().cloned());
             for name in self.listed.iter().filter(|name| !self.namespaces.contains_key(*name)) {
                 tracing::warn!(
@@ -122,19 +115,19 @@ impl Directory {
     fn on_claims(&mut self, step: Step) {
         match step {
             Step::Changes(changes) => {
-                (self.knowledge.claims_known, self.knowledge.claims_forbidden) = (true, false);
+                (self.sync.claims_known, self.sync.claims_forbidden) = (true, false);
                 let touched: BTreeSet<_> =
                     changes.into_iter().flat_map(|change| self.claims.apply(change)).collect();
                 touched.iter().for_each(|name| self.reconcile(name));
             }
             Step::Failed(error) => {
-                self.knowledge.claims_forbidden = error.is(403);
-                self.knowledge.claims_known = error.is(403) || error.is(404);
+                self.sync.claims_forbidden = error.is(403);
+                self.sync.claims_known = error.is(403) || error.is(404);
             }
         }
     }
 
-    fn wish(&self, name: &str) -> Wish {
+    fn desired(&self, name: &str) -> DesiredState {
         let namespace = self.namespaces.get(name).cloned();
         let labels = namespace.as_ref().and_then(|namespace| namespace.labels.as_ref());
         let labelled = LABELS
@@ -143,14 +136,14 @@ impl Directory {
         let mut sources: Vec<_> = labelled.map(|(_, source)| *source).collect();
         sources.extend(self.claims.names(name).then_some(Source::FissionTenant));
         sources.extend(self.listed.contains(name).then_some(Source::Listed));
-        Wish { namespace, sources, sweep: false }
+        DesiredState { namespace, sources, sweep: false }
     }
 
     fn reconcile(&self, name: &str) {
-        let wish = self.wish(name);
+        let desired = self.desired(name);
         if !self.registry.context.settings.is_reserved(name) {
-            self.registry.wish(name, wish);
-        } else if wish.wanted().is_some() {
+            self.registry.set_desired(name, desired);
+        } else if desired.wanted().is_some() {
             tracing::warn!(
                 namespace = name,
                 "this namespace is reserved and cannot be a tenant; use another"
@@ -160,26 +153,26 @@ impl Directory {
     }
 
     fn sweep(&self, name: &str) {
-        let (settings, wish) = (&self.registry.context.settings, self.wish(name));
+        let (settings, desired) = (&self.registry.context.settings, self.desired(name));
         let keeps_running =
-            settings.removal_strategy == RemovalStrategy::TrackOnly && wish.namespace.is_some();
+            settings.removal_strategy == RemovalStrategy::TrackOnly && desired.namespace.is_some();
         if is_namespace_name(name) && !settings.is_reserved(name) && !keeps_running {
-            self.registry.wish(name, Wish { sweep: true, ..wish });
+            self.registry.set_desired(name, DesiredState { sweep: true, ..desired });
         }
     }
 
     fn report(&self, name: &str) {
-        if !self.claims.names(name) || !self.knowledge.namespaces_listed {
+        if !self.claims.names(name) || !self.sync.namespaces_listed {
             return;
         }
-        let outcome = if self.registry.context.settings.is_reserved(name) {
-            Outcome::Reserved
+        let state = if self.registry.context.settings.is_reserved(name) {
+            NamespaceState::Reserved
         } else if self.namespaces.contains_key(name) {
-            Outcome::Wanted(self.registry.record(name))
+            NamespaceState::Wanted(self.registry.record(name))
         } else {
-            Outcome::Missing
+            NamespaceState::Missing
         };
-        self.claims.report(name, &outcome);
+        self.claims.report(name, &state);
     }
 
     fn report_all(&self) {

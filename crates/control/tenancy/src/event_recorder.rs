@@ -1,4 +1,4 @@
-//! Writes changes of phase as Events, behind the work that they tell of.
+//! Writes changes of phase as Events, in the background.
 
 use std::time::Duration;
 
@@ -9,14 +9,14 @@ use tokio::sync::mpsc;
 
 use crate::{LifecycleEvent, Phase};
 
-pub(crate) struct Announcement {
+pub(crate) struct QueuedEvent {
     pub uid: String,
     pub event: LifecycleEvent,
 }
 
-pub(crate) async fn write_events(client: ApiClient, source: String, mut queue: mpsc::Receiver<Announcement>) {
+pub(crate) async fn write_events(client: ApiClient, source: String, mut queue: mpsc::Receiver<QueuedEvent>) {
     let mut warned = false;
-    while let Some(Announcement { uid, event }) = queue.recv().await {
+    while let Some(QueuedEvent { uid, event }) = queue.recv().await {
         let LifecycleEvent { tenant, phase, at, duration_micros, message } = event;
         let took = Duration::from_micros(duration_micros);
         let message = match phase {

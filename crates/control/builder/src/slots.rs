@@ -1,4 +1,4 @@
-//! Whose turn it is to build.
+//! Limits how many builds run at once.
 
 use std::sync::Arc;
 
@@ -6,33 +6,33 @@ use meitner_limits::{FairShare, Limit, Permit, TenantLimits};
 use tokio::sync::{Mutex, watch};
 
 /// One tenant's builds start in order, within its limit and its share of the server's.
-pub struct Seats {
+pub struct BuildSlots {
     limits: Arc<TenantLimits>,
     shared: FairShare,
-    head_of_line: Mutex<()>,
+    queue: Mutex<()>,
     taken: watch::Sender<u64>,
 }
 
-pub struct Seat<'a> {
-    seats: &'a Seats,
+pub struct BuildSlot<'a> {
+    slots: &'a BuildSlots,
     _permit: Permit,
 }
 
-impl Seats {
+impl BuildSlots {
     pub fn new(limits: Arc<TenantLimits>, shared: FairShare) -> Self {
-        Self { limits, shared, head_of_line: Mutex::default(), taken: watch::Sender::default() }
+        Self { limits, shared, queue: Mutex::default(), taken: watch::Sender::default() }
     }
 
-    pub async fn take(&self, tenant: &str) -> Seat<'_> {
-        let _head = self.head_of_line.lock().await;
+    pub async fn take(&self, tenant: &str) -> BuildSlot<'_> {
+        let _head = self.queue.lock().await;
         let (mut taken, mut limit_changes) = (self.taken.subscribe(), self.limits.changes());
         loop {
-            if self.has_room() {
+            if self.is_under_limit() {
                 let permit = self.shared.acquire(tenant).await;
                 // The limit may have been lowered during the wait.
-                if self.has_room() {
+                if self.is_under_limit() {
                     self.count(1);
-                    return Seat { seats: self, _permit: permit };
+                    return BuildSlot { slots: self, _permit: permit };
                 }
             }
             tokio::select! {
@@ -43,7 +43,7 @@ impl Seats {
     }
 
     /// Whether the tenant's own limit allows another build.
-    pub fn has_room(&self) -> bool {
+    pub fn is_under_limit(&self) -> bool {
         self.limits.get(Limit::Builds).is_none_or(|most| *self.taken.borrow() < most)
     }
 
@@ -55,8 +55,8 @@ impl Seats {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for BuildSlot<'_> {
     fn drop(&mut self) {
-        self.seats.count(-1);
+        self.slots.count(-1);
     }
 }
