@@ -174,7 +174,7 @@ impl Subscriber for Executor {
         {
             tracing::warn!(tenant = state.scope.name(), ?problem.message, "cannot stop the instances; will retry");
             failures += 1;
-            tokio::time::sleep(crate::retry::delay(failures)).await;
+            tokio::time::sleep(crate::retry::BACKOFF.delay(failures)).await;
         }
     }
 

@@ -3,16 +3,11 @@
 use std::time::Duration;
 
 use meitner_backend::Problem;
+use meitner_tenancy::Backoff;
 use tokio::time::Instant;
 
-const FIRST: Duration = Duration::from_millis(250);
-const LONGEST: Duration = Duration::from_secs(30);
-
-/// The wait after this many failures in a row, with jitter so that tenants do not retry together.
-pub fn delay(failures: u32) -> Duration {
-    let full = FIRST.saturating_mul(1 << failures.saturating_sub(1).min(16)).min(LONGEST);
-    full.mul_f64(0.75 + fastrand::f64() / 4.0)
-}
+pub const BACKOFF: Backoff =
+    Backoff::new(Duration::from_millis(250), Duration::from_secs(30)).with_jitter(0.25);
 
 /// The latest of a run of failures.
 #[derive(Clone, Debug)]
@@ -29,7 +24,7 @@ impl Retry {
             Some(earlier) if earlier.holds(now) => Self { problem, ..*earlier },
             _ => {
                 let count = earlier.map_or(1, |earlier| earlier.count.saturating_add(1));
-                Self { problem, retry_at: now + delay(count), count }
+                Self { problem, retry_at: now + BACKOFF.delay(count), count }
             }
         }
     }
@@ -45,8 +40,10 @@ mod tests {
 
     #[test]
     fn waits_double_up_to_a_limit() {
-        assert!(delay(1) <= FIRST && delay(2) > FIRST && delay(3) > FIRST * 2);
-        assert!(delay(u32::MAX) <= LONGEST && delay(u32::MAX) > LONGEST / 2);
+        let (delay, first, longest) =
+            (|count| BACKOFF.delay(count), Duration::from_millis(250), Duration::from_secs(30));
+        assert!(delay(1) <= first && delay(2) > first && delay(3) > first * 2);
+        assert!(delay(u32::MAX) <= longest && delay(u32::MAX) > longest / 2);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::{CRASH_LOOP, ProgressText, health::Health, leader::Ask, quota::Need, 
 use crate::{
     Histogram, PeerResponse,
     queue::{FunctionQueue, Gate, RevisionQueue, Rules, scaling},
-    retry::{self, Retry},
+    retry::{BACKOFF, Retry},
     revision::{Obstacle, ObstacleKind, Revision},
     work_queue::{Name, Work},
 };
@@ -373,7 +373,7 @@ impl FunctionState {
 
     fn next_start(&self) -> Option<Instant> {
         let (count, latest) = self.current.crashes?;
-        Some(latest + retry::delay(count.checked_sub(CRASH_LOOP)? + 1).min(MAX_CRASH_DELAY))
+        Some(latest + BACKOFF.delay(count.checked_sub(CRASH_LOOP)? + 1).min(MAX_CRASH_DELAY))
     }
 
     pub fn loaded(&mut self, instance: &Name, result: Result<Address, Problem>, now: Instant) {

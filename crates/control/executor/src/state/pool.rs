@@ -11,7 +11,7 @@ use super::{CRASH_LOOP, ProgressText, budget::Reservation};
 use crate::{
     POOL_IDLE_ANNOTATION, Settings,
     catalog::Entry,
-    retry::{self, Retry},
+    retry::{BACKOFF, Retry},
     work_queue::Name,
 };
 
@@ -247,7 +247,7 @@ impl Pool {
         let Some(index) = self.warm.iter().position(|(name, _)| name == instance) else { return };
         if now < self.warm.remove(index).1 + STABLE {
             self.crashes = (self.crashes.0.saturating_add(1), cause);
-            self.refill_at = now + retry::delay(self.crashes.0);
+            self.refill_at = now + BACKOFF.delay(self.crashes.0);
         }
     }
 
