@@ -311,7 +311,7 @@ impl Chain<'_> {
         let notice = slow_load.or(death).or_else(|| self.failed_calls(function, statuses));
         let finding = match (&running.problem, &running.progress, notice) {
             (Some(_), ..) | (_, None, _) if is_blocked && running.instances.is_empty() => Broken(
-                "cannot start before that is mended".to_owned(),
+                "cannot start before that is fixed".to_owned(),
                 "mend the first broken link".to_owned(),
             ),
             (Some(problem @ Problem { cure: Some(cure), .. }), ..) => {

@@ -1,4 +1,4 @@
-//! The executor with real tenancy on the embedded API, over a runtime in memory.
+//! The executor with real tenancy on the local API server, over a runtime in memory.
 #![allow(clippy::unwrap_used)]
 
 mod calls;
