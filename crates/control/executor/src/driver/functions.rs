@@ -28,7 +28,6 @@ impl Driver {
         if let Some(gone) = self.functions.get_mut(name).filter(|it| Some(&it.object.metadata.uid) != uid) {
             let actions = gone.remove(entry.is_none(), now);
             self.act_for_function(name, actions, now);
-            self.io.cancel(&Job::Fetch(Arc::clone(name)));
             self.functions.remove(name);
         }
         self.quota.starved.remove(name);
@@ -97,6 +96,7 @@ impl Driver {
                 Action::Stop(instance) => self.stop(&instance),
                 Action::Drain(queue) => self.draining.entry(Arc::clone(name)).or_default().push(queue),
                 Action::CancelAsk => self.io.cancel(&Job::AskLeader(Arc::clone(name))),
+                Action::CancelFetch => self.io.cancel(&Job::Fetch(Arc::clone(name))),
                 Action::WakeAt(time) => self.io.timers.set(Work::Function(Arc::clone(name)), time),
             }
         }
@@ -249,7 +249,7 @@ impl Driver {
             store.fetch(&package.spec.deployment).await
         };
         self.io.spawn(Job::Fetch(Arc::clone(&name)), fetch, move |driver, fetched| {
-            driver.update(&name, |function| function.fetched(&revision, fetched, Instant::now()));
+            driver.update(&name, |function| function.fetched(fetched, Instant::now()));
         });
         None
     }

@@ -56,7 +56,10 @@ impl Driver {
     }
 
     pub(super) fn loaded_count(&self) -> usize {
-        self.instances.values().filter(|running| running.queue.is_some()).count()
+        // An adopted instance of an outdated revision has no queue.
+        let outdated =
+            self.leaving().filter_map(|(name, _)| self.instances.get(name)).filter(|it| it.queue.is_none());
+        self.instances.values().filter(|running| running.queue.is_some()).chain(outdated).count()
     }
 
     pub(super) fn snapshot(&self, name: &Name, state: InstanceState) -> Option<InstanceSnapshot> {

@@ -41,6 +41,7 @@ pub enum Action {
     Drain(Arc<RevisionQueue>),
     /// Forget a request to the leader.
     CancelAsk,
+    CancelFetch,
     WakeAt(Instant),
 }
 
@@ -204,6 +205,7 @@ impl FunctionState {
                         actions.push(Action::Drain(self.queue.replace(Gate::Open, now)));
                     }
                     let code = Some(self.current.code.clone()).filter(|_| earlier.has_code_of(&revision));
+                    actions.extend(code.is_none().then_some(Action::CancelFetch));
                     self.current = RevisionState::new(None, self.queue.current(), code.unwrap_or_default());
                 }
                 (self.current.revision, self.obstacle) = (Some(Arc::new(revision)), None);
@@ -234,10 +236,11 @@ impl FunctionState {
     /// The object is gone, or another has its name. Calls in flight finish.
     pub fn remove(&mut self, is_deleted: bool, now: Instant) -> Vec<Action> {
         let mut actions = self.retire_all(now);
+        self.current.queue.slots().durations = Histogram::default();
         if is_deleted {
             self.current.queue.slots().set_gate(Gate::Refusing(Refusal::Gone));
         }
-        actions.extend([Action::RemoveDeployment, Action::Grow(0, Need::More)]);
+        actions.extend([Action::CancelFetch, Action::RemoveDeployment, Action::Grow(0, Need::More)]);
         actions.push(Action::Drain(self.queue.replace(Gate::Absent, now)));
         actions
     }
@@ -394,9 +397,8 @@ impl FunctionState {
         }
     }
 
-    pub fn fetched(&mut self, of: &Revision, result: Result<Code, Problem>, now: Instant) {
+    pub fn fetched(&mut self, result: Result<Code, Problem>, now: Instant) {
         match result {
-            _ if !self.current.revision.as_ref().is_some_and(|revision| revision.has_code_of(of)) => {}
             Ok(code) => (self.current.code, self.current.failure) = (CodeState::Fetched(code), None),
             Err(problem) => {
                 self.current.code = CodeState::Absent;

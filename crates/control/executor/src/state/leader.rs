@@ -93,7 +93,7 @@ impl Leader {
     pub fn answer_asks(&mut self, function: &mut FunctionState, is_full: bool, now: Instant) {
         let (most, revision) = (function.max_instances(), &mut function.current);
         let mut slots = revision.queue.slots();
-        for ask in std::mem::take(&mut revision.asks) {
+        for ask in std::mem::take(&mut revision.asks).into_iter().filter(|ask| !ask.reply.is_closed()) {
             let (once_only, serving) = (slots.rules.once_only, slots.serving());
             let is_known = |name: &str| ask.request.other_than.iter().any(|other| other == name);
             let offers = slots.slots.iter_mut().filter(|slot| slot.is_serving() && !is_known(&slot.name));

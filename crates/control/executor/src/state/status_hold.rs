@@ -1,4 +1,4 @@
-//! RevisionId back a Function's status just after its Package was edited.
+//! Holds back a Function's status just after its Package was edited.
 //!
 //! Fission's CLI reads a Function, edits its Package, and then writes the Function with the Package's new
 //! version. It does not retry, so a status written in between would fail the command.
