@@ -22,7 +22,7 @@
 /** @typedef {{environment: string, warm: Instance[], starting: number, problem: string | null}} Pool */
 /** @typedef {{functions: FunctionActivity[], pools: Pool[]}} Activity */
 
-/** @typedef {{time: string, instance: string, text: string}} LogEntry */
+/** @typedef {{time: string, instance: string, text: string}} LogLine */
 /** @typedef {{kind: string, name: string, health: "fine" | "notice" | "broken", detail: string, cure: string | null}} Link */
 /** @typedef {{method: string, path: string, headers: string[][]}} Call */
 /** @typedef {{status: number, headers: string[][], cause: string | null}} Answer */

@@ -5,7 +5,7 @@ import { h, keepingAtEnd, update } from "../dom.js";
 import { follow } from "../live.js";
 import { card, empty, errorNotice, filterBox, moment } from "./basics.js";
 
-/** @import {LogEntry} from "../types.js" */
+/** @import {LogLine} from "../types.js" */
 
 const MOST_LINES = 1000;
 
@@ -42,7 +42,7 @@ export function logTail(functionPath, signal) {
     keepingAtEnd(box, () => {
       hint.remove();
       for (const raw of held.splice(0)) {
-        /** @type {LogEntry} */
+        /** @type {LogLine} */
         const { time, instance, text } = JSON.parse(raw);
         const source = h("span", { class: "muted", title: instance }, `[${instance.slice(-5)}]`);
         const line = { raw, element: h("div", { class: "log-line" }, moment(time), " ", source, "  ", text) };

@@ -15,7 +15,7 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Api {
     pub client: ApiClient,
-    server: String,
+    pub server: String,
 }
 
 /// The server's own refusal.

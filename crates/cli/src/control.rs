@@ -1,7 +1,5 @@
 //! The client of the control API (see `meitner_control_api`).
 
-use std::sync::Mutex;
-
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -11,6 +9,7 @@ use hyper::body::Incoming;
 use meitner_api_client::ApiError;
 use meitner_control_api::{Activity, OPERATOR_ACCOUNT, TOKEN_AUDIENCE, TOKEN_HEADER, base_path};
 use meitner_resources::TENANT_ACCOUNT;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio_util::{
@@ -28,8 +27,8 @@ const LONGEST_LINE: usize = 1 << 20;
 /// Not a `kube::Client`, whose request bodies cannot stream.
 pub struct Control {
     service: meitner_api_client::Transport,
-    api: Api,
-    install_namespace: String,
+    pub api: Api,
+    pub install_namespace: String,
     /// The token last used, with the tenant that it was got for.
     token: Mutex<Option<(String, String)>>,
 }
@@ -105,14 +104,12 @@ impl Control {
         route: &Route,
         request: impl Fn() -> Result<Request<Body>>,
     ) -> Result<Response<Incoming>> {
-        let known = self.token.lock().ok().and_then(|token| token.clone());
+        let known = self.token.lock().clone();
         let known = known.filter(|(tenant, _)| *tenant == route.tenant).map(|(_, token)| token);
         match self.send_once(route, request()?, known.as_deref()).await {
             Err(error) if status_code(&error) == Some(401) => {
                 let token = self.new_token(&route.tenant).await?;
-                if let Ok(mut kept) = self.token.lock() {
-                    *kept = Some((route.tenant.clone(), token.clone()));
-                }
+                *self.token.lock() = Some((route.tenant.clone(), token.clone()));
                 self.send_once(route, request()?, Some(&token)).await
             }
             answer => answer,

@@ -82,6 +82,11 @@ impl<'a> Flags<'a> {
         names.iter().copied().find(|name| self.given(name))
     }
 
+    /// Fails with `--FLAG {why}` if one of them is given.
+    pub fn refuse(self, names: &[&str], why: &str) -> Result<()> {
+        self.first_given(names).map_or(Ok(()), |flag| bail!("--{flag} {why}"))
+    }
+
     pub fn get<T: Clone + Send + Sync + 'static>(self, name: &str) -> Option<T> {
         let value = self.matches.try_get_one::<T>(name).ok().flatten();
         value.filter(|_| self.with_defaults || self.given(name)).cloned()

@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use http::Method;
 use meitner_api_client::Condition;
 use meitner_control_api::TenantView;
-use meitner_resources::{Function, HttpTrigger, Kind, MessageQueueTrigger, Package};
+use meitner_resources::{Function, HttpTrigger, MessageQueueTrigger, Package};
 use serde_json::Value;
 
 use crate::{
@@ -113,24 +113,22 @@ pub async fn wait_until_ready<K: Object>(session: &Session<'_>, object: &K) -> R
     }
     if K::KIND.kind == Function::KIND.kind {
         let generation = object.meta().generation.unwrap_or_default();
-        return prepare(session, &namespace, object.name(), generation, &object.path()).await;
+        return prepare(session, &namespace, object.name(), generation).await;
     }
-    wait_for_ready_condition(session, K::KIND, K::NOUN, &namespace, object.name()).await
+    wait_for_ready_condition::<K>(session, &namespace, object.name()).await
 }
 
 /// Waits for the condition `Ready`, showing a build's log on the way.
-pub async fn wait_for_ready_condition(
+pub async fn wait_for_ready_condition<K: Object>(
     session: &Session<'_>,
-    kind: &Kind,
-    noun: &str,
     namespace: &str,
     name: &str,
 ) -> Result<()> {
-    let what = format!("{noun} '{name}'");
+    let what = format!("{} '{name}'", K::NOUN);
     let mut poller = Poller::new(WAIT_TIMEOUT);
     let (mut last_message, mut log_shown) = (String::new(), false);
     loop {
-        let stored: Value = session.api().await?.get(&crate::api::object(kind, namespace, name)).await?;
+        let stored: Value = session.api().await?.get(&crate::api::object(K::KIND, namespace, name)).await?;
         // `rebuild` sets the state without a new generation, so the old condition still stands for a moment.
         let is_building = matches!(stored["status"]["buildstatus"].as_str(), Some("pending" | "running"));
         match condition(&stored, "Ready") {
@@ -219,14 +217,8 @@ fn fail_or_warn(what: &str, reason: &str, message: &str) -> Result<()> {
 }
 
 /// Has the server load the function once, and shows what that is waiting for.
-async fn prepare(
-    session: &Session<'_>,
-    namespace: &str,
-    name: &str,
-    generation: i64,
-    path: &str,
-) -> Result<()> {
-    let what = format!("function '{name}'");
+async fn prepare(session: &Session<'_>, namespace: &str, name: &str, generation: i64) -> Result<()> {
+    let (what, path) = (format!("function '{name}'"), crate::api::object(&Function::KIND, namespace, name));
     let route = Route::function(namespace, name, &format!("/prepare?generation={generation}"));
     let control = session.control().await?;
     let prepared = async {
@@ -244,7 +236,7 @@ async fn prepare(
             Some(problem) => fail_or_warn(&what, &problem.reason, &problem.message),
             None => Ok(()),
         },
-        () = show_progress(session, path, &what, |_| true) => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
+        () = show_progress(session, &path, &what, |_| true) => bail!("{what} is stored, but still not ready; see `meitner fn describe -n {namespace} --name {name}`"),
     }
 }
 

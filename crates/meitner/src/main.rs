@@ -12,7 +12,7 @@ fn main() -> ExitCode {
     // The server starts itself again in these two ways. They must come before any thread exists.
     let mut arguments = std::env::args_os().skip(1);
     match arguments.next().as_ref().and_then(|command| command.to_str()) {
-        Some(meitner_sandbox::COMMAND) => return meitner_sandbox::run(arguments),
+        Some(meitner_sandbox::COMMAND) => return meitner_sandbox::run(),
         Some(meitner_env_servers::SERVER_COMMAND) => return meitner_env_servers::run_builtin(arguments),
         _ => {}
     }

@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use async_trait::async_trait;
 use axum::{
     body::Body,
     http::{HeaderMap, Uri},
     response::Response,
 };
-use futures::future::BoxFuture;
 use meitner_control_api::TOKEN_HEADER;
 use meitner_dispatch::Totals;
 use meitner_executor::{PeerRequest, PeerResponse, Peers};
@@ -109,28 +109,19 @@ impl Leader {
     }
 }
 
+#[async_trait]
 impl Peers for Leader {
-    fn ask_leader<'a>(
-        &'a self,
-        tenant: &'a str,
-        request: PeerRequest,
-    ) -> BoxFuture<'a, Result<PeerResponse, String>> {
-        Box::pin(async move { self.ask(tenant, &request).await.map_err(|error| format!("{error:#}")) })
+    async fn ask_leader(&self, tenant: &str, request: PeerRequest) -> Result<PeerResponse, String> {
+        self.ask(tenant, &request).await.map_err(|error| format!("{error:#}"))
     }
 }
 
+#[async_trait]
 impl meitner_triggers::RolloutPeers for Leader {
-    fn send_calls<'a>(
-        &'a self,
-        tenant: &'a str,
-        rollout: &'a str,
-        calls: Totals,
-    ) -> BoxFuture<'a, Result<(), BoxError>> {
-        Box::pin(async move {
-            let request =
-                self.request(reqwest::Method::POST, &format!("/peer/v1/{tenant}/rollouts/{rollout}"))?;
-            request.json(&calls).timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?;
-            Ok(())
-        })
+    async fn send_calls(&self, tenant: &str, rollout: &str, calls: Totals) -> Result<(), BoxError> {
+        let request =
+            self.request(reqwest::Method::POST, &format!("/peer/v1/{tenant}/rollouts/{rollout}"))?;
+        request.json(&calls).timeout(REQUEST_TIMEOUT).send().await?.error_for_status()?;
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ use meitner_archives::{Archives, Guard, fission_storage};
 use meitner_builder::Builder;
 use meitner_executor::{Executor, Peers};
 use meitner_listener::{Listener, TowerToHyperService};
+use meitner_local_apiserver::DataDir;
 use meitner_router::{Authentication, Public, Router};
 use meitner_tenancy::Tenancy;
 use meitner_triggers::Triggers;
@@ -26,7 +27,7 @@ use crate::{
     metrics::ServerMetrics,
     options::Role,
     peers::Leader,
-    seams::{DataDirLock, Mode, Seams},
+    seams::{Mode, Seams},
     traces::Traces,
 };
 
@@ -58,7 +59,7 @@ pub(crate) struct Platform {
     pub executor: Executor,
     pub archives: Archives,
     pub disk: Arc<Disk>,
-    pub mode: Arc<dyn Mode>,
+    pub mode: Mode,
     pub leader: Option<Arc<Leader>>,
     pub default_limits: meitner_limits::Limits,
     pub version: meitner_control_api::Version,
@@ -81,11 +82,15 @@ pub async fn serve(
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
     let traces = Traces::from_environment();
-    let lock = DataDirLock::new(&options, &locations)?;
+    // Locked before any port is bound, so that a second server is told of the folder.
+    let folder = (!options.kubernetes).then(|| DataDir::open(&locations.data_dir)).transpose()?;
     let functions = meitner_listener::bind(options.listen, "functions (--listen)")?;
     let api = meitner_listener::bind(options.api_listen, "the API (--api-listen)")?;
     let admin = meitner_listener::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
-    let seams = lock.open(&options, &locations, api.local_addr()).await?;
+    let seams = match folder {
+        Some(folder) => crate::seams::machine::open(&options, folder, api.local_addr()).await?,
+        None => crate::seams::cluster::open(&options, &locations, api.local_addr()).await?,
+    };
     let listening = Listening {
         functions: functions.local_addr(),
         api: api.local_addr(),

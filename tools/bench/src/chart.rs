@@ -53,7 +53,7 @@ pub fn draw(figures: &[&str], runs: &[Run]) -> Option<String> {
     (y > 0).then(|| {
         format!(
             "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {height}' width='{WIDTH}' height='{height}' \
-             font-process_tree='sans-serif' font-size='13' fill='#1f2328'>\n\
+             font-family='sans-serif' font-size='13' fill='#1f2328'>\n\
              <rect width='{WIDTH}' height='{height}' fill='#fff'/>\n{shapes}</svg>\n"
         )
     })

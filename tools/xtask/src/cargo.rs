@@ -7,12 +7,6 @@ use serde_json::Value;
 
 use crate::shell::{Run, command};
 
-#[derive(Clone, Copy)]
-pub enum Profile {
-    Debug,
-    Release,
-}
-
 /// Executables by target name. Those that only run a target's unit tests are left out.
 pub struct Built(HashMap<String, PathBuf>);
 
@@ -27,20 +21,16 @@ impl Built {
     }
 }
 
-pub fn build(profile: Profile, targets: &[&str]) -> Result<Built> {
-    let profile = match profile {
-        Profile::Debug => "--profile=dev",
-        Profile::Release => "--profile=release",
-    };
+pub fn build(arguments: &[&str]) -> Result<Built> {
     let mut cargo = command("cargo");
-    cargo.args(["build", "--message-format=json-render-diagnostics", profile]).args(targets);
+    cargo.args(["build", "--message-format=json-render-diagnostics"]).args(arguments);
     Ok(Built(cargo.read()?.lines().filter_map(executable).collect()))
 }
 
 /// The binaries and the cluster's suites, with the features that `cargo test --workspace` uses, so nothing builds twice.
 pub fn build_for_tests() -> Result<Built> {
     let suites = ["--test=contract", "--test=scenarios", "--test=cluster", "--test=chaos"];
-    build(Profile::Debug, &[&["--workspace", "--bins"][..], &suites].concat())
+    build(&[&["--workspace", "--bins"][..], &suites].concat())
 }
 
 fn executable(message: &str) -> Option<(String, PathBuf)> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::{
-    cargo::{self, Built, Profile},
+    cargo::{self, Built},
     cluster, images,
     shell::{Run, target},
 };
@@ -44,7 +44,7 @@ pub struct Options {
 }
 
 pub fn on_a_cluster(options: &Options) -> Result<()> {
-    let built = cargo::build(Profile::Debug, &["--package", "meitner", "--test", "chaos"])?;
+    let built = cargo::build(&["--package", "meitner", "--test", "chaos"])?;
     cluster::run_tests(&options.images, options.keep, || match options.short {
         true => run_short(&built),
         false => run_rows(&built, &options.rows.join(","), options.cycles),

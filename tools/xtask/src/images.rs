@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
 use crate::{
-    cargo::{self, Profile},
+    cargo,
     layers::{self, Layer, copy, extract_debian},
     shell::{Run, command},
 };
@@ -42,7 +42,7 @@ impl Options {
         match (&self.binaries, self.debug) {
             (Some(folder), _) => Ok(folder.clone()),
             (None, true) => cargo::build_for_tests()?.binaries(),
-            (None, false) => cargo::build(Profile::Release, &["--package", "meitner", "--bins"])?.binaries(),
+            (None, false) => cargo::build(&["--release", "--package", "meitner", "--bins"])?.binaries(),
         }
     }
 }

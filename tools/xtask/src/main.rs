@@ -13,7 +13,7 @@ mod tools;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::{cargo::Profile, shell::Run};
+use crate::shell::Run;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -87,7 +87,7 @@ fn main() -> Result<()> {
         Task::Cluster(ClusterTask::Down) => cluster::down(),
         Task::Chaos(options) => chaos::on_a_cluster(&options),
         Task::Bench { options } => {
-            let built = cargo::build(Profile::Release, &["--package", "meitner", "--package", "bench"])?;
+            let built = cargo::build(&["--release", "--package", "meitner", "--package", "bench"])?;
             shell::command(built.path("bench")?)
                 .env("MEITNER_BINARY", built.path("meitner")?)
                 .args(options)

@@ -86,20 +86,36 @@ pub struct PoolActivity {
     pub problem: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InstanceView {
     pub name: String,
-    pub state: String,
-    pub in_flight: u64,
+    pub state: InstanceState,
+    pub in_flight: usize,
     pub age_seconds: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LogEntry {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum InstanceState {
+    Warm,
+    Loading,
+    Idle,
+    Busy,
+    Draining,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogLine {
     pub time: Timestamp,
     pub instance: String,
     pub text: String,
+}
+
+impl LogLine {
+    /// A line that Meitner wrote, not the function.
+    pub fn note(text: &str) -> Self {
+        Self { time: Timestamp::now(), instance: "meitner".to_owned(), text: format!("meitner: {text}") }
+    }
 }
 
 /// One step of the chain tenant, route, function, package, environment, instance.

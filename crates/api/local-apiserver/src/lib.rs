@@ -138,7 +138,7 @@ impl LocalApiServer {
         let address =
             self.0.address.lock().ok_or_else(|| StatusError::internal("the API is not listening"))?;
         let token = self.0.grants.issue(&self.0.store, namespace).await?;
-        Ok(self.0.authority.tenant_kubeconfig(address, namespace, &token))
+        Ok(self.0.authority.kubeconfig(address, &format!("meitner-{namespace}"), namespace, &token))
     }
 
     /// Ends every token of a namespace, with its open watches, and returns how many there were.

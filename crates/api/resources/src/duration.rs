@@ -28,34 +28,10 @@ pub fn parse_go_duration(text: &str) -> Result<Duration, DurationError> {
     Ok(Duration::from_nanos(nanos).min(LONGEST_DURATION))
 }
 
-fn unsigned_nanos(mut rest: &str) -> Option<u64> {
-    if rest == "0" {
-        return Some(0);
+fn unsigned_nanos(text: &str) -> Option<u64> {
+    // kube also takes no text at all, a second sign, and a last zero without a unit.
+    if text != "0" && (text.starts_with(['+', '-']) || !text.ends_with(char::is_alphabetic)) {
+        return None;
     }
-    let numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let mut total = 0u64;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !numeric(c))?);
-        let (unit, tail) = tail.split_at(tail.find(numeric).unwrap_or(tail.len()));
-        let unit: u64 = match unit {
-            "ns" => 1,
-            "us" | "\u{b5}s" | "\u{3bc}s" => 1_000,
-            "ms" => 1_000_000,
-            "s" => 1_000_000_000,
-            "m" => 60_000_000_000,
-            "h" => 3_600_000_000_000,
-            _ => return None,
-        };
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        if whole.is_empty() && fraction.is_empty() {
-            return None;
-        }
-        let whole = format!("0{whole}").parse::<u64>().ok()?.checked_mul(unit)?;
-        let fraction = format!("0.{fraction}").parse::<f64>().ok()? * unit as f64;
-        total = total.checked_add(whole)?.checked_add(fraction.round() as u64)?;
-        if tail.is_empty() {
-            return Some(total);
-        }
-        rest = tail;
-    }
+    Duration::from(text.parse::<kube::core::Duration>().ok()?).as_nanos().try_into().ok()
 }

@@ -1,7 +1,5 @@
 //! The nine kinds. Each is `{ metadata, spec, status }` and a `kube::Resource`.
 
-use std::borrow::Cow;
-
 use serde_json::{Map, Value};
 
 use crate::field::{Field, mapping, put, take};

@@ -118,10 +118,13 @@ macro_rules! kinds {
                 $crate::warnings::warnings(&Self::KIND, &self.spec.write())
             }
 
-            /// An object without a namespace or a status.
-            pub fn new(name: &str, spec: $spec) -> Self {
-                let metadata = ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() };
-                Self { metadata, spec, status: Default::default() }
+            /// Empty if it has none, as is the namespace.
+            pub fn name(&self) -> &str {
+                self.metadata.name.as_deref().unwrap_or_default()
+            }
+
+            pub fn namespace(&self) -> &str {
+                self.metadata.namespace.as_deref().unwrap_or_default()
             }
         }
 
@@ -150,26 +153,23 @@ macro_rules! kinds {
 
         json_form!($name);
 
-        impl kube::Resource for $name {
-            type DynamicType = ();
+        impl k8s_openapi::Resource for $name {
+            const API_VERSION: &str = API_VERSION;
+            const GROUP: &str = GROUP;
+            const KIND: &str = $kind;
+            const VERSION: &str = VERSION;
+            const URL_PATH_SEGMENT: &str = $plural;
             type Scope = k8s_openapi::$scope;
+        }
 
-            fn kind(_: &()) -> Cow<'_, str> {
-                $kind.into()
-            }
-            fn group(_: &()) -> Cow<'_, str> {
-                GROUP.into()
-            }
-            fn version(_: &()) -> Cow<'_, str> {
-                VERSION.into()
-            }
-            fn plural(_: &()) -> Cow<'_, str> {
-                $plural.into()
-            }
-            fn meta(&self) -> &ObjectMeta {
+        impl k8s_openapi::Metadata for $name {
+            type Ty = ObjectMeta;
+
+            fn metadata(&self) -> &ObjectMeta {
                 &self.metadata
             }
-            fn meta_mut(&mut self) -> &mut ObjectMeta {
+
+            fn metadata_mut(&mut self) -> &mut ObjectMeta {
                 &mut self.metadata
             }
         }

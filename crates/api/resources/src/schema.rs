@@ -85,11 +85,6 @@ impl Object {
     pub fn property_in_any_case(&self, key: &str) -> Option<&'static Property> {
         self.properties.iter().find(|property| property.key.eq_ignore_ascii_case(key))
     }
-
-    /// The known key that `key` is probably a slip for.
-    pub fn nearest_key(&self, key: &str) -> Option<&'static str> {
-        nearest(key, self.properties.iter().map(|property| property.key))
-    }
 }
 
 /// The choice that `word` is probably a slip for.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::cross_field::{items, text};
-use crate::schema::{Object, Shape};
+use crate::schema::{Object, Shape, nearest};
 use crate::{Kind, Violation};
 
 /// Keys that Fission added after 1.27, by the type that holds them.
@@ -98,7 +98,7 @@ impl Object {
         if NEWER_KEYS.iter().any(|(holder, keys)| *holder == self.name && keys.contains(&key)) {
             return "is not acted on: Fission added it after 1.27".to_owned();
         }
-        match self.nearest_key(key) {
+        match nearest(key, self.properties.iter().map(|property| property.key)) {
             Some(nearest) => format!("is not a known field and has no effect; did you mean {nearest}?"),
             None => "is not a known field and has no effect; remove it".to_owned(),
         }

@@ -1,21 +1,15 @@
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use meitner_api_client::BoxError;
 
 /// An error or a warning about a place in a spec file.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}:{line}: {message}", file.display())]
 pub struct Diagnostic {
     pub file: PathBuf,
     /// From 1.
     pub line: u64,
     pub message: String,
-}
-
-impl fmt::Display for Diagnostic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}: {}", self.file.display(), self.line, self.message)
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

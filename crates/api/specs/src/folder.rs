@@ -5,8 +5,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use meitner_resources::{
-    API_VERSION, Environment, Function, HttpTrigger, Kind, KubernetesWatchTrigger, MessageQueueTrigger,
-    Package, TimeTrigger, Violation, kubify,
+    Environment, Function, HttpTrigger, Kind, KubernetesWatchTrigger, MessageQueueTrigger, Package,
+    TimeTrigger, Violation, kubify,
 };
 use serde_json::{Value, json};
 
@@ -120,22 +120,9 @@ impl ArchiveSpec {
         format!("{ARCHIVE_SCHEME}{}", self.name)
     }
 
-    /// The document for [`crate::save`].
+    /// The document for [`crate::save`], of one that [`Self::new`] made.
     pub fn to_json(&self) -> Value {
-        let mut document = json!({"kind": "ArchiveUploadSpec", "name": self.name, "include": self.include});
-        if !self.exclude.is_empty() {
-            document["exclude"] = json!(self.exclude);
-        }
-        if !self.root_dir.is_empty() {
-            document["rootdir"] = json!(self.root_dir);
-        }
-        document
-    }
-}
-
-impl DeploymentConfig {
-    pub(crate) fn to_json(&self) -> Value {
-        json!({"apiVersion": API_VERSION, "kind": "DeploymentConfig", "name": self.name, "uid": self.uid})
+        json!({"kind": "ArchiveUploadSpec", "name": self.name, "include": self.include})
     }
 }
 

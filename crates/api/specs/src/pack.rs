@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use meitner_resources::{Archive, LITERAL_LIMIT};
 use ring::digest::{Context, SHA256};
+use std::os::unix::fs::MetadataExt;
 use tempfile::NamedTempFile;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, DateTime, ZipWriter};
@@ -120,7 +121,7 @@ fn add_entry(zip: &mut ZipWriter<BufWriter<&File>>, name: &str, path: &Path) -> 
         .compression_method(CompressionMethod::Stored)
         .last_modified_time(DateTime::default())
         .large_file(metadata.len() >= u32::MAX.into())
-        .unix_permissions(if metadata.is_dir() || is_executable(&metadata) { 0o755 } else { 0o644 });
+        .unix_permissions(if metadata.is_dir() || metadata.mode() & 0o111 != 0 { 0o755 } else { 0o644 });
     if metadata.is_dir() {
         return zip.add_directory(name, options).map_err(io::Error::other);
     }
@@ -128,26 +129,12 @@ fn add_entry(zip: &mut ZipWriter<BufWriter<&File>>, name: &str, path: &Path) -> 
     io::copy(&mut File::open(path)?, zip).map(drop)
 }
 
-#[cfg(unix)]
-fn is_executable(metadata: &std::fs::Metadata) -> bool {
-    std::os::unix::fs::PermissionsExt::mode(&metadata.permissions()) & 0o111 != 0
-}
-
-/// Without execute bits to read, a build script must still be able to run.
-#[cfg(not(unix))]
-fn is_executable(_: &std::fs::Metadata) -> bool {
-    true
-}
-
 fn digest(path: &Path) -> io::Result<(u64, String)> {
     let (mut file, mut context, mut size) = (File::open(path)?, Context::new(&SHA256), 0);
     let mut buffer = vec![0; 64 * 1024];
-    loop {
-        let count = file.read(&mut buffer)?;
-        if count == 0 {
-            return Ok((size, hex::encode(context.finish())));
-        }
+    while let count @ 1.. = file.read(&mut buffer)? {
         context.update(&buffer[..count]);
         size += count as u64;
     }
+    Ok((size, hex::encode(context.finish())))
 }

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use meitner_resources::{is_subdomain, kubify};
-use serde_json::Value;
+use meitner_resources::{API_VERSION, is_subdomain, kubify};
+use serde_json::{Value, json};
 
 use crate::folder::text;
 use crate::read::read_text;
@@ -31,8 +31,9 @@ pub fn init(dir: &Path, name: Option<&str>, uid: Option<&str>) -> Result<Deploym
             .map_or_else(|| kubify(&parent.file_name().unwrap_or_default().to_string_lossy()), str::to_owned),
         uid: uid.map_or_else(new_uuid, |uid| Ok(uid.to_owned()))?,
     };
+    let document = json!({"apiVersion": API_VERSION, "kind": "DeploymentConfig", "name": config.name, "uid": config.uid});
     let file = dir.join(CONFIG_FILE);
-    if !create(&file, &format!("{CONFIG_HEADER}{}", to_yaml(&[config.to_json()])?))? {
+    if !create(&file, &format!("{CONFIG_HEADER}{}", to_yaml(&[document])?))? {
         return Err(Error::Initialized(file));
     }
     create(&dir.join("README"), README)?;

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_resources::Environment;
 use meitner_tenancy::Scope;
 
@@ -13,13 +13,14 @@ pub trait BuildBackend: Send + Sync + 'static {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders>;
 }
 
+#[async_trait]
 pub trait TenantBuilders: Send + Sync + 'static {
     /// Starts the Environment's builder if need be, which stops again when idle.
     /// Dropping the future ends the build.
-    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn build(&self, job: BuildJob) -> Result<(), Problem>;
 
     /// Stops the tenant's builders, and returns when they are gone.
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn stop_all(&self) -> Result<(), Problem>;
 }
 
 pub struct BuildJob {

@@ -2,28 +2,29 @@
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_resources::Function;
 use serde::{Deserialize, Serialize};
 
 use crate::{Deployment, Instance, Problem};
 
+#[async_trait]
 pub trait Cluster: Send + Sync + 'static {
     /// The pool instances that an earlier process or another replica started, as their agents report them.
-    fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>>;
+    async fn discover(&self) -> Result<Discovered, Problem>;
 
     /// While it is on, [`attach`](Self::attach) must work without the API server.
     fn stand_by(&self, on: bool);
 
     /// A handle on one instance that another replica started.
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>>;
+    async fn attach(&self, name: &str) -> Result<Arc<dyn Instance>, Problem>;
 
     /// A handle on a function's Deployment, whether or not it exists yet. Every replica holds one;
     /// only the leader calls the methods that write.
     fn deployment(&self, function: &Function) -> Arc<dyn Deployment>;
 
     /// Removes the objects of all functions but those with these UIDs.
-    fn retain_deployments<'a>(&'a self, uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>>;
+    async fn retain_deployments(&self, uids: &[String]) -> Result<(), Problem>;
 }
 
 pub struct Discovered {

@@ -2,7 +2,7 @@
 
 use std::{any::Any, path::PathBuf, sync::Arc};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_resources::Archive;
 use meitner_tenancy::Tenant;
 
@@ -23,7 +23,8 @@ pub trait CodeStore: Send + Sync + 'static {
     fn for_tenant(&self, tenant: &Tenant) -> Arc<dyn TenantCode>;
 }
 
+#[async_trait]
 pub trait TenantCode: Send + Sync + 'static {
     /// Fetches a literal, URL or OCI archive once; later calls answer from the cache.
-    fn fetch<'a>(&'a self, archive: &'a Archive) -> BoxFuture<'a, Result<Code, Problem>>;
+    async fn fetch(&self, archive: &Archive) -> Result<Code, Problem>;
 }

@@ -2,21 +2,22 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_resources::Function;
 use tokio::sync::watch;
 
 use crate::{Claim, Problem, Template};
 
+#[async_trait]
 pub trait Deployment: Send + Sync + 'static {
     /// Makes or updates the objects, with at most `max_replicas`. A change rolls the pods; none writes nothing.
-    fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn apply(&self, workload: Workload, max_replicas: u32) -> Result<(), Problem>;
 
-    fn scale(&self, replicas: u32) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn scale(&self, replicas: u32) -> Result<(), Problem>;
 
     fn state(&self) -> watch::Receiver<DeploymentState>;
 
-    fn remove(&self) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn remove(&self) -> Result<(), Problem>;
 }
 
 #[derive(Clone)]

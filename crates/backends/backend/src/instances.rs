@@ -2,22 +2,25 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{future::BoxFuture, stream::BoxStream};
 use meitner_dispatch::Address;
 use meitner_resources::{Environment, Function, Violation};
 use meitner_tenancy::Scope;
 
-use crate::{Cluster, Code, LogLine, LogQuery, Problem, Progress};
+use crate::{Cluster, Code, LogLine, Problem, Progress};
 
+#[async_trait]
 pub trait Backend: Send + Sync + 'static {
     /// Called by the executor as it onboards a tenant. Tasks belong to `scope`.
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>>;
+    async fn for_tenant(&self, scope: &Scope) -> Result<Arc<dyn TenantBackend>, Problem>;
 
     /// Removes all that runs for a namespace, whoever started it, and returns when it is gone.
-    fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>>;
+    async fn remove_all(&self, namespace: &str) -> Result<(), Problem>;
 }
 
+#[async_trait]
 pub trait TenantBackend: Send + Sync + 'static {
     /// Refuses an Environment that can never run here, without starting anything.
     fn check(&self, environment: &Environment) -> Result<(), Problem>;
@@ -32,11 +35,7 @@ pub trait TenantBackend: Send + Sync + 'static {
     }
 
     /// Returns once the instance listens. Failing or dropping the future leaves nothing behind.
-    fn start(
-        &self,
-        template: Template,
-        progress: Progress,
-    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>>;
+    async fn start(&self, template: Template, progress: Progress) -> Result<Arc<dyn Instance>, Problem>;
 
     /// `None` on one machine: there is nothing to adopt, and `newdeploy` runs as pool instances.
     fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>>;
@@ -47,10 +46,11 @@ pub trait TenantBackend: Send + Sync + 'static {
     fn note(&self, function: &str, text: &str);
 
     /// Stops all that runs for the tenant's functions, and returns when it is gone.
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>>;
+    async fn stop_all(&self) -> Result<(), Problem>;
 }
 
 /// Dropping the last handle ends a process, but leaves a pod for the next server to adopt.
+#[async_trait]
 pub trait Instance: Send + Sync + 'static {
     fn name(&self) -> &str;
 
@@ -58,7 +58,7 @@ pub trait Instance: Send + Sync + 'static {
     fn address(&self) -> Address;
 
     /// Places the code and files and loads the function. Makes no call to the resource API before it returns.
-    fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>>;
+    async fn load(&self, claim: &Claim, progress: Progress) -> Result<(), Problem>;
 
     /// Resolves, with the cause, once the instance must get no more requests. May be called many times.
     fn ended(&self) -> BoxFuture<'static, Problem>;
@@ -92,4 +92,13 @@ pub struct Claim {
     pub code: Code,
     pub secrets: Files,
     pub config_maps: Files,
+}
+
+#[derive(Clone, Debug)]
+pub struct LogQuery {
+    pub function: String,
+    /// How many of the latest lines to start with.
+    pub tail: usize,
+    /// Go on with new lines, also of instances that start later.
+    pub follow: bool,
 }

@@ -1,7 +1,6 @@
 //! Why a function, an environment or a build does not work.
 
-use std::fmt;
-
+use meitner_tenancy::Condition;
 use serde::{Deserialize, Serialize};
 
 /// Why something does not work, for its owner: a condition's reason, then the cause and the cure.
@@ -26,6 +25,10 @@ impl Problem {
     /// The message's first line. The others are the program's own output.
     pub fn headline(&self) -> &str {
         self.message.split('\n').next().unwrap_or_default()
+    }
+
+    pub fn condition(&self, type_: &str) -> Condition {
+        Condition::new(type_, false, self.reason.as_str(), &self.message)
     }
 
     /// Adds words to the first line.
@@ -111,12 +114,6 @@ reasons! {
     ApiFailed, ApiTimedOut, InvalidSpec, Forbidden, MissingPermission, NotFound,
     // Ingresses and HTTPRoutes.
     NotRequested, InvalidIngressConfig, RouteNotAdmitted,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.as_str())
-    }
 }
 
 #[cfg(test)]

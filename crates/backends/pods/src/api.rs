@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use kube::core::{ApiResource, GroupVersionKind};
 use meitner_api_client::{ApiClient, ApiError, collection_path, tolerate};
 use meitner_backend::{Problem, Reason};
 use serde::de::DeserializeOwned;
@@ -36,6 +37,11 @@ pub(crate) const INGRESS: Kind = kind("networking.k8s.io/v1", "Ingress", "ingres
 pub(crate) const HTTP_ROUTE: Kind = kind("gateway.networking.k8s.io/v1", "HTTPRoute", "httproutes");
 
 impl Kind {
+    pub fn resource(self) -> ApiResource {
+        let (group, version) = self.api_version.split_once('/').unwrap_or(("", self.api_version));
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, self.kind), self.plural)
+    }
+
     /// An object of this kind with nothing but a name.
     pub fn named(self, name: &str) -> Value {
         serde_json::json!({"apiVersion": self.api_version, "kind": self.kind, "metadata": {"name": name}})

@@ -7,8 +7,8 @@ use meitner_agent::tls;
 use meitner_api_client::tolerate;
 use meitner_backend::{Problem, Reason};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 use ring::{digest, hmac};
 use rustls::ClientConfig;
@@ -93,7 +93,7 @@ impl Authority {
     fn issue(&self, name: &str, purpose: ExtendedKeyUsagePurpose) -> Result<Identity, Problem> {
         let key = KeyPair::generate().map_err(unusable)?;
         let mut parameters = CertificateParams::new([name.to_owned()]).map_err(unusable)?;
-        parameters.distinguished_name = common_name(name);
+        parameters.distinguished_name.push(DnType::CommonName, name);
         parameters.extended_key_usages = vec![purpose];
         let certificate = parameters.signed_by(&key, &self.issuer).map_err(unusable)?;
         Ok(Identity { certificate: certificate.pem(), key: key.serialize_pem() })
@@ -120,16 +120,10 @@ pub(crate) fn secret_text(secret: &Value, key: &str) -> Option<String> {
 
 fn own_parameters() -> CertificateParams {
     let mut parameters = CertificateParams::default();
-    parameters.distinguished_name = common_name("Meitner");
+    parameters.distinguished_name.push(DnType::CommonName, "Meitner");
     parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     parameters
-}
-
-fn common_name(name: &str) -> DistinguishedName {
-    let mut distinguished = DistinguishedName::new();
-    distinguished.push(DnType::CommonName, name);
-    distinguished
 }
 
 fn unusable(why: impl std::fmt::Display) -> Problem {

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_agent::wire::{self, Command, Report};
 use meitner_backend::{BuildBackend, BuildJob, Problem, Reason, TenantBuilders};
 use meitner_packaging::{build_command, unpack::Limits};
@@ -41,51 +41,44 @@ struct IdleBuilder {
     ip: IpAddr,
 }
 
+#[async_trait]
 impl TenantBuilders for Builders {
-    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            build_command::split(&job.command)
-                .map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))?;
-            let tenant = TenantState::of(&self.scope).await?;
-            let environment =
-                (job.environment.metadata.uid().to_owned(), job.environment.metadata.generation);
-            let (pod, ip, connection) = match self.reuse(&tenant, &environment).await {
-                Some(builder) => builder,
-                None => {
-                    let suffix = random_suffix();
-                    let manifest =
-                        tenant.manifest(|it| manifests::pod::builder(it, &job.environment, &suffix))?;
-                    NewPod::launch(&tenant, manifest, &job.log).await?
-                }
-            };
-            let outcome = tokio::select! {
-                outcome = run(connection, &job) => outcome,
-                problem = pod.failed() => return Err(problem),
-            };
-            match outcome {
-                Ok(result) => {
-                    self.keep_idle(IdleBuilder { environment, id: fastrand::u64(..), pod, ip });
-                    result
-                }
-                // The pod's status usually says more than the broken connection.
-                Err(error) => Err(timeout(Duration::from_secs(2), pod.failed()).await.unwrap_or_else(|_| {
-                    Problem::new(
-                        Reason::InstanceLost,
-                        format!("The exchange with the builder failed: {error}."),
-                    )
-                })),
+    async fn build(&self, job: BuildJob) -> Result<(), Problem> {
+        build_command::split(&job.command)
+            .map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))?;
+        let tenant = TenantState::of(&self.scope).await?;
+        let environment = (job.environment.metadata.uid().to_owned(), job.environment.metadata.generation);
+        let (pod, ip, connection) = match self.reuse(&tenant, &environment).await {
+            Some(builder) => builder,
+            None => {
+                let suffix = random_suffix();
+                let manifest =
+                    tenant.manifest(|it| manifests::pod::builder(it, &job.environment, &suffix))?;
+                NewPod::launch(&tenant, manifest, &job.log).await?
             }
-        })
+        };
+        let outcome = tokio::select! {
+            outcome = run(connection, &job) => outcome,
+            problem = pod.failed() => return Err(problem),
+        };
+        match outcome {
+            Ok(result) => {
+                self.keep_idle(IdleBuilder { environment, id: fastrand::u64(..), pod, ip });
+                result
+            }
+            // The pod's status usually says more than the broken connection.
+            Err(error) => Err(timeout(Duration::from_secs(2), pod.failed()).await.unwrap_or_else(|_| {
+                Problem::new(Reason::InstanceLost, format!("The exchange with the builder failed: {error}."))
+            })),
+        }
     }
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            self.idle.lock().clear();
-            match self.scope.get::<TenantState>().filter(|tenant| tenant.is_leader()) {
-                Some(tenant) => remove_workloads(&tenant.api, &format!("{WORKLOAD}=builder")).await,
-                None => Ok(()),
-            }
-        })
+    async fn stop_all(&self) -> Result<(), Problem> {
+        self.idle.lock().clear();
+        match self.scope.get::<TenantState>().filter(|tenant| tenant.is_leader()) {
+            Some(tenant) => remove_workloads(&tenant.api, &format!("{WORKLOAD}=builder")).await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use futures::future::{BoxFuture, try_join_all};
+use async_trait::async_trait;
+use futures::future::try_join_all;
 use meitner_api_client::tolerate;
 use meitner_backend::{Deployment, DeploymentState, Problem, Reason, Workload};
 use meitner_resources::Function;
@@ -31,7 +32,7 @@ pub(crate) fn open(tenant: Arc<TenantState>, function: &Function) -> Arc<dyn Dep
     let desired = watch::Sender::new(DesiredState { name, objects: None, claims: Vec::new() });
     let (publish, state) = watch::channel(DeploymentState::default());
     let follow = replicas::follow(Arc::clone(&tenant), uid.clone(), desired.subscribe(), publish);
-    let stop = tenant.spawn_guarded(follow);
+    let stop = tenant.scope.spawn_guarded(follow);
     Arc::new(FunctionDeployment {
         deployments: tenant.deployments(),
         tenant,
@@ -102,57 +103,51 @@ impl FunctionDeployment {
     }
 }
 
+#[async_trait]
 impl Deployment for FunctionDeployment {
-    fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            let objects =
-                Arc::new(self.tenant.manifest(|it| deployment::objects(it, &workload, max_replicas))?);
-            let mut previous = None;
-            self.desired.send_modify(|desired| {
-                desired.name.clone_from(&objects.name);
-                previous = desired.objects.replace(Arc::clone(&objects));
-                if let Workload::NewDeploy { template, claim } = workload {
-                    desired.claims.retain(|(_, known)| known.key != claim.key);
-                    desired.claims.insert(0, (LoadMode::of(&template.environment), claim));
-                    desired.claims.truncate(CLAIMS_KEPT);
-                }
-            });
-            let existing = self.existing().await?;
-            // The watch may not yet show our last write, so both must agree.
-            let is_current = existing.iter().any(|it| it.metadata.annotation(APPLIED) == objects.digest)
-                && previous.is_none_or(|previous| previous.digest == objects.digest);
-            if !is_current {
-                self.write(&objects).await?;
+    async fn apply(&self, workload: Workload, max_replicas: u32) -> Result<(), Problem> {
+        let objects = Arc::new(self.tenant.manifest(|it| deployment::objects(it, &workload, max_replicas))?);
+        let mut previous = None;
+        self.desired.send_modify(|desired| {
+            desired.name.clone_from(&objects.name);
+            previous = desired.objects.replace(Arc::clone(&objects));
+            if let Workload::NewDeploy { template, claim } = workload {
+                desired.claims.retain(|(_, known)| known.key != claim.key);
+                desired.claims.insert(0, (LoadMode::of(&template.environment), claim));
+                desired.claims.truncate(CLAIMS_KEPT);
             }
-            for other in existing.iter().filter(|it| it.metadata.name() != objects.name) {
-                remove(&self.tenant, other.metadata.name()).await?;
-            }
-            Ok(())
-        })
+        });
+        let existing = self.existing().await?;
+        // The watch may not yet show our last write, so both must agree.
+        let is_current = existing.iter().any(|it| it.metadata.annotation(APPLIED) == objects.digest)
+            && previous.is_none_or(|previous| previous.digest == objects.digest);
+        if !is_current {
+            self.write(&objects).await?;
+        }
+        for other in existing.iter().filter(|it| it.metadata.name() != objects.name) {
+            remove(&self.tenant, other.metadata.name()).await?;
+        }
+        Ok(())
     }
 
-    fn scale(&self, replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            let DesiredState { name, objects, .. } = self.desired.borrow().clone();
-            if self.set_replicas(&name, replicas.into()).await? || replicas == 0 {
-                return Ok(());
-            }
-            // Someone deleted it.
-            let missing = || Problem::new(Reason::NotFound, format!("Deployment {name} does not exist yet."));
-            self.write(&*objects.ok_or_else(missing)?).await?;
-            self.set_replicas(&name, replicas.into()).await?.then_some(()).ok_or_else(missing)
-        })
+    async fn scale(&self, replicas: u32) -> Result<(), Problem> {
+        let DesiredState { name, objects, .. } = self.desired.borrow().clone();
+        if self.set_replicas(&name, replicas.into()).await? || replicas == 0 {
+            return Ok(());
+        }
+        // Someone deleted it.
+        let missing = || Problem::new(Reason::NotFound, format!("Deployment {name} does not exist yet."));
+        self.write(&*objects.ok_or_else(missing)?).await?;
+        self.set_replicas(&name, replicas.into()).await?.then_some(()).ok_or_else(missing)
     }
 
     fn state(&self) -> watch::Receiver<DeploymentState> {
         self.state.clone()
     }
 
-    fn remove(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            self.desired.send_modify(|desired| (desired.objects, desired.claims) = (None, Vec::new()));
-            let name = self.desired.borrow().name.clone();
-            remove(&self.tenant, &name).await
-        })
+    async fn remove(&self) -> Result<(), Problem> {
+        self.desired.send_modify(|desired| (desired.objects, desired.claims) = (None, Vec::new()));
+        let name = self.desired.borrow().name.clone();
+        remove(&self.tenant, &name).await
     }
 }

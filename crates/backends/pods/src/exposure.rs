@@ -19,7 +19,7 @@ const EXPOSED: &str = "Exposed";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by=meitner";
 
 /// Acts on the leader only.
-pub struct Exposure(pub(crate) Pods);
+pub struct Exposure(pub Pods);
 
 pub struct ExposureTask {
     namespace: String,
@@ -48,19 +48,9 @@ impl Subscriber for Exposure {
             task: TaskTracker::new(),
         };
         let (exposure, own) = (Self(self.0.clone()), scope.clone());
-        let work = async move {
-            let leadership = own.leadership();
-            loop {
-                leadership.acquired().await;
-                tokio::select! {
-                    () = exposure.lead(&own) => {}
-                    () = leadership.lost() => {}
-                }
-            }
-        };
         let stop = state.stop.clone();
         scope.spawn(state.task.track_future(async move {
-            stop.run_until_cancelled(work).await;
+            stop.run_until_cancelled(own.leadership().while_leading(|| exposure.lead(&own))).await;
         }));
         state.task.close();
         Ok(state)
@@ -120,7 +110,7 @@ impl Exposure {
                 Err(problem) => {
                     for trigger in triggers.iter().filter(|it| route::object(&self.0.settings, it).is_some())
                     {
-                        scope.report(&**trigger, [refused(&problem)]);
+                        scope.report(&**trigger, [problem.condition(EXPOSED)]);
                     }
                     backoff.wait().await;
                 }
@@ -173,8 +163,8 @@ impl Exposure {
                     result.map(|()| message).map_err(Problem::from)
                 }
             };
-            let condition =
-                result.map_or_else(|it| refused(&it), |it| Condition::new(EXPOSED, true, EXPOSED, it));
+            let condition = result
+                .map_or_else(|it| it.condition(EXPOSED), |it| Condition::new(EXPOSED, true, EXPOSED, it));
             scope.report(&**trigger, [condition]);
         }
         let stale =
@@ -194,8 +184,4 @@ impl Exposure {
 
 fn key(kind: Kind, object: &Value) -> (String, &'static str) {
     (object["metadata"]["name"].as_str().unwrap_or_default().to_owned(), kind.plural)
-}
-
-fn refused(problem: &Problem) -> Condition {
-    Condition::new(EXPOSED, false, problem.reason.as_str(), &problem.message)
 }

@@ -80,14 +80,6 @@ impl Pods {
         &self.authority
     }
 
-    pub fn rights(&self) -> Rights {
-        Rights(self.clone())
-    }
-
-    pub fn exposure(&self) -> Exposure {
-        Exposure(self.clone())
-    }
-
     fn api(&self, namespace: &str) -> Api {
         Api::new(self.client.clone(), namespace)
     }

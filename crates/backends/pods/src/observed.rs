@@ -14,15 +14,24 @@ use crate::{
 };
 
 macro_rules! read_only {
-    ($(struct $name:ident { $($visibility:vis $field:ident: $type:ty),* $(,)? })*) => {$(
+    ($(struct $name:ident { $($(#[$meta:meta])* $visibility:vis $field:ident: $type:ty),* $(,)? })*) => {$(
         #[derive(Clone, Debug, Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub(crate) struct $name { $($visibility $field: $type),* }
+        pub(crate) struct $name { $($(#[$meta])* $visibility $field: $type),* }
     )*};
 }
 
 read_only! {
     struct Pod { pub metadata: ObjectMeta, spec: PodSpec, status: PodStatus }
+    struct PodStatus {
+        phase: String,
+        message: String,
+        #[serde(rename = "podIP")]
+        pod_ip: String,
+        conditions: Vec<Condition>,
+        init_container_statuses: Vec<ContainerStatus>,
+        container_statuses: Vec<ContainerStatus>,
+    }
     struct PodSpec { containers: Vec<Container> }
     struct Container {
         name: String,
@@ -53,46 +62,6 @@ read_only! {
     struct DeploymentSpec { pub replicas: u32 }
     struct DeploymentStatus { conditions: Vec<Condition> }
 }
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodStatus {
-    phase: String,
-    message: String,
-    #[serde(rename = "podIP")]
-    pod_ip: String,
-    conditions: Vec<Condition>,
-    init_container_statuses: Vec<ContainerStatus>,
-    container_statuses: Vec<ContainerStatus>,
-}
-
-macro_rules! resource {
-    ($name:ident, $group:literal, $api_version:literal, $plural:literal) => {
-        impl k8s_openapi::Resource for $name {
-            const API_VERSION: &'static str = $api_version;
-            const GROUP: &'static str = $group;
-            const KIND: &'static str = stringify!($name);
-            const VERSION: &'static str = "v1";
-            const URL_PATH_SEGMENT: &'static str = $plural;
-            type Scope = k8s_openapi::NamespaceResourceScope;
-        }
-
-        impl k8s_openapi::Metadata for $name {
-            type Ty = ObjectMeta;
-
-            fn metadata(&self) -> &ObjectMeta {
-                &self.metadata
-            }
-
-            fn metadata_mut(&mut self) -> &mut ObjectMeta {
-                &mut self.metadata
-            }
-        }
-    };
-}
-
-resource!(Pod, "", "v1", "pods");
-resource!(Deployment, "apps", "apps/v1", "deployments");
 
 /// Parts of any object's metadata, empty where absent.
 pub(crate) trait Meta {

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use meitner_agent::{
     Mode, RUNTIME_PORT,
@@ -42,30 +43,26 @@ const LABEL_DELAY: Duration = Duration::from_millis(500);
 /// How long a found pod may stay unreachable, starting or loading before it is removed.
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(120);
 
+#[async_trait]
 impl Backend for Pods {
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
-        let scope = scope.clone();
-        Box::pin(async move {
-            let tenant = TenantState::of(&scope).await?;
-            let (own, rights) = (scope.clone(), tenant.scope.clone());
-            scope.spawn(async move {
-                rights.cancelled().await;
-                if !own.is_cancelled() {
-                    own.fail("the tenant's rights are being granted again");
-                }
-            });
-            let (unresolved, standby_watch) = Default::default();
-            Ok(Arc::new(TenantPods { tenant, unresolved, standby_watch }) as _)
-        })
+    async fn for_tenant(&self, scope: &Scope) -> Result<Arc<dyn TenantBackend>, Problem> {
+        let tenant = TenantState::of(&scope).await?;
+        let (own, rights) = (scope.clone(), tenant.scope.clone());
+        scope.spawn(async move {
+            rights.cancelled().await;
+            if !own.is_cancelled() {
+                own.fail("the tenant's rights are being granted again");
+            }
+        });
+        let (unresolved, standby_watch) = Default::default();
+        Ok(Arc::new(TenantPods { tenant, unresolved, standby_watch }) as _)
     }
 
-    fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(async move {
-            if self.leadership.is_leader() {
-                remove_workloads(&self.api(namespace), WORKLOAD).await?;
-            }
-            Ok(())
-        })
+    async fn remove_all(&self, namespace: &str) -> Result<(), Problem> {
+        if self.leadership.is_leader() {
+            remove_workloads(&self.api(namespace), WORKLOAD).await?;
+        }
+        Ok(())
     }
 }
 
@@ -82,6 +79,7 @@ enum Adoption {
     Retry,
 }
 
+#[async_trait]
 impl TenantBackend for TenantPods {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         self.tenant
@@ -89,31 +87,25 @@ impl TenantBackend for TenantPods {
             .map(drop)
     }
 
-    fn start(
-        &self,
-        template: Template,
-        progress: Progress,
-    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>> {
-        Box::pin(async move {
-            let tenant = &self.tenant;
-            let manifest =
-                tenant.manifest(|context| manifests::pod::pool(context, &template, &random_suffix()))?;
-            let (pod, ip, connection) = NewPod::launch(tenant, manifest, &progress).await?;
-            let load_mode = LoadMode::of(&template.environment);
-            let instance = PodInstance::new(tenant, &pod.name, ip, load_mode, connection);
-            let mut state = instance.client.state();
-            let listening = timeout(LISTEN_TIMEOUT, state.wait_for(|state| state.phase != Phase::Starting));
-            tokio::select! {
-                result = listening.map(|result| result.map(|state| state.is_ok())) => match result {
-                    Ok(true) => Ok(()),
-                    Ok(false) => Err(agent_gone(&pod.name)),
-                    Err(_) => Err(not_listening()),
-                },
-                problem = pod.failed() => Err(problem),
-            }?;
-            pod.keep();
-            Ok(instance as _)
-        })
+    async fn start(&self, template: Template, progress: Progress) -> Result<Arc<dyn Instance>, Problem> {
+        let tenant = &self.tenant;
+        let manifest =
+            tenant.manifest(|context| manifests::pod::pool(context, &template, &random_suffix()))?;
+        let (pod, ip, connection) = NewPod::launch(tenant, manifest, &progress).await?;
+        let load_mode = LoadMode::of(&template.environment);
+        let instance = PodInstance::new(tenant, &pod.name, ip, load_mode, connection);
+        let mut state = instance.client.state();
+        let listening = timeout(LISTEN_TIMEOUT, state.wait_for(|state| state.phase != Phase::Starting));
+        tokio::select! {
+            result = listening.map(|result| result.map(|state| state.is_ok())) => match result {
+                Ok(true) => Ok(()),
+                Ok(false) => Err(agent_gone(&pod.name)),
+                Err(_) => Err(not_listening()),
+            },
+            problem = pod.failed() => Err(problem),
+        }?;
+        pod.keep();
+        Ok(instance as _)
     }
 
     fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
@@ -128,46 +120,42 @@ impl TenantBackend for TenantPods {
         self.tenant.logs.note(function, text);
     }
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            if self.tenant.is_leader() {
-                remove_workloads(&self.tenant.api, FUNCTION_WORKLOADS).await?;
-            }
-            Ok(())
-        })
+    async fn stop_all(&self) -> Result<(), Problem> {
+        if self.tenant.is_leader() {
+            remove_workloads(&self.tenant.api, FUNCTION_WORKLOADS).await?;
+        }
+        Ok(())
     }
 }
 
+#[async_trait]
 impl Cluster for TenantPods {
-    fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>> {
-        Box::pin(async move {
-            let selector = format!("{WORKLOAD} in (pool,builder)");
-            let mut pods: Vec<Pod> = self.tenant.api.list(POD, ("labelSelector", &selector)).await?;
-            pods.retain(|pod| !self.tenant.in_use.lock().contains(pod.metadata.name()));
-            self.unresolved.lock().retain(|name, _| pods.iter().any(|pod| pod.metadata.name() == name));
-            let _one_watch_for_all = (!pods.is_empty()).then(|| self.tenant.pods());
-            let inspected =
-                futures::stream::iter(pods).map(|pod| self.adopt_or_remove(pod)).buffer_unordered(32);
-            let inspected: Vec<_> = inspected.collect().await;
-            let found = inspected.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
-            Ok(Discovered { found, is_complete: self.unresolved.lock().is_empty() })
-        })
+    async fn discover(&self) -> Result<Discovered, Problem> {
+        let selector = format!("{WORKLOAD} in (pool,builder)");
+        let mut pods: Vec<Pod> = self.tenant.api.list(POD, ("labelSelector", &selector)).await?;
+        pods.retain(|pod| !self.tenant.in_use.lock().contains(pod.metadata.name()));
+        self.unresolved.lock().retain(|name, _| pods.iter().any(|pod| pod.metadata.name() == name));
+        let _one_watch_for_all = (!pods.is_empty()).then(|| self.tenant.pods());
+        let inspected = futures::stream::iter(pods).map(|pod| self.adopt_or_remove(pod)).buffer_unordered(32);
+        let inspected: Vec<_> = inspected.collect().await;
+        let found = inspected.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        Ok(Discovered { found, is_complete: self.unresolved.lock().is_empty() })
     }
 
     fn stand_by(&self, on: bool) {
         *self.standby_watch.lock() = on.then(|| self.tenant.pods());
     }
 
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
-        Box::pin(async move { Ok(self.connect(name).await? as _) })
+    async fn attach(&self, name: &str) -> Result<Arc<dyn Instance>, Problem> {
+        Ok(self.connect(name).await? as _)
     }
 
     fn deployment(&self, function: &Function) -> Arc<dyn Deployment> {
         deployments::open(Arc::clone(&self.tenant), function)
     }
 
-    fn retain_deployments<'a>(&'a self, uids: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(deployments::retain(&self.tenant, uids))
+    async fn retain_deployments(&self, uids: &[String]) -> Result<(), Problem> {
+        deployments::retain(&self.tenant, uids).await
     }
 }
 
@@ -327,6 +315,7 @@ impl PodInstance {
     }
 }
 
+#[async_trait]
 impl Instance for PodInstance {
     fn name(&self) -> &str {
         &self.name
@@ -336,20 +325,18 @@ impl Instance for PodInstance {
         Address::Tcp(self.address)
     }
 
-    fn load<'a>(&'a self, claim: &'a Claim, _progress: Progress) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(async move {
-            let function = &claim.function.metadata;
-            let result = self.client.claim(self.load_mode, claim).await;
-            // What a failed load printed is the function's log too.
-            if !result.as_ref().is_err_and(|problem| problem.reason == Reason::InstanceLost) {
-                self.tenant.logs.note_claim(&self.name, function.name());
-            }
-            if let Err(problem) = result {
-                return Err(self.explain(problem).await);
-            }
-            self.label(function.name(), function.uid(), function.generation);
-            Ok(())
-        })
+    async fn load(&self, claim: &Claim, _progress: Progress) -> Result<(), Problem> {
+        let function = &claim.function.metadata;
+        let result = self.client.claim(self.load_mode, claim).await;
+        // What a failed load printed is the function's log too.
+        if !result.as_ref().is_err_and(|problem| problem.reason == Reason::InstanceLost) {
+            self.tenant.logs.note_claim(&self.name, function.name());
+        }
+        if let Err(problem) = result {
+            return Err(self.explain(problem).await);
+        }
+        self.label(function.name(), function.uid(), function.generation);
+        Ok(())
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {

@@ -91,7 +91,7 @@ pub(crate) async fn follow(
                         HealthCell { health: Arc::new(Ok(false).into()), changed: Arc::clone(&changed) };
                     let task =
                         monitor(Arc::clone(&tenant), Arc::clone(pod), address, desired.clone(), cell.clone());
-                    Monitor { address, restarts, cell, _stop: tenant.spawn_guarded(task) }
+                    Monitor { address, restarts, cell, _stop: tenant.scope.spawn_guarded(task) }
                 })
             });
             pods.push((&**pod, monitor.as_ref().map_or(Ok(false), |it| it.cell.health.lock().clone())));

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Every replica grants, which is idempotent; only the leader takes back.
-pub struct Rights(pub(crate) Pods);
+pub struct Rights(pub Pods);
 
 impl Subscriber for Rights {
     /// The namespace.

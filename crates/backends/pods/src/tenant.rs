@@ -13,8 +13,9 @@ use meitner_tenancy::{Backoff, Scope, Snapshot, Tenant};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{sync::watch, time::Instant};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::DropGuard;
 
+use crate::api::Kind;
 use crate::{
     Pods, Settings,
     agent_client::Dialer,
@@ -103,29 +104,29 @@ impl TenantState {
     }
 
     pub fn pods(&self) -> Arc<Watched<Pod>> {
-        self.watch(&self.pods)
+        self.watch(POD, &self.pods)
     }
 
     pub fn deployments(&self) -> Arc<Watched<Deployment>> {
-        self.watch(&self.deployments)
+        self.watch(DEPLOYMENT, &self.deployments)
     }
 
-    fn watch<K>(&self, slot: &Mutex<Weak<Watched<K>>>) -> Arc<Watched<K>>
+    fn watch<K>(&self, kind: Kind, slot: &Mutex<Weak<Watched<K>>>) -> Arc<Watched<K>>
     where
-        K: kube::Resource<DynamicType = ()> + DeserializeOwned + Send + Sync + 'static,
+        K: DeserializeOwned + Send + Sync + 'static,
     {
         let mut slot = slot.lock();
         if let Some(watched) = slot.upgrade() {
             return watched;
         }
-        let mut feed = self.scope.local_feed::<K>(WORKLOAD);
+        let mut feed = self.scope.local_feed_as::<K>(&kind.resource(), WORKLOAD);
         let (sender, view) = watch::channel(View { objects: Arc::default(), listed: false, error: None });
-        let stop = self.spawn_guarded(async move {
+        let stop = self.scope.spawn_guarded(async move {
             loop {
                 match feed.next_or_error().await {
                     Ok(objects) => drop(sender.send_replace(View { objects, listed: true, error: None })),
                     Err(error) => {
-                        let action = format!("watch {}", K::plural(&()));
+                        let action = format!("watch {}", kind.plural);
                         let problem =
                             FailedAction { action, cause: ApiError::other(error.to_string()) }.into();
                         sender.send_modify(|view| view.error = Some(problem));
@@ -136,16 +137,6 @@ impl TenantState {
         let watched = Arc::new(Watched { view, _stop: stop });
         *slot = Arc::downgrade(&watched);
         watched
-    }
-
-    /// Runs `task` until the guard is dropped or the tenant goes.
-    pub fn spawn_guarded(&self, task: impl Future<Output = ()> + Send + 'static) -> DropGuard {
-        let stop = CancellationToken::new();
-        let guard = stop.clone().drop_guard();
-        self.scope.spawn(async move {
-            stop.run_until_cancelled(task).await;
-        });
-        guard
     }
 }
 

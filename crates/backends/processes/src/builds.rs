@@ -8,7 +8,7 @@ use std::{
     time::SystemTime,
 };
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_backend::{BuildJob, Code, Problem, Reason, TenantBuilders};
 use meitner_packaging::{
     build_command,
@@ -133,10 +133,11 @@ impl Builders {
         if *exit != Exit::OutOfMemory || limit.is_none() {
             return problem;
         }
-        let environment = job.environment.metadata.name.as_deref().unwrap_or_default();
-        problem
-            .continued(". Raise resources.limits.memory of the builder's container")
-            .cured_by(format!("kubectl edit environment -n {} {environment}", self.namespace))
+        problem.continued(". Raise resources.limits.memory of the builder's container").cured_by(format!(
+            "kubectl edit environment -n {}  {}",
+            self.namespace,
+            job.environment.name()
+        ))
     }
 
     /// Empties the home if it is too large, or cannot be measured, and no build is running.
@@ -153,34 +154,31 @@ impl Builders {
     }
 }
 
+#[async_trait]
 impl TenantBuilders for Builders {
-    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            let folder = Arc::new(Scratch::within(&self.machine.run));
-            let (exit, enclosing) = self.run(&job, &folder).await?;
-            self.trim_home().await.map_err(machine_problem)?;
-            if exit != Exit::Exited(0) {
-                return Err(self.exit_problem(&job, &exit));
-            }
-            let keep_archive = job.environment.spec.keep_archive;
-            let packed = blocking(move || {
-                let folder = folder;
-                pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, Limits::default())
-            });
-            packed.await.map_err(machine_problem)?.map_err(build_failed)
-        })
+    async fn build(&self, job: BuildJob) -> Result<(), Problem> {
+        let folder = Arc::new(Scratch::within(&self.machine.run));
+        let (exit, enclosing) = self.run(&job, &folder).await?;
+        self.trim_home().await.map_err(machine_problem)?;
+        if exit != Exit::Exited(0) {
+            return Err(self.exit_problem(&job, &exit));
+        }
+        let keep_archive = job.environment.spec.keep_archive;
+        let packed = blocking(move || {
+            let folder = folder;
+            pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, Limits::default())
+        });
+        packed.await.map_err(machine_problem)?.map_err(build_failed)
     }
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async {
-            self.machine.supervisors.stop(&self.namespace, Some(self.owner)).await;
-            // Moving it away is quick, and the removal goes on in the background.
-            if let Ok(_alone) = self.home_in_use.try_write() {
-                let discarded = Scratch::within(&self.machine.run);
-                let _ = tokio::fs::rename(&self.home, &discarded.path).await;
-            }
-            Ok(())
-        })
+    async fn stop_all(&self) -> Result<(), Problem> {
+        self.machine.supervisors.stop(&self.namespace, Some(self.owner)).await;
+        // Moving it away is quick, and the removal goes on in the background.
+        if let Ok(_alone) = self.home_in_use.try_write() {
+            let discarded = Scratch::within(&self.machine.run);
+            let _ = tokio::fs::rename(&self.home, &discarded.path).await;
+        }
+        Ok(())
     }
 }
 

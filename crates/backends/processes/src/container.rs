@@ -20,9 +20,13 @@ enum Source {
 impl Container {
     pub fn of_runtime(environment: &Environment) -> Result<Self, Problem> {
         let runtime = &environment.spec.runtime;
-        let name = environment.metadata.name.as_deref().unwrap_or_default();
-        let mut container =
-            Self::read(environment, &runtime.image, &runtime.container, &runtime.podspec, name)?;
+        let mut container = Self::read(
+            environment,
+            &runtime.image,
+            &runtime.container,
+            &runtime.podspec,
+            environment.name(),
+        )?;
         if let Some(limit) = environment.spec.resources.limits.get("memory") {
             container.memory_bytes = memory_limit(&limit.0)?;
         }

@@ -79,8 +79,7 @@ pub fn ignored_in_function(function: &Function) -> Vec<Violation> {
     if function.strategy().target_cpu_percent == USUAL_CPU_TARGET {
         honored.push("spec.InvokeStrategy.ExecutionStrategy.TargetCPUPercent".to_owned());
     }
-    let [namespace, environment] =
-        [function.metadata.namespace.as_deref().unwrap_or_default(), function.environment_name()];
+    let (namespace, environment) = (function.namespace(), function.environment_name());
     let explain = |field: &str| match field.ends_with(MEMORY) {
         true => format!(
             "has no effect without a cluster; use `meitner env update -n {namespace} --name {environment} --maxmemory MIB`"

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use futures::{future::BoxFuture, stream::BoxStream};
+use async_trait::async_trait;
+use futures::stream::BoxStream;
 use meitner_backend::{Cluster, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantBackend};
 use meitner_resources::{Environment, Function, Violation};
 use parking_lot::Mutex;
@@ -12,7 +13,7 @@ use crate::{
     machine::Machine, zygote::ZygoteSlot,
 };
 
-pub struct Functions(Arc<TenantState>);
+pub struct Functions(pub Arc<TenantState>);
 
 /// What a tenant's instances have in common.
 pub struct TenantState {
@@ -30,12 +31,9 @@ impl Functions {
         let (logs, zygote) = Default::default();
         Self(Arc::new(TenantState { machine, namespace, owner: fastrand::u64(..), code, logs, zygote }))
     }
-
-    pub fn log_store(&self) -> &Arc<LogStore> {
-        &self.0.logs
-    }
 }
 
+#[async_trait]
 impl TenantBackend for Functions {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         Container::of_runtime(environment).map(drop)
@@ -49,14 +47,8 @@ impl TenantBackend for Functions {
         fields::ignored_in_function(function)
     }
 
-    fn start(
-        &self,
-        template: Template,
-        _progress: Progress,
-    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>> {
-        Box::pin(async {
-            Ok(Arc::new(ProcessInstance::start(self.0.clone(), template.environment).await?) as _)
-        })
+    async fn start(&self, template: Template, _progress: Progress) -> Result<Arc<dyn Instance>, Problem> {
+        Ok(Arc::new(ProcessInstance::start(self.0.clone(), template.environment).await?) as _)
     }
 
     fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
@@ -71,11 +63,9 @@ impl TenantBackend for Functions {
         self.0.logs.note(function, text);
     }
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async {
-            self.0.machine.supervisors.stop(&self.0.namespace, Some(self.0.owner)).await;
-            self.0.code.clear();
-            Ok(())
-        })
+    async fn stop_all(&self) -> Result<(), Problem> {
+        self.0.machine.supervisors.stop(&self.0.namespace, Some(self.0.owner)).await;
+        self.0.code.clear();
+        Ok(())
     }
 }

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use futures::future::BoxFuture;
 use meitner_backend::{Claim, Instance, Problem, Progress, Reason};
 use meitner_dispatch::Address;
@@ -68,8 +69,7 @@ impl ProcessInstance {
             (_zygote_slot, zygote) = (Some(joined.0), joined.1);
         }
         let folder = Arc::new(Scratch::within(&machine.run));
-        let name =
-            format!("{}-{}", environment.metadata.name.as_deref().unwrap_or_default(), &folder.id[..10]);
+        let name = format!("{}-{}", environment.name(), &folder.id[..10]);
 
         let mut plan = machine.plan(&name, &tenant.namespace, &folder, launch, &container);
         let root = match &mut plan.confinement {
@@ -174,6 +174,7 @@ impl ProcessInstance {
     }
 }
 
+#[async_trait]
 impl Instance for ProcessInstance {
     fn name(&self) -> &str {
         &self.name
@@ -183,30 +184,28 @@ impl Instance for ProcessInstance {
         Address::Unix(self.socket.clone())
     }
 
-    fn load<'a>(&'a self, claim: &'a Claim, progress: Progress) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(async move {
-            if !self.log.claim(claim.function.metadata.name.as_deref().unwrap_or_default()) {
-                return Err(Problem::new(Reason::InstanceLost, "the instance already holds a function"));
-            }
-            let code = self.place(claim).await?;
-            let mut answer = self.specialize(claim, code).await?;
-            if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
-            {
-                let installed =
-                    self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
-                installed.map_err(|error| Problem::new(Reason::LibrariesMissing, error.to_string()))?;
-                answer = self.specialize(claim, code).await?;
-            }
-            match answer {
-                Ok(()) => Ok(()),
-                Err(SpecializeError::Refused { body, .. }) if !body.is_empty() => Err(load_failed(body)),
-                Err(refused @ SpecializeError::Refused { .. }) => Err(load_failed(refused.to_string())),
-                Err(broken) => Err(match timeout(EXIT_TIMEOUT, self.ended()).await {
-                    Ok(cause) => cause.while_loading(),
-                    Err(_) => load_failed(broken.to_string()),
-                }),
-            }
-        })
+    async fn load(&self, claim: &Claim, progress: Progress) -> Result<(), Problem> {
+        if !self.log.claim(claim.function.name()) {
+            return Err(Problem::new(Reason::InstanceLost, "the instance already holds a function"));
+        }
+        let code = self.place(claim).await?;
+        let mut answer = self.specialize(claim, code).await?;
+        if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
+        {
+            let installed =
+                self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
+            installed.map_err(|error| Problem::new(Reason::LibrariesMissing, error.to_string()))?;
+            answer = self.specialize(claim, code).await?;
+        }
+        match answer {
+            Ok(()) => Ok(()),
+            Err(SpecializeError::Refused { body, .. }) if !body.is_empty() => Err(load_failed(body)),
+            Err(refused @ SpecializeError::Refused { .. }) => Err(load_failed(refused.to_string())),
+            Err(broken) => Err(match timeout(EXIT_TIMEOUT, self.ended()).await {
+                Ok(cause) => cause.while_loading(),
+                Err(_) => load_failed(broken.to_string()),
+            }),
+        }
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
@@ -239,8 +238,7 @@ fn load_failed(message: String) -> Problem {
 fn out_of_memory(message: String, environment: &Environment, limit: Option<u64>) -> Problem {
     let problem = Problem::new(Reason::OutOfMemory, message);
     let Some(bytes) = limit else { return problem.continued(". Use less, or ask the operator for more") };
-    let [namespace, name] = [&environment.metadata.namespace, &environment.metadata.name]
-        .map(|text| text.as_deref().unwrap_or_default());
+    let (namespace, name) = (environment.namespace(), environment.name());
     let command =
         format!("meitner env update -n {namespace} --name {name} --maxmemory {}", (bytes >> 20) * 2);
     problem.continued(". Use less, or raise the limit").cured_by(command)

@@ -17,7 +17,7 @@ mod zygote;
 
 use std::{io, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_backend::{Backend, BuildBackend, Problem, Reason, TenantBackend, TenantBuilders};
 use meitner_env_servers::Servers;
 use meitner_tenancy::Scope;
@@ -59,23 +59,22 @@ impl Processes {
     }
 }
 
+#[async_trait]
 impl Backend for Processes {
-    fn for_tenant(&self, scope: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
+    async fn for_tenant(&self, scope: &Scope) -> Result<Arc<dyn TenantBackend>, Problem> {
         let functions = Functions::new(self.0.clone(), scope.name());
-        let logs = Arc::downgrade(functions.log_store());
+        let logs = Arc::downgrade(&functions.0.logs);
         scope.spawn(async move {
             while logs.upgrade().map(|logs| logs.expire()).is_some() {
                 tokio::time::sleep(LOG_EXPIRY_INTERVAL).await;
             }
         });
-        Box::pin(async { Ok(Arc::new(functions) as _) })
+        Ok(Arc::new(functions) as _)
     }
 
-    fn remove_all<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), Problem>> {
-        Box::pin(async move {
-            self.0.supervisors.stop(namespace, None).await;
-            Ok(())
-        })
+    async fn remove_all(&self, namespace: &str) -> Result<(), Problem> {
+        self.0.supervisors.stop(namespace, None).await;
+        Ok(())
     }
 }
 

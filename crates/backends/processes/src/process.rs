@@ -22,7 +22,7 @@ use tokio::{
     task::JoinSet,
     time::timeout,
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{blocking, folders, folders::Scratch, output::read_lines};
 
@@ -60,6 +60,7 @@ struct Control {
 pub struct Process {
     control: Control,
     commands: mpsc::Sender<Vec<u8>>,
+    _stop: DropGuard,
 }
 
 impl Process {
@@ -93,12 +94,6 @@ impl Process {
     pub async fn stop(&self) {
         self.control.stop.cancel();
         self.ended().await;
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.control.stop.cancel();
     }
 }
 
@@ -168,7 +163,7 @@ impl Supervisors {
             let exit = exit.unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
             status.send_modify(|status| status.exit = Some(exit));
         });
-        Process { control, commands }
+        Process { _stop: control.stop.clone().drop_guard(), control, commands }
     }
 
     /// Ends a namespace's processes, or those of one owner in it, and returns when they are gone.

@@ -173,7 +173,7 @@ fn route_to(flags: Flags, function: &Function) -> Result<Option<HttpTrigger>> {
         return Ok(None);
     }
     let name = format!("{:.50}-{}", function.name(), code::suffix());
-    let metadata = objects::named(&name, function.metadata.namespace.as_deref().unwrap_or_default());
+    let metadata = objects::named(&name, function.namespace());
     let mut route = HttpTrigger { metadata, ..HttpTrigger::default() };
     route.spec.function_ref = FunctionRef::by_name(function.name());
     route::set_path(flags, &mut route);

@@ -7,7 +7,7 @@ use clap::Command;
 use futures::TryStreamExt;
 use http::{Method, Request};
 use meitner_control_api::{
-    ANSWER_HEADER, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogEntry, decode_header,
+    ANSWER_HEADER, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogLine, decode_header,
     encode_header,
 };
 use meitner_resources::Function;
@@ -62,14 +62,9 @@ pub fn commands() -> [Command; 4] {
 }
 
 fn refuse_log_databases(flags: Flags) -> Result<()> {
-    let other_database =
-        flags.get::<String>("dbtype").is_some_and(|it| it != "kubernetes").then_some("dbtype");
-    match other_database.or(flags.first_given(&LOG_DATABASE_FLAGS)) {
-        Some(flag) => {
-            bail!("--{flag} is not supported: Meitner reads logs from the instances, not from a log database")
-        }
-        None => Ok(()),
-    }
+    let why = "is not supported: Meitner reads logs from the instances, not from a log database";
+    ensure!(flags.get::<String>("dbtype").is_none_or(|it| it == "kubernetes"), "--dbtype {why}");
+    flags.refuse(&LOG_DATABASE_FLAGS, why)
 }
 
 fn call(flags: Flags) -> Result<Call> {
@@ -141,7 +136,7 @@ async fn invoke(session: &Session<'_>) -> Result<()> {
     {
         let mut lines = control::lines(response);
         while let Ok(Some(line)) = lines.try_next().await {
-            progress!("  | {}", serde_json::from_str::<LogEntry>(&line)?.text);
+            progress!("  | {}", serde_json::from_str::<LogLine>(&line)?.text);
         }
     }
     bail!("function '{name}' answered with status {}", answer.status)
@@ -156,7 +151,7 @@ pub async fn logs(session: &Session<'_>) -> Result<()> {
     let mut lines = control::lines(session.control().await?.call(Method::GET, &route).await?);
     let mut held_back = Vec::new();
     while let Some(line) = lines.try_next().await? {
-        let entry: LogEntry = serde_json::from_str(&line)?;
+        let entry: LogLine = serde_json::from_str(&line)?;
         if flags.get::<String>("pod").is_some_and(|pod| pod != entry.instance) {
             continue;
         }
@@ -173,7 +168,7 @@ pub fn print_instances<'a>(functions: impl Iterator<Item = (&'a str, &'a Vec<Ins
     let rows = functions.flat_map(|(function, instances)| {
         instances.iter().map(move |it| {
             let (in_flight, age) = (it.in_flight.to_string(), format!("{}s", it.age_seconds));
-            vec![it.name.clone(), function.to_owned(), it.state.clone(), in_flight, age]
+            vec![it.name.clone(), function.to_owned(), format!("{:?}", it.state), in_flight, age]
         })
     });
     output::table(&["NAME", "FUNCTION", "STATE", "IN_FLIGHT", "AGE"], rows);

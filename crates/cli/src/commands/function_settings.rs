@@ -1,6 +1,6 @@
 //! The flags that set a Function's fields.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Arg;
 use meitner_resources::{ExecutorType, Function, ObjectRef};
 use serde_json::{Value, json};
@@ -152,9 +152,10 @@ fn set_common(flags: Flags, function: &mut Function) -> Result<()> {
 
 fn set_scale(flags: Flags, function: &mut Function) -> Result<()> {
     if function.executor_type() == ExecutorType::PoolMgr {
-        if let Some(flag) = flags.first_given(&["minscale", "maxscale", "targetcpu"]) {
-            bail!("--{flag} needs --executortype newdeploy; a poolmgr function scales up to --concurrency");
-        }
+        flags.refuse(
+            &["minscale", "maxscale", "targetcpu"],
+            "needs --executortype newdeploy; a poolmgr function scales up to --concurrency",
+        )?;
         return Ok(());
     }
     let strategy = &mut function.spec.invoke_strategy.execution_strategy;
@@ -174,11 +175,10 @@ fn set_scale(flags: Flags, function: &mut Function) -> Result<()> {
 fn set_streaming(flags: Flags, function: &mut Function) -> Result<()> {
     let streaming = &mut function.spec.streaming;
     if !flags.get("streaming").unwrap_or(streaming.is_some()) {
-        if let Some(flag) =
-            flags.first_given(&["streamingprotocol", "streamingidletimeout", "streamingmaxduration"])
-        {
-            bail!("--{flag} needs --streaming");
-        }
+        flags.refuse(
+            &["streamingprotocol", "streamingidletimeout", "streamingmaxduration"],
+            "needs --streaming",
+        )?;
         *streaming = None;
         return Ok(());
     }
@@ -192,9 +192,7 @@ fn set_streaming(flags: Flags, function: &mut Function) -> Result<()> {
 fn set_tool(flags: Flags, function: &mut Function) -> Result<()> {
     let tool = &mut function.spec.tool;
     if !flags.get("expose-as-mcp").unwrap_or(tool.is_some()) {
-        if let Some(flag) = flags.first_given(&["tool-description", "tool-name", "tool-input-schema"]) {
-            bail!("--{flag} needs --expose-as-mcp");
-        }
+        flags.refuse(&["tool-description", "tool-name", "tool-input-schema"], "needs --expose-as-mcp")?;
         *tool = None;
         return Ok(());
     }

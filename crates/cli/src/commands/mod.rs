@@ -49,7 +49,13 @@ pub async fn run(path: &[&str], session: &Session<'_>) -> Result<()> {
         ["archive", verb] => archive::run(verb, session).await,
         ["spec", verb] => spec::run(verb, session).await,
         ["console"] => console::run(session).await,
-        [name, ..] => server::run(name, session).await,
+        ["top"] => server::top(session).await,
+        ["token", _] => server::log_in(session).await,
+        ["check"] => server::check(session).await,
+        ["version"] => server::version(session).await,
+        [name, ..] => {
+            bail!("`{name}` is not supported; `meitner check` and `meitner fn describe` say what is wrong")
+        }
         [] => bail!("name a command; `meitner --help` lists them"),
     }
 }

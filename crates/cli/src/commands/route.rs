@@ -205,16 +205,8 @@ fn set_ingress(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
 
 fn set_route_config(flags: Flags, trigger: &mut HttpTrigger) -> Result<()> {
     if !flags.given("route-provider") && trigger.spec.route_config.is_none() {
-        return match flags.first_given(&[
-            "route-host",
-            "route-path",
-            "route-annotation",
-            "route-tls",
-            "gateway",
-        ]) {
-            Some(flag) => bail!("--{flag} needs --route-provider"),
-            None => Ok(()),
-        };
+        let settings = ["route-host", "route-path", "route-annotation", "route-tls", "gateway"];
+        return flags.refuse(&settings, "needs --route-provider");
     }
     let config = trigger.spec.route_config.get_or_insert_default();
     flags.set("route-provider", &mut config.provider);

@@ -61,21 +61,11 @@ pub fn print_completion(mut command: Command, flags: Flags) {
     output::write(&script);
 }
 
-pub async fn run(name: &str, session: &Session<'_>) -> Result<()> {
-    match name {
-        "top" => top(session).await,
-        "token" => log_in(session).await,
-        "check" => check(session).await,
-        "version" => version(session).await,
-        _ => bail!("`{name}` is not supported; `meitner check` and `meitner fn describe` say what is wrong"),
-    }
-}
-
 async fn server_version(session: &Session<'_>) -> Result<Version> {
     session.control().await?.get(&Route::server("/version", "")).await
 }
 
-async fn version(session: &Session<'_>) -> Result<()> {
+pub async fn version(session: &Session<'_>) -> Result<()> {
     let mut versions = json!({"client": {"meitner": {"Version": env!("CARGO_PKG_VERSION")}}});
     if !session.flags.is_on("client-only") {
         match server_version(session).await {
@@ -87,7 +77,7 @@ async fn version(session: &Session<'_>) -> Result<()> {
         .map(drop)
 }
 
-async fn check(session: &Session<'_>) -> Result<()> {
+pub async fn check(session: &Session<'_>) -> Result<()> {
     let api = session.api().await?;
     let version: Value = api.get("/version").await?;
     say!("ok  the resource API answers ({})", version["gitVersion"].as_str().unwrap_or_default());
@@ -132,7 +122,7 @@ async fn check(session: &Session<'_>) -> Result<()> {
     Ok(())
 }
 
-async fn log_in(session: &Session<'_>) -> Result<()> {
+pub async fn log_in(session: &Session<'_>) -> Result<()> {
     let flags = session.flags;
     let router = match flags.get::<String>("router-url") {
         Some(url) => url,
@@ -171,7 +161,7 @@ async fn sample(session: &Session<'_>) -> Result<Sample> {
     Ok(sample)
 }
 
-async fn top(session: &Session<'_>) -> Result<()> {
+pub async fn top(session: &Session<'_>) -> Result<()> {
     let is_terminal = std::io::stdout().is_terminal();
     let (mut before, mut since) = (sample(session).await?, Instant::now());
     for _ in 0..session.flags.get("count").unwrap_or(if is_terminal { i64::MAX } else { 1 }) {
@@ -187,7 +177,7 @@ async fn top(session: &Session<'_>) -> Result<()> {
                 format!("{:.1}", calls as f64 / seconds),
                 format!("{:.1}", now.errors.saturating_sub(before.errors) as f64 / seconds),
                 format!("{:.1}", (now.seconds - before.seconds).max(0.0) * 1000.0 / calls.max(1) as f64),
-                now.instances.iter().map(|instance| instance.in_flight).sum::<u64>().to_string(),
+                now.instances.iter().map(|instance| instance.in_flight).sum::<usize>().to_string(),
                 now.queued.to_string(),
                 now.instances.len().to_string(),
                 now.cold_starts.to_string(),

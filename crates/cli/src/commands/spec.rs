@@ -194,7 +194,7 @@ async fn apply(session: &Session<'_>) -> Result<()> {
 
 async fn wait_for<K: Object>(session: &Session<'_>, specs: &Specs, namespace: &str) -> Result<()> {
     for name in names::<K>(specs, namespace) {
-        readiness::wait_for_ready_condition(session, K::KIND, K::NOUN, namespace, &name).await?;
+        readiness::wait_for_ready_condition::<K>(session, namespace, &name).await?;
     }
     Ok(())
 }
@@ -224,8 +224,7 @@ async fn wait_for_functions(
         {
             readiness::wait_until_ready(session, &function).await?;
         } else {
-            readiness::wait_for_ready_condition(session, &Function::KIND, Function::NOUN, namespace, &name)
-                .await?;
+            readiness::wait_for_ready_condition::<Function>(session, namespace, &name).await?;
         }
     }
     Ok(())

@@ -155,8 +155,7 @@ pub async fn unlabel(api: &Api, name: &str) -> Result<bool> {
     let exists = found(api.patch(&namespace_path(name), &unlabelled).await)?.is_some();
     let declarations = found(api.list::<FissionTenant>(&FissionTenant::KIND, "").await)?.unwrap_or_default();
     for declaration in declarations.iter().filter(|declaration| declaration.spec.namespace == name) {
-        let path =
-            api::object(&FissionTenant::KIND, "", declaration.metadata.name.as_deref().unwrap_or_default());
+        let path = api::object(&FissionTenant::KIND, "", declaration.name());
         found(api.delete(&path).await)?;
     }
     Ok(exists)

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_backend::{Code, CodeStore, Problem, TenantCode};
 use meitner_resources::Archive;
 use meitner_tenancy::Tenant;
@@ -55,12 +55,11 @@ fn code(file: &Arc<Spooled>) -> Code {
     Code { sha256: file.sha256.clone(), size: file.size, path: file.path.to_path_buf(), pin: file.clone() }
 }
 
+#[async_trait]
 impl TenantCode for TenantCache {
-    fn fetch<'a>(&'a self, archive: &'a Archive) -> BoxFuture<'a, Result<Code, Problem>> {
-        Box::pin(async {
-            let slot = self.slot(identity(archive));
-            Ok(code(slot.get_or_try_init(|| self.fill(archive)).await?))
-        })
+    async fn fetch(&self, archive: &Archive) -> Result<Code, Problem> {
+        let slot = self.slot(identity(archive));
+        Ok(code(slot.get_or_try_init(|| self.fill(archive)).await?))
     }
 }
 

@@ -69,7 +69,7 @@ impl Archives {
             self.namespace(name).await?.ok_or_else(|| ArchiveError::NoNamespace(name.to_owned()))?;
         let defaults = &self.0.default_limits;
         let (limits, _) = defaults.updated(&metadata.annotations.unwrap_or_default(), defaults);
-        Ok(self.store_at(name, &metadata.uid.unwrap_or_default(), limits.max_archive_bytes))
+        Ok(self.store_at(name, &metadata.uid.unwrap_or_default(), limits.get(Limit::ArchiveBytes)))
     }
 
     pub(crate) fn unscoped_store(&self) -> NamespaceStore {

@@ -26,7 +26,7 @@ impl<'a> Build<'a> {
         let (package_uid, input) = (package.metadata.uid.clone(), record::input(&package));
         let (progress, activity) = watch::channel(BuildProgress { package_uid, input, phase: Phase::Queued });
         let work = async move {
-            let (tenant, name) = (context.scope.name(), package.metadata.name.as_deref().unwrap_or_default());
+            let (tenant, name) = (context.scope.name(), package.name());
             let log = Log::open(&context.logs, name);
             let slot = context.slots.take(tenant).await;
             progress.send_modify(|activity| activity.phase = Phase::Running);

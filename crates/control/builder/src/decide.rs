@@ -156,7 +156,7 @@ fn no_code() -> DesiredStatus {
 
 fn builder_for(package: &Package, observed: &Observed) -> Result<Arc<Environment>, Problem> {
     let name = &package.spec.environment.name;
-    let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+    let namespace = package.namespace();
     let Some(environment) = &observed.environment else {
         let message = format!("Environment {name:?} is not found; create it, and the build will start");
         return Err(Problem::new(Reason::EnvironmentNotFound, message));

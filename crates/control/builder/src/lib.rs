@@ -120,10 +120,11 @@ impl Subscriber for Builder {
         let (watched, ended) = (context.clone(), builds_ended.clone().drop_guard());
         scope.spawn(async move {
             let _ended = ended;
+            let leadership = watched.scope.leadership();
             tokio::select! {
                 biased;
                 () = watched.scope.removed() => {}
-                () = watcher::watch_while_leading(&watched) => {}
+                () = leadership.while_leading(|| watcher::watch(&watched)) => {}
             }
         });
         self.measure_archives(&scope);

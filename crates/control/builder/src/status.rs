@@ -29,7 +29,7 @@ impl DesiredStatus {
 
     /// `reached` is the tenant's own limit, if that is what the build waits for.
     pub fn queued(package: &Package, reached: Option<u64>) -> Self {
-        let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+        let namespace = package.namespace();
         let message = match reached {
             Some(most) => format!(
                 "the build is queued, because the tenant may run {most} at a time (meitner/max-builds). \
@@ -63,8 +63,7 @@ impl DesiredStatus {
                 Self::new(BuildStatus::Failed, &shown.reason, &shown.message)
             }
             _ => {
-                let [name, namespace] = [&package.metadata.name, &package.metadata.namespace]
-                    .map(|it| it.as_deref().unwrap_or_default());
+                let (name, namespace) = (package.name(), package.namespace());
                 let message = format!("the build failed; see `meitner pkg log --name {name} -n {namespace}`");
                 Self::new(BuildStatus::Failed, "BuildFailed", &message)
             }

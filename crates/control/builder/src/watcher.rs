@@ -14,19 +14,6 @@ use crate::{
     worker,
 };
 
-/// Losing leadership ends the builds; the next leader finds them `running` and starts them again.
-pub async fn watch_while_leading(context: &TenantContext) {
-    let leadership = context.scope.leadership();
-    loop {
-        leadership.acquired().await;
-        tokio::select! {
-            biased;
-            () = leadership.lost() => {}
-            () = watch(context) => {}
-        }
-    }
-}
-
 struct Watcher<'a> {
     context: &'a TenantContext,
     packages: Arc<Snapshot<Package>>,
@@ -43,7 +30,8 @@ struct Worker {
     is_stale: bool,
 }
 
-async fn watch(context: &TenantContext) {
+/// Losing leadership ends the builds; the next leader finds them `running` and starts them again.
+pub async fn watch(context: &TenantContext) {
     let (mut packages, mut environments) =
         (context.scope.feed::<Package>(), context.scope.feed::<Environment>());
     let mut limits = context.limits.changes();
@@ -64,16 +52,12 @@ async fn watch(context: &TenantContext) {
     }
 }
 
-fn name(package: &Package) -> &str {
-    package.metadata.name.as_deref().unwrap_or_default()
-}
-
 impl Watcher<'_> {
     fn on_packages(&mut self, now: Arc<Snapshot<Package>>) {
         let before = std::mem::replace(&mut self.packages, now.clone());
         for package in now.iter() {
-            if !before.get(name(package)).is_some_and(|old| Arc::ptr_eq(old, package)) {
-                self.enqueue(name(package));
+            if !before.get(package.name()).is_some_and(|old| Arc::ptr_eq(old, package)) {
+                self.enqueue(package.name());
             }
         }
         for broken in now.undecodable() {
@@ -98,7 +82,7 @@ impl Watcher<'_> {
     fn enqueue_sources(&mut self, has_environment: impl Fn(&str) -> bool) {
         for package in self.packages.clone().iter() {
             if !package.spec.source.is_empty() && has_environment(&package.spec.environment.name) {
-                self.enqueue(name(package));
+                self.enqueue(package.name());
             }
         }
     }

@@ -12,7 +12,7 @@ const NO_FAILURE: &str = "NoFailure";
 
 pub fn ready(problem: Option<&Problem>, progress: Option<&str>) -> Condition {
     match (problem, progress) {
-        (Some(problem), _) => failed("Ready", problem),
+        (Some(problem), _) => problem.condition("Ready"),
         (None, Some(progress)) => Condition::new("Ready", false, "Starting", progress),
         (None, None) => Condition::new("Ready", true, "Available", ""),
     }
@@ -21,14 +21,14 @@ pub fn ready(problem: Option<&Problem>, progress: Option<&str>) -> Condition {
 pub fn package_ready(name: &str, packages: &Objects<Package>) -> Condition {
     let package = match revision::find("Package", name, packages) {
         Ok(package) => package,
-        Err(obstacle) => return failed("PackageReady", &obstacle.problem),
+        Err(obstacle) => return obstacle.problem.condition("PackageReady"),
     };
     let unfinished = matches!(
         package.build_status(),
         Some(BuildStatus::Pending | BuildStatus::Running | BuildStatus::Failed)
     );
     if package.spec.deployment.is_empty() || (unfinished && !package.spec.source.is_empty()) {
-        failed("PackageReady", &revision::unbuilt(package))
+        revision::unbuilt(package).condition("PackageReady")
     } else {
         Condition::new("PackageReady", true, "PackageReady", "")
     }
@@ -62,8 +62,4 @@ pub fn recorded_failure(function: &Function, key: &str) -> Option<Problem> {
     let (cure, message) = record.message.strip_prefix(key)?.strip_prefix(' ')?.split_once('\n')?;
     let cure = (!cure.is_empty()).then(|| cure.to_owned());
     Some(Problem { cure, ..Problem::new(Reason::from(&*record.reason), message) })
-}
-
-fn failed(type_: &str, problem: &Problem) -> Condition {
-    Condition::new(type_, false, problem.reason.as_str(), &problem.message)
 }

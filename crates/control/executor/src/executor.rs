@@ -15,6 +15,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use crate::driver::Io;
 use crate::{
     PeerRequest, PeerResponse, Peers, Settings, Workloads,
     driver::{Driver, Feeds, Readiness},
@@ -127,12 +128,8 @@ impl Subscriber for Executor {
         let mut feeds = Box::new(Feeds::open(&scope));
         let (backend, updates) = tokio::join!(self.0.backend.for_tenant(&scope), feeds.first());
         let backend = backend?;
-        let mut driver = Box::new(Driver::new(
-            scope.clone(),
-            Arc::clone(&self.0),
-            Arc::clone(&workloads),
-            Arc::clone(&backend),
-        ));
+        let io = Io::new(scope.clone(), Arc::clone(&self.0), Arc::clone(&workloads), Arc::clone(&backend));
+        let mut driver = Box::new(Driver::new(io));
         updates.into_iter().for_each(|update| driver.take_update(update, &mut feeds));
 
         let (sender, commands) = mpsc::channel(COMMANDS);

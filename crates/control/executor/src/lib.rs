@@ -23,5 +23,5 @@ pub use executor::{Executor, Onboarded};
 pub use peers::{InstanceRequest, PeerRequest, PeerResponse, Peers, UseReport};
 pub use revision::POOL_IDLE_ANNOTATION;
 pub use settings::Settings;
-pub use snapshot::{Death, FunctionSnapshot, Histogram, InstanceSnapshot, InstanceState, PoolSnapshot};
+pub use snapshot::{Death, FunctionSnapshot, Histogram, PoolSnapshot};
 pub use workloads::Workloads;

@@ -1,18 +1,15 @@
 //! What a follower asks of the leader. The server carries it between replicas.
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_backend::{Problem, RevisionId};
 use meitner_dispatch::Outcome;
 use serde::{Deserialize, Serialize};
 
+#[async_trait]
 pub trait Peers: Send + Sync + 'static {
     /// Has the leader's [`Executor::handle_peer`](crate::Executor::handle_peer) answer, which takes up to
     /// 10 s. An error says why the leader was not reached; the executor asks again by itself.
-    fn ask_leader<'a>(
-        &'a self,
-        tenant: &'a str,
-        request: PeerRequest,
-    ) -> BoxFuture<'a, Result<PeerResponse, String>>;
+    async fn ask_leader(&self, tenant: &str, request: PeerRequest) -> Result<PeerResponse, String>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -181,14 +181,14 @@ pub fn of_environment(name: &str, problem: &Problem) -> Problem {
 
 /// Why a Package's source has no build to show for it.
 pub fn unbuilt(package: &Package) -> Problem {
-    let name = package.metadata.name.as_deref().unwrap_or_default();
+    let name = package.name();
     if package.spec.source.is_empty() {
         Problem::new(
             Reason::PackageEmpty,
             format!("Package {name:?} has no archive; give it a source or a deployment"),
         )
     } else if package.build_status() == Some(BuildStatus::Failed) {
-        let namespace = package.metadata.namespace.as_deref().unwrap_or_default();
+        let namespace = package.namespace();
         Problem::new(Reason::PackageBuildFailed, format!("the build of Package {name:?} failed. See its log"))
             .cured_by(format!("meitner pkg info -n {namespace} --name {name}"))
     } else if let Some(why) = package.queued_because() {

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use meitner_backend::Problem;
-use serde::{Deserialize, Serialize};
+use meitner_control_api::InstanceView;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct FunctionSnapshot {
     pub name: String,
-    pub uid: String,
     pub observed_generation: i64,
     pub package_resource_version: Option<String>,
     pub problem: Option<Problem>,
@@ -22,48 +20,27 @@ pub struct FunctionSnapshot {
     pub warnings: Vec<String>,
     /// Calls in the queue.
     pub waiting: usize,
-    pub instances: Vec<InstanceSnapshot>,
+    pub instances: Vec<InstanceView>,
     pub cold_starts: u64,
     pub cold_start_errors: u64,
     /// How long calls held an instance.
     pub running_seconds: Histogram,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Death {
     pub problem: Problem,
     pub ago: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct InstanceSnapshot {
-    pub name: String,
-    pub address: String,
-    pub state: InstanceState,
-    pub in_flight: usize,
-    pub age_seconds: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum InstanceState {
-    Warm,
-    Loading,
-    Idle,
-    Busy,
-    Draining,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolSnapshot {
     pub environment: String,
-    pub observed_generation: i64,
     /// The Environment's `poolsize`.
     pub size: usize,
     /// How many warm instances it aims for just now.
     pub target: usize,
-    pub warm: Vec<InstanceSnapshot>,
+    pub warm: Vec<InstanceView>,
     pub starting: usize,
     /// The Environment's fields that have no effect.
     pub warnings: Vec<String>,
@@ -71,10 +48,9 @@ pub struct PoolSnapshot {
     pub progress: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Histogram {
-    /// For each of [`Self::BOUNDS`], the calls above the bound before it and up to this one.
+    /// For each bound, the calls above the bound before it and up to this one.
     pub buckets: [u64; 12],
     /// All calls, those above the last bound too.
     pub count: u64,
@@ -82,7 +58,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    /// In seconds.
+    /// Those of a function's calls, in seconds.
     pub const BOUNDS: [f64; 12] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 15.0, 60.0];
 
     pub(crate) fn add(&mut self, other: &Self) {
@@ -91,9 +67,8 @@ impl Histogram {
         self.sum += other.sum;
     }
 
-    pub(crate) fn record(&mut self, duration: Duration) {
-        let seconds = duration.as_secs_f64();
-        if let Some(bucket) = self.buckets.get_mut(Self::BOUNDS.partition_point(|bound| *bound < seconds)) {
+    pub fn record(&mut self, bounds: &[f64; 12], seconds: f64) {
+        if let Some(bucket) = self.buckets.get_mut(bounds.partition_point(|bound| *bound < seconds)) {
             *bucket += 1;
         }
         self.count += 1;

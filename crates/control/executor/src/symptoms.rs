@@ -9,8 +9,7 @@ use meitner_resources::{ExecutorType, Function};
 fn command(verb: &str, function: &Function, flags: &str) -> String {
     let is_container = verb == "update" && function.executor_type() == ExecutorType::Container;
     let verb = if is_container { "update-container" } else { verb };
-    let [namespace, name] = [&function.metadata.namespace, &function.metadata.name]
-        .map(|text| text.as_deref().unwrap_or_default());
+    let (namespace, name) = (function.namespace(), function.name());
     format!("meitner fn {verb} -n {namespace} --name {name} {flags}").trim_end().to_owned()
 }
 

@@ -45,7 +45,8 @@ impl TenantLimits {
 
     /// Limits that follow a Namespace's metadata, apart from any tenant.
     fn following(mut namespace: Namespace, defaults: &Limits) -> Self {
-        let defaults = Limits { hosts: Vec::new(), ..defaults.clone() };
+        let mut defaults = defaults.clone();
+        defaults.hosts.clear();
         let (limits, problems) = read(&mut namespace, &defaults, &defaults);
         let (bucket, meter) = (TokenBucket::default(), RateMeter::new(Instant::now()));
         let state = State { namespace, limits: Arc::new(limits), problems, bucket, meter };
@@ -88,13 +89,13 @@ impl TenantLimits {
         let mut state = self.fresh();
         // The count only rises under the lock, so it cannot overshoot.
         let in_flight = self.counter(Limit::InFlight);
-        if let Some(max) = state.limits.max_in_flight
+        if let Some(max) = state.limits.get(Limit::InFlight)
             && in_flight.load(Relaxed) >= max
         {
             return Err(OverLimit { limit: Limit::InFlight, max });
         }
         let now = Instant::now();
-        if let Some(max) = state.limits.max_requests_per_second
+        if let Some(max) = state.limits.get(Limit::RequestsPerSecond)
             && !state.bucket.take(max, now)
         {
             return Err(OverLimit { limit: Limit::RequestsPerSecond, max });
@@ -181,7 +182,8 @@ mod tests {
 
     fn limits(pairs: &[(Limit, &str)]) -> (watch::Sender<Arc<ObjectMeta>>, Arc<TenantLimits>) {
         let (sender, receiver) = watch::channel(annotated(pairs));
-        let defaults = Limits { max_builds: Some(2), ..Limits::default() };
+        let mut defaults = Limits::default();
+        defaults.set(Limit::Builds, Some(2));
         (sender, Arc::new(TenantLimits::following(receiver, &defaults)))
     }
 
@@ -202,7 +204,7 @@ mod tests {
         namespace.send_replace(annotated(&[(Limit::Builds, " 7")]));
         assert!(changes.next().now_or_never().is_none());
         namespace.send_replace(annotated(&[(Limit::Builds, "unlimited")]));
-        assert_eq!(changes.next().now_or_never().unwrap().max_builds, None);
+        assert_eq!(changes.next().now_or_never().unwrap().get(Limit::Builds), None);
         drop(namespace);
         assert!(changes.next().now_or_never().is_none());
     }

@@ -110,34 +110,18 @@ pub fn parse_hosts(text: &str) -> Result<Vec<String>, InvalidLimit> {
 /// A tenant's limits, or the server's defaults. `None` is unlimited.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    pub max_instances: Option<u64>,
-    pub max_in_flight: Option<u64>,
-    pub max_requests_per_second: Option<u64>,
-    pub max_builds: Option<u64>,
-    pub max_archive_bytes: Option<u64>,
+    numbers: [Option<u64>; Limit::ALL.len()],
     /// A host has one owner, so the server's defaults grant none.
     pub hosts: Vec<String>,
 }
 
 impl Limits {
     pub fn get(&self, limit: Limit) -> Option<u64> {
-        match limit {
-            Limit::Instances => self.max_instances,
-            Limit::InFlight => self.max_in_flight,
-            Limit::RequestsPerSecond => self.max_requests_per_second,
-            Limit::Builds => self.max_builds,
-            Limit::ArchiveBytes => self.max_archive_bytes,
-        }
+        self.numbers[limit as usize]
     }
 
     pub fn set(&mut self, limit: Limit, value: Option<u64>) {
-        *match limit {
-            Limit::Instances => &mut self.max_instances,
-            Limit::InFlight => &mut self.max_in_flight,
-            Limit::RequestsPerSecond => &mut self.max_requests_per_second,
-            Limit::Builds => &mut self.max_builds,
-            Limit::ArchiveBytes => &mut self.max_archive_bytes,
-        } = value;
+        self.numbers[limit as usize] = value;
     }
 
     /// The limits that `annotations` ask for, and what was wrong with them.

@@ -40,7 +40,7 @@ impl Context {
     /// The cluster-wide watch of a kind. It starts on first use and runs until shutdown.
     pub fn cluster_store(&self, kind: TypeId, resource: ApiResource, decode: Decode) -> Arc<Store> {
         let start = || {
-            let steps = self.watches.start(&resource, None, Selector::all());
+            let steps = self.watches.start(&resource, None, Selector::default());
             let store = Store::new(resource, decode);
             self.tasks.spawn(Box::pin(store.clone().follow(steps)));
             store

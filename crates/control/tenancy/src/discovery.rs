@@ -11,9 +11,9 @@ use kube::core::ApiResource;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    ApiError, RemovalStrategy, Selector, Source,
+    ApiError, EventType, RemovalStrategy, Selector, Source,
     fission_tenant::{self, FissionTenants, NamespaceState},
-    list_watch::{Change, Step},
+    list_watch::Step,
     registry::{DesiredState, Registry},
 };
 
@@ -64,15 +64,15 @@ impl Discovery {
     pub async fn run(mut self, mut sweeps: mpsc::Receiver<Vec<String>>, published: watch::Sender<SyncState>) {
         let watches = &self.registry.context.watches;
         // No label selector: a namespace that stops matching one would look deleted.
-        let mut namespaces = watches.start(&ApiResource::erase::<Namespace>(&()), None, Selector::all());
-        let mut claims = watches.start(&fission_tenant::resource(), None, Selector::all());
+        let mut namespaces = watches.start(&ApiResource::erase::<Namespace>(&()), None, Selector::default());
+        let mut claims = watches.start(&fission_tenant::resource(), None, Selector::default());
         let mut changes = self.registry.changes.subscribe();
         loop {
             tokio::select! {
                 Some(step) = namespaces.next() => self.on_namespaces(step),
                 Some(step) = claims.next() => self.on_claims(step),
                 change = changes.recv() => match change {
-                    Ok(change) => self.report(&change.name),
+                    Ok(name) => self.report(&name),
                     Err(_) => self.report_all(),
                 },
                 // On an old or partial view a sweep could hit a tenant.
@@ -90,8 +90,8 @@ impl Discovery {
         let mut touched = BTreeSet::new();
         for change in changes {
             let (metadata, name) = match change {
-                Change::Added(object) | Change::Modified(object) => (object.metadata(), object.id.name),
-                Change::Deleted(object) => (None, object.id.name),
+                (EventType::Added | EventType::Modified, object) => (object.metadata(), object.id.name),
+                (EventType::Deleted, object) => (None, object.id.name),
             };
             match metadata.filter(|metadata| metadata.deletion_timestamp.is_none()) {
                 Some(metadata) => self.namespaces.insert(name.clone(), Arc::new(metadata)),
@@ -117,7 +117,7 @@ impl Discovery {
             Step::Changes(changes) => {
                 (self.sync.claims_known, self.sync.claims_forbidden) = (true, false);
                 let touched: BTreeSet<_> =
-                    changes.into_iter().flat_map(|change| self.claims.apply(change)).collect();
+                    changes.iter().flat_map(|change| self.claims.apply(change)).collect();
                 touched.iter().for_each(|name| self.reconcile(name));
             }
             Step::Failed(error) => {

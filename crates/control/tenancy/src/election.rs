@@ -39,17 +39,9 @@ pub struct Election {
 }
 
 impl Election {
-    /// Starts competing. It needs `get`, `create` and `update` on the Lease.
-    pub fn start(client: Client, settings: LeaseSettings) -> Self {
-        Self::spawn(client, settings, true)
-    }
-
-    /// Only follows who holds the Lease, and never takes it.
-    pub fn observe(client: Client, settings: LeaseSettings) -> Self {
-        Self::spawn(client, settings, false)
-    }
-
-    fn spawn(client: Client, settings: LeaseSettings, competes: bool) -> Self {
+    /// One that `competes` needs `get`, `create` and `update` on the Lease. Any other only follows who
+    /// holds the Lease, and never takes it.
+    pub fn start(client: Client, settings: LeaseSettings, competes: bool) -> Self {
         let leadership = Leadership::manual(false).0;
         let client = ApiClient::new(client, ROUND_TIMEOUT);
         let candidate = Candidate { client, settings, leadership, competes, other_holder: None };

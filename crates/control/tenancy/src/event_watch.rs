@@ -41,8 +41,6 @@ pub struct ObjectEvent {
     /// The object, with `apiVersion` and `kind`. One that was deleted while the watch had expired
     /// has nothing else but its name, namespace, UID and resource version.
     pub object: Value,
-    /// Whether the object was there before the watch began.
-    pub initial: bool,
 }
 
 /// What an [`EventWatch`] yields.
@@ -62,15 +60,12 @@ pub struct EventWatch {
     // The lock is never taken; it makes the watch `Sync`.
     steps: parking_lot::Mutex<BoxStream<'static, Step>>,
     pending: VecDeque<Change>,
-    pending_are_initial: bool,
-    listed: bool,
     connected: bool,
 }
 
 impl EventWatch {
     pub(crate) fn new(resource: ApiResource, steps: BoxStream<'static, Step>) -> Self {
-        let (steps, pending) = (steps.into(), VecDeque::new());
-        Self { resource, steps, pending, pending_are_initial: false, listed: false, connected: false }
+        Self { resource, steps: steps.into(), pending: VecDeque::new(), connected: false }
     }
 
     /// Waits for the next event or change of health. Cancel-safe.
@@ -82,7 +77,6 @@ impl EventWatch {
             match self.steps.get_mut().next().await {
                 Some(Step::Changes(changes)) => {
                     self.pending = changes.into();
-                    self.pending_are_initial = !std::mem::replace(&mut self.listed, true);
                     if !std::mem::replace(&mut self.connected, true) {
                         return Watched::Connected;
                     }
@@ -96,12 +90,7 @@ impl EventWatch {
         }
     }
 
-    fn event(&self, change: Change) -> ObjectEvent {
-        let (event_type, raw) = match change {
-            Change::Added(raw) => (EventType::Added, raw),
-            Change::Modified(raw) => (EventType::Modified, raw),
-            Change::Deleted(raw) => (EventType::Deleted, raw),
-        };
+    fn event(&self, (event_type, raw): Change) -> ObjectEvent {
         // Only an object nested too deep to read fails here; its metadata still tells which it is.
         let mut object: Value = serde_json::from_str(raw.json.get())
             .unwrap_or_else(|_| serde_json::json!({"metadata": raw.metadata()}));
@@ -110,6 +99,6 @@ impl EventWatch {
             fields.entry("apiVersion").or_insert_with(|| self.resource.api_version.clone().into());
             fields.entry("kind").or_insert_with(|| self.resource.kind.clone().into());
         }
-        ObjectEvent { event_type, object, initial: self.pending_are_initial }
+        ObjectEvent { event_type, object }
     }
 }

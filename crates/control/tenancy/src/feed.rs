@@ -38,16 +38,6 @@ impl<K> Default for Snapshot<K> {
     }
 }
 
-/// Builds a snapshot by hand, to test the code that reads it.
-impl<K: kube::Resource> FromIterator<K> for Snapshot<K> {
-    fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
-        let named =
-            |object: K| (Arc::from(object.meta().name.as_deref().unwrap_or_default()), Arc::new(object));
-        let by_name: std::collections::BTreeMap<_, _> = objects.into_iter().map(named).collect();
-        Self { objects: by_name.into_iter().collect(), undecodable: Vec::new() }
-    }
-}
-
 impl<K> Snapshot<K> {
     /// The object of this name.
     pub fn get(&self, name: &str) -> Option<&Arc<K>> {

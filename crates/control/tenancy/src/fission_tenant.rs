@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::DropGuard;
 
 use crate::{
-    Backoff, Condition, Phase, Record,
+    Backoff, Condition, EventType, Phase, Record,
     context::Context,
     list_watch::Change,
     object::{RawObject, Stored},
@@ -65,8 +65,7 @@ impl FissionTenants {
     }
 
     /// Returns the namespaces that the change concerns.
-    pub fn apply(&mut self, change: Change) -> Vec<String> {
-        let (Change::Added(object) | Change::Modified(object) | Change::Deleted(object)) = &change;
+    pub fn apply(&mut self, (event, object): &Change) -> Vec<String> {
         let name = &object.id.name;
         let mut touched = Vec::from_iter(self.named.remove(name));
         for namespace in &touched {
@@ -79,7 +78,7 @@ impl FissionTenants {
             }
         }
         self.finalizing.remove(name);
-        match object.metadata().filter(|_| !matches!(change, Change::Deleted(_))) {
+        match object.metadata().filter(|_| *event != EventType::Deleted) {
             Some(metadata) if metadata.deletion_timestamp.is_none() => {
                 touched.push(self.add(object, metadata))
             }

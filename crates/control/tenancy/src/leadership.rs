@@ -1,7 +1,5 @@
 //! Whether this process is the one that acts.
 
-use std::fmt;
-
 use tokio::{sync::watch, time::Instant};
 
 /// Tells whether this process leads. Clones are cheap.
@@ -92,6 +90,18 @@ impl Leadership {
         }
     }
 
+    /// Never ends. Starts `work` whenever this process leads, and drops it when it no longer does.
+    pub async fn while_leading<F: Future<Output = ()>>(&self, work: impl Fn() -> F) {
+        loop {
+            self.acquired().await;
+            tokio::select! {
+                biased;
+                () = self.lost() => {}
+                () = work() => {}
+            }
+        }
+    }
+
     /// Resolves when [`may_serve_cold`](Self::may_serve_cold) is false, at once if it is.
     pub async fn superseded(&self) {
         self.wait_for(|state| state.term == Term::Following).await;
@@ -109,11 +119,5 @@ impl Leadership {
 
     pub(crate) fn set(&self, state: LeaderState) {
         self.0.send_if_modified(|current| std::mem::replace(current, state.clone()) != state);
-    }
-}
-
-impl fmt::Debug for Leadership {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.borrow().fmt(formatter)
     }
 }

@@ -42,7 +42,7 @@ pub use leadership::{LeaderSwitch, Leadership};
 pub use list_watch::Selector;
 pub use manager::{Builder, Tenancy};
 pub use meitner_api_client::{ApiError, BoxError, Condition, client};
-pub use record::{Change, Counts, LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState};
+pub use record::{Counts, LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState};
 pub use scope::Scope;
 pub use settings::{RemovalStrategy, Settings, WatchScope};
 pub use subscriber::{Stage, Subscriber};

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    ApiError, Backoff,
+    ApiError, Backoff, EventType,
     object::{Identity, RawObject},
     tasks::{Counted, Counter},
 };
@@ -41,40 +41,13 @@ pub struct Selector {
     pub fields: String,
 }
 
-impl Selector {
-    /// Every object.
-    pub fn all() -> Self {
-        Self::default()
-    }
-
-    /// Objects whose labels match.
-    pub fn labels(selector: impl Into<String>) -> Self {
-        Self { labels: selector.into(), ..Self::all() }
-    }
-
-    /// Objects whose fields match.
-    pub fn fields(selector: impl Into<String>) -> Self {
-        Self { fields: selector.into(), ..Self::all() }
-    }
-}
-
 impl From<&str> for Selector {
     fn from(labels: &str) -> Self {
-        Self::labels(labels)
+        Self { labels: labels.to_owned(), ..Self::default() }
     }
 }
 
-impl From<String> for Selector {
-    fn from(labels: String) -> Self {
-        Self::labels(labels)
-    }
-}
-
-pub(crate) enum Change {
-    Added(RawObject),
-    Modified(RawObject),
-    Deleted(RawObject),
-}
+pub(crate) type Change = (EventType, RawObject);
 
 pub(crate) enum Step {
     /// The watch works. The first of these is the first full list. Empty when the watch has only recovered.
@@ -321,7 +294,7 @@ impl ListWatch {
             "ADDED" | "MODIFIED" => self.put(object, &mut changes),
             "DELETED" => {
                 let known = self.known.remove(&(object.id.namespace.clone(), object.id.name.clone()));
-                changes.extend(known.map(|_| Change::Deleted(object)));
+                changes.extend(known.map(|_| (EventType::Deleted, object)));
             }
             _ => {}
         }
@@ -336,12 +309,12 @@ impl ListWatch {
         let Identity { namespace, name, uid, resource_version } = object.id.clone();
         let key = (namespace, name);
         match self.known.insert(key.clone(), (uid, resource_version)) {
-            None => changes.push(Change::Added(object)),
+            None => changes.push((EventType::Added, object)),
             Some(old) if old.0 != object.id.uid => {
                 changes.extend(tombstone(key, old));
-                changes.push(Change::Added(object));
+                changes.push((EventType::Added, object));
             }
-            Some(old) if old.1 != object.id.resource_version => changes.push(Change::Modified(object)),
+            Some(old) if old.1 != object.id.resource_version => changes.push((EventType::Modified, object)),
             Some(_) => {}
         }
     }
@@ -351,7 +324,7 @@ impl ListWatch {
 fn tombstone((namespace, name): (String, String), (uid, version): (String, String)) -> Option<Change> {
     let json =
         json!({"metadata": {"namespace": namespace, "name": name, "uid": uid, "resourceVersion": version}});
-    RawObject::parse(serde_json::value::to_raw_value(&json).ok()?).map(Change::Deleted)
+    RawObject::parse(serde_json::value::to_raw_value(&json).ok()?).map(|object| (EventType::Deleted, object))
 }
 
 struct Connection {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use kube::Client;
 use tokio::{
-    sync::{broadcast, mpsc, watch},
+    sync::{mpsc, watch},
     time::timeout,
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    ApiError, Backoff, Change, Counts, Leadership, LifecycleEvent, Record, Settings, Subscriber, Tenant,
+    ApiError, Backoff, Counts, Leadership, Record, Settings, Subscriber, Tenant,
     context::Context,
     discovery::{Discovery, SyncState},
     event_recorder,
@@ -33,7 +33,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Adds a subscriber. Pass an `Arc` to keep a handle to it.
+    /// Adds a subscriber.
     pub fn subscriber(mut self, subscriber: impl Subscriber) -> Self {
         self.subscribers.push(Registered {
             name: subscriber.name(),
@@ -125,29 +125,19 @@ impl Tenancy {
         records
     }
 
-    /// The latest changes of phase, oldest first, also of tenants that are gone.
-    pub fn events(&self) -> Vec<LifecycleEvent> {
-        self.0.registry.history.lock().iter().cloned().collect()
-    }
-
-    /// Tells of each change to a record. A receiver that lags should read [`records`](Self::records) again.
-    pub fn changes(&self) -> broadcast::Receiver<Change> {
-        self.0.registry.changes.subscribe()
-    }
-
     /// Waits until `wanted` accepts the tenant's record, or its absence, and returns that.
     pub async fn wait_for(
         &self,
         name: &str,
         mut wanted: impl FnMut(Option<&Record>) -> bool,
     ) -> Option<Record> {
-        let mut changes = self.changes();
+        let mut changes = self.0.registry.changes.subscribe();
         loop {
             let record = self.record(name);
             if wanted(record.as_ref()) {
                 return record;
             }
-            while changes.recv().await.is_ok_and(|change| change.name != name) {}
+            while changes.recv().await.is_ok_and(|changed| changed != name) {}
         }
     }
 
@@ -161,11 +151,6 @@ impl Tenancy {
             subscriber_retries: retries.get(),
             watch_retries: context.watches.retries.get(),
         }
-    }
-
-    /// The settings that it was started with.
-    pub fn settings(&self) -> &Settings {
-        &self.0.registry.context.settings
     }
 
     /// Whether this process leads.

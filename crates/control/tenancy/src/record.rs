@@ -3,12 +3,9 @@
 use std::fmt;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-
-use crate::Stage;
 
 /// Where a tenant is in its lifecycle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
     /// Some subscriber is still onboarding it.
     Registering,
@@ -23,7 +20,7 @@ pub enum Phase {
 }
 
 /// Why a namespace is a tenant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     /// The label `fission.io/managed=true`.
     ManagedLabel,
@@ -36,7 +33,7 @@ pub enum Source {
 }
 
 /// Where one subscriber is with one tenant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SubscriberState {
     /// Its first attempt is running.
     Onboarding,
@@ -51,8 +48,7 @@ pub enum SubscriberState {
 }
 
 /// One tenant.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     /// The namespace's name.
     pub name: String,
@@ -62,8 +58,6 @@ pub struct Record {
     pub sources: Vec<Source>,
     /// Its phase.
     pub phase: Phase,
-    /// When that phase began.
-    pub since: Timestamp,
     /// In the order in which they were added.
     pub subscribers: Vec<SubscriberRecord>,
     /// Its latest changes of phase, oldest first.
@@ -71,24 +65,18 @@ pub struct Record {
 }
 
 /// One subscriber's part of a [`Record`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SubscriberRecord {
     /// Its name.
     pub name: String,
-    /// Its stage.
-    pub stage: Stage,
     /// Its state.
     pub state: SubscriberState,
-    /// How often it has failed for this tenant.
-    pub failures: u32,
     /// Its latest error. It stays after a recovery.
     pub last_error: Option<String>,
 }
 
 /// A change of phase.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct LifecycleEvent {
     /// The tenant's name.
     pub tenant: String,
@@ -102,18 +90,8 @@ pub struct LifecycleEvent {
     pub message: String,
 }
 
-/// Says that a tenant's record has changed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Change {
-    /// The tenant's name.
-    pub name: String,
-    /// Its phase, or `None` once it is forgotten.
-    pub phase: Option<Phase>,
-}
-
 /// What is running, and how often things were retried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counts {
     /// Namespaces that are tenants or are being removed.
     pub tenants: u64,

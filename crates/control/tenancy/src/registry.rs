@@ -1,9 +1,6 @@
 //! The only record of who is a tenant: one entry, with one task, per namespace that needs work.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -15,12 +12,11 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    Change, LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState, Tenant,
-    context::Context, event_recorder::QueuedEvent, lifecycle, subscriber::Registered, tasks::Counter,
+    LifecycleEvent, Phase, Record, Source, SubscriberRecord, SubscriberState, Tenant, context::Context,
+    event_recorder::QueuedEvent, lifecycle, subscriber::Registered, tasks::Counter,
 };
 
 const EVENTS_PER_TENANT: usize = 8;
-const EVENTS_IN_TOTAL: usize = 256;
 
 /// What should become of a namespace. Only the latest value counts.
 #[derive(Clone, Default, PartialEq)]
@@ -43,8 +39,8 @@ pub(crate) type Observer = Box<dyn Fn(&Record) + Send + Sync>;
 pub(crate) struct Registry {
     pub context: Arc<Context>,
     pub subscribers: Vec<Registered>,
-    pub changes: broadcast::Sender<Change>,
-    pub history: Mutex<VecDeque<LifecycleEvent>>,
+    /// The names of tenants whose records change.
+    pub changes: broadcast::Sender<String>,
     /// Holds a token for each first attempt at routes that readiness waits for.
     pub startup: TaskTracker,
     pub retries: Counter,
@@ -87,12 +83,11 @@ impl Registry {
         event_queue: mpsc::Sender<QueuedEvent>,
         observer: Observer,
     ) -> Self {
-        let (history, startup, retries, entries) = Default::default();
+        let (startup, retries, entries) = Default::default();
         Self {
             context,
             subscribers,
             changes: broadcast::Sender::new(1024),
-            history,
             startup,
             retries,
             entries,
@@ -138,9 +133,7 @@ impl Registry {
     pub fn open_record(&self, entry: &Entry, tenant: Tenant, sources: Vec<Source>) {
         let subscribers = self.subscribers.iter().map(|subscriber| SubscriberRecord {
             name: subscriber.name.to_owned(),
-            stage: subscriber.stage,
             state: SubscriberState::Onboarding,
-            failures: 0,
             last_error: None,
         });
         let record = Record {
@@ -148,14 +141,13 @@ impl Registry {
             uid: tenant.uid().to_owned(),
             sources,
             phase: Phase::Registering,
-            since: Timestamp::now(),
             subscribers: subscribers.collect(),
             events: Vec::new(),
         };
         let mut current = Current { tenant, record, phase_began: Instant::now() };
         self.enter(&mut current, Phase::Registering);
         *entry.current.lock() = Some(current);
-        self.broadcast_change(entry, Some(Phase::Registering));
+        self.broadcast_change(entry);
     }
 
     /// Forgets the tenant. At shutdown that is no change of phase.
@@ -163,7 +155,7 @@ impl Registry {
         let Some(mut current) = entry.current.lock().take() else { return };
         if !self.context.tasks.stop.is_cancelled() {
             self.enter(&mut current, Phase::Removed);
-            self.broadcast_change(entry, None);
+            self.broadcast_change(entry);
         }
     }
 
@@ -182,11 +174,7 @@ impl Registry {
         if phase != current.record.phase {
             self.enter(current, phase);
         }
-        self.broadcast_change(entry, Some(phase));
-    }
-
-    pub fn set_state(&self, entry: &Entry, subscriber: usize, state: SubscriberState) {
-        self.update(entry, |record| record.subscribers[subscriber].state = state);
+        self.broadcast_change(entry);
     }
 
     pub fn set_failed(&self, entry: &Entry, subscriber: usize, error: String) {
@@ -198,7 +186,6 @@ impl Registry {
             logged = matches!(record.phase, Phase::Registering | Phase::Active)
                 || own.last_error.as_ref() == Some(&error);
             own.state = SubscriberState::Failed;
-            own.failures = own.failures.saturating_add(1);
             own.last_error = Some(error.clone());
         });
         if !logged {
@@ -207,9 +194,9 @@ impl Registry {
         }
     }
 
-    fn broadcast_change(&self, entry: &Entry, phase: Option<Phase>) {
+    fn broadcast_change(&self, entry: &Entry) {
         // It is fine if nobody listens.
-        drop(self.changes.send(Change { name: entry.name.clone(), phase }));
+        drop(self.changes.send(entry.name.clone()));
     }
 
     fn enter(&self, current: &mut Current, phase: Phase) {
@@ -227,7 +214,7 @@ impl Registry {
         } else {
             tracing::warn!(tenant = record.name, %phase, after = ?took, error = ?event.message, "tenant changed phase");
         }
-        (record.phase, record.since) = (phase, event.at);
+        record.phase = phase;
         if record.events.len() == EVENTS_PER_TENANT {
             record.events.remove(0);
         }
@@ -235,12 +222,7 @@ impl Registry {
         (self.observer)(record);
         if self.context.leadership.is_leader() {
             // Events are best effort: when the queue is full, the log and the record still have the change.
-            drop(self.event_queue.try_send(QueuedEvent { uid: record.uid.clone(), event: event.clone() }));
+            drop(self.event_queue.try_send(QueuedEvent { uid: record.uid.clone(), event }));
         }
-        let mut history = self.history.lock();
-        if history.len() == EVENTS_IN_TOTAL {
-            history.pop_front();
-        }
-        history.push_back(event);
     }
 }

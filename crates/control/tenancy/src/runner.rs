@@ -165,6 +165,6 @@ impl Runner {
     }
 
     fn set_state(&self, state: SubscriberState) {
-        self.registry.set_state(&self.entry, self.index, state);
+        self.registry.update(&self.entry, |record| record.subscribers[self.index].state = state);
     }
 }

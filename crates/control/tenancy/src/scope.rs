@@ -1,11 +1,6 @@
 //! What one subscriber may start for one tenant.
 
-use std::{
-    any::TypeId,
-    fmt,
-    ops::Deref,
-    sync::{Arc, OnceLock},
-};
+use std::{any::TypeId, ops::Deref, sync::Arc};
 
 use futures::future::BoxFuture;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -13,8 +8,8 @@ use kube::{Resource, core::ApiResource};
 use meitner_api_client::describe;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::SetOnce;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     BoxError, Condition, EventWatch, Feed, Selector, Tenant, Undecodable,
@@ -32,26 +27,30 @@ struct Attempt {
     tenant: Tenant,
     subscriber: &'static str,
     tasks: Tasks,
-    failure: OnceLock<String>,
-    failed: Notify,
+    failure: SetOnce<String>,
     provided: Mutex<Vec<(TypeId, Erased)>>,
 }
 
 impl Scope {
     pub(crate) fn new(tenant: Tenant, subscriber: &'static str) -> Self {
         let tasks = tenant.0.tasks.child();
-        let (failure, failed, provided) = Default::default();
-        Self(Arc::new(Attempt { tenant, subscriber, tasks, failure, failed, provided }))
-    }
-
-    /// The tenant.
-    pub fn tenant(&self) -> &Tenant {
-        &self.0.tenant
+        let (failure, provided) = Default::default();
+        Self(Arc::new(Attempt { tenant, subscriber, tasks, failure, provided }))
     }
 
     /// Runs `task` until it returns or the scope ends, which drops it. A panic in it [fails](Self::fail) the scope.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.spawn_boxed(Box::pin(task));
+    }
+
+    /// Like [`spawn`](Self::spawn), but dropping the guard ends the task too.
+    pub fn spawn_guarded(&self, task: impl Future<Output = ()> + Send + 'static) -> DropGuard {
+        let stop = CancellationToken::new();
+        let guard = stop.clone().drop_guard();
+        self.spawn(async move {
+            stop.run_until_cancelled(task).await;
+        });
+        guard
     }
 
     fn spawn_boxed(&self, task: BoxFuture<'static, ()>) {
@@ -65,8 +64,7 @@ impl Scope {
 
     /// Gives up this attempt: the scope ends, the state is dropped, and the subscriber is retried.
     pub fn fail(&self, error: impl Into<BoxError>) {
-        self.0.failure.get_or_init(|| describe(&*error.into()));
-        self.0.failed.notify_one();
+        drop(self.0.failure.set(describe(&*error.into())));
     }
 
     /// Resolves when the scope ends: after its offboarding, on failure, or at shutdown. Spawned
@@ -123,20 +121,16 @@ impl Scope {
     }
 
     fn local_cursor(&self, resource: &ApiResource, selector: Selector, decode: Decode) -> Cursor {
-        let steps = self.tenant().0.context.watches.start(resource, Some(self.name()), selector);
+        let steps = self.0.tenant.0.context.watches.start(resource, Some(self.name()), selector);
         let store = Store::new(resource.clone(), decode);
         let subscription = store.subscribe(self.name(), None);
-        let dropped = CancellationToken::new();
-        let guard = dropped.clone().drop_guard();
-        self.spawn(async move {
-            dropped.run_until_cancelled(store.follow(steps)).await;
-        });
+        let guard = self.spawn_guarded(async move { store.follow(steps).await });
         Cursor::new(subscription, self.0.tasks.stop.clone(), Some(guard))
     }
 
     /// Each event of a kind in this namespace, not coalesced. Read it in a task of this scope.
     pub fn watch_events(&self, resource: &ApiResource, selector: impl Into<Selector>) -> EventWatch {
-        let steps = self.tenant().0.context.watches.start(resource, Some(self.name()), selector.into());
+        let steps = self.0.tenant.0.context.watches.start(resource, Some(self.name()), selector.into());
         EventWatch::new(resource.clone(), steps)
     }
 
@@ -165,12 +159,7 @@ impl Scope {
     }
 
     pub(crate) async fn failure(&self) -> String {
-        loop {
-            if let Some(failure) = self.0.failure.get() {
-                return failure.clone();
-            }
-            self.0.failed.notified().await;
-        }
+        self.0.failure.wait().await.clone()
     }
 
     pub(crate) async fn close(&self) {
@@ -187,15 +176,5 @@ impl Deref for Scope {
 
     fn deref(&self) -> &Tenant {
         &self.0.tenant
-    }
-}
-
-impl fmt::Debug for Scope {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Scope")
-            .field("tenant", &self.name())
-            .field("subscriber", &self.0.subscriber)
-            .finish()
     }
 }

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use crate::{
-    ApiError, Undecodable,
+    ApiError, EventType, Undecodable,
     list_watch::{Change, Step},
     object::{RawObject, Stored},
     report::Reporter,
@@ -154,8 +154,8 @@ impl Store {
         let mut by_namespace: HashMap<String, Vec<_>> = HashMap::new();
         for change in changes {
             let (entry, object) = match change {
-                Change::Added(object) | Change::Modified(object) => (Some(self.entry(&object)), object),
-                Change::Deleted(object) => (None, object),
+                (EventType::Added | EventType::Modified, object) => (Some(self.entry(&object)), object),
+                (EventType::Deleted, object) => (None, object),
             };
             by_namespace.entry(object.id.namespace).or_default().push((object.id.name, object.id.uid, entry));
         }

@@ -1,14 +1,13 @@
 //! The trait of everything that does work for tenants.
 
-use std::{any::Any, sync::Arc};
+use std::any::Any;
 
 use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 
 use crate::{BoxError, Scope};
 
 /// When a subscriber is offboarded. Onboarding has no order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// First, and at once: whatever lets work in.
     Routes,
@@ -55,34 +54,6 @@ pub trait Subscriber: Send + Sync + 'static {
     /// leadership, and sweeps those that are not tenants. Errors are retried.
     fn leftovers(&self) -> impl Future<Output = Result<Vec<String>, BoxError>> + Send {
         async { Ok(Vec::new()) }
-    }
-}
-
-impl<S: Subscriber> Subscriber for Arc<S> {
-    type State = S::State;
-
-    fn name(&self) -> &'static str {
-        S::name(self)
-    }
-
-    fn stage(&self) -> Stage {
-        S::stage(self)
-    }
-
-    fn onboard(&self, scope: Scope) -> impl Future<Output = Result<Self::State, BoxError>> + Send {
-        S::onboard(self, scope)
-    }
-
-    fn offboard(&self, state: &Self::State) -> impl Future<Output = ()> + Send {
-        S::offboard(self, state)
-    }
-
-    fn clean_up(&self, namespace: &str) -> impl Future<Output = Result<(), BoxError>> + Send {
-        S::clean_up(self, namespace)
-    }
-
-    fn leftovers(&self) -> impl Future<Output = Result<Vec<String>, BoxError>> + Send {
-        S::leftovers(self)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     any::TypeId,
-    fmt,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -166,7 +165,7 @@ impl Tenant {
             let store = match context.settings.watch_scope {
                 WatchScope::Cluster => context.cluster_store(kind, resource, decode),
                 WatchScope::Namespace => {
-                    let steps = context.watches.start(&resource, Some(name), Selector::all());
+                    let steps = context.watches.start(&resource, Some(name), Selector::default());
                     let store = Store::new(resource, decode);
                     tasks.spawn(Box::pin(store.clone().follow(steps)));
                     store
@@ -225,18 +224,4 @@ fn find_or_add<T: Clone>(items: &ByType<T>, kind: TypeId, make: impl FnOnce() ->
     let item = make();
     items.push((kind, item.clone()));
     item
-}
-
-impl PartialEq for Tenant {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for Tenant {}
-
-impl fmt::Debug for Tenant {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Tenant").field("name", &self.name()).field("uid", &self.uid()).finish()
-    }
 }

@@ -67,14 +67,6 @@ pub async fn admit(
     Ok(Response::from_parts(head, Body::from_stream(chunks)))
 }
 
-impl FromRequestParts<Arc<Platform>> for Principal {
-    type Rejection = ControlError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &Arc<Platform>) -> Result<Self, ControlError> {
-        parts.extensions.get().cloned().ok_or_else(ControlError::unauthorized)
-    }
-}
-
 impl Principal {
     pub fn may_see(&self, namespace: &str) -> bool {
         matches!(self, Self::Operator) || matches!(self, Self::Tenant(own) if own == namespace)
@@ -102,7 +94,8 @@ impl FromRequestParts<Arc<Platform>> for Authorized {
     type Rejection = ControlError;
 
     async fn from_request_parts(parts: &mut Parts, platform: &Arc<Platform>) -> Result<Self, ControlError> {
-        let principal = Principal::from_request_parts(parts, platform).await?;
+        let principal =
+            parts.extensions.get::<Principal>().cloned().ok_or_else(ControlError::unauthorized)?;
         let Path(names) =
             Path::<Names>::from_request_parts(parts, platform).await.map_err(ControlError::bad_request)?;
         if !principal.may_see(&names.tenant) {

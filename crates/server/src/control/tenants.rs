@@ -1,15 +1,14 @@
 //! Tenants, their activity and their routes.
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::{Query, State},
     http::{Method, Uri},
 };
 use meitner_control_api::{
-    Activity, EventView, Explanation, FunctionActivity, InstanceView, LimitView, PoolActivity,
-    SubscriberView, TenantView,
+    Activity, EventView, Explanation, FunctionActivity, LimitView, PoolActivity, SubscriberView, TenantView,
 };
-use meitner_executor::{FunctionSnapshot, InstanceSnapshot};
+use meitner_executor::FunctionSnapshot;
 use meitner_limits::{HOSTS_ANNOTATION, Limit, TenantLimits};
 use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
@@ -20,7 +19,10 @@ use crate::{seams::Principal, serve::Platform};
 
 const LIST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 
-pub async fn list(State(platform): Shared, principal: Principal) -> Json<Vec<TenantView>> {
+pub async fn list(
+    State(platform): Shared,
+    Extension(principal): Extension<Principal>,
+) -> Json<Vec<TenantView>> {
     let records = match &principal {
         Principal::Tenant(own) => platform.tenancy.record(own).into_iter().collect(),
         _ => platform.tenancy.records(),
@@ -92,7 +94,7 @@ pub async fn activity(access: Authorized) -> JsonResult<Activity> {
         (access.platform.executor.workloads(&tenant), TenantRouter::of(&tenant).metrics());
     let pool = |pool: meitner_executor::PoolSnapshot| PoolActivity {
         environment: pool.environment,
-        warm: instances(pool.warm),
+        warm: pool.warm,
         starting: pool.starting as u64,
         problem: pool.problem.map(|problem| problem.message),
     };
@@ -109,20 +111,10 @@ fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionA
         seconds: calls().map(|calls| calls.seconds).sum(),
         cold_starts: function.cold_starts,
         queued: function.waiting as u64,
-        instances: instances(function.instances),
+        instances: function.instances,
         problem: function.problem.map(|problem| problem.message),
         name: function.name.clone(),
     }
-}
-
-fn instances(snapshots: Vec<InstanceSnapshot>) -> Vec<InstanceView> {
-    let view = |it: InstanceSnapshot| InstanceView {
-        name: it.name,
-        state: format!("{:?}", it.state),
-        in_flight: it.in_flight as u64,
-        age_seconds: it.age_seconds,
-    };
-    snapshots.into_iter().map(view).collect()
 }
 
 #[derive(Deserialize)]
@@ -133,7 +125,7 @@ pub struct ExplainQuery {
 
 pub async fn explain(
     State(platform): Shared,
-    principal: Principal,
+    Extension(principal): Extension<Principal>,
     Query(query): Query<ExplainQuery>,
 ) -> JsonResult<Explanation> {
     let method = Method::from_bytes(query.method.as_bytes())
@@ -172,10 +164,10 @@ pub async fn explain(
 
 pub async fn issue_credentials(access: Authorized) -> Result<String, ControlError> {
     access.require_operator()?;
-    access.platform.mode.issue_kubeconfig(&access.namespace).await
+    Ok(access.platform.mode.issuer(&access.namespace)?.issue_kubeconfig(&access.namespace).await?)
 }
 
 pub async fn revoke_credentials(access: Authorized) -> Result<(), ControlError> {
     access.require_operator()?;
-    access.platform.mode.revoke_kubeconfigs(&access.namespace).await
+    Ok(access.platform.mode.issuer(&access.namespace)?.revoke(&access.namespace).await.map(drop)?)
 }

@@ -7,6 +7,7 @@ mod text;
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use meitner_archives::Archives;
+use meitner_executor::Histogram;
 use meitner_tenancy::{LifecycleEvent, Phase};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -40,18 +41,11 @@ const LISTING_INTERVAL: Duration = Duration::from_secs(60);
 /// The metrics that no tenant's state holds.
 #[derive(Default)]
 pub struct ServerMetrics {
-    onboarding: Mutex<Durations>,
-    offboarding: Mutex<Durations>,
+    onboarding: Mutex<Histogram>,
+    offboarding: Mutex<Histogram>,
     /// Their number and bytes.
     archives: Mutex<Option<(usize, u64)>>,
     scraped: Notify,
-}
-
-#[derive(Default)]
-struct Durations {
-    buckets: [u64; LIFECYCLE_BOUNDS.len()],
-    count: u64,
-    sum: f64,
 }
 
 impl ServerMetrics {
@@ -71,12 +65,7 @@ impl ServerMetrics {
             _ => return,
         };
         let seconds: f64 = spent.iter().map(|event| event.duration_micros as f64 / 1e6).sum();
-        let mut times = times.lock();
-        if let Some(bucket) = times.buckets.get_mut(LIFECYCLE_BOUNDS.partition_point(|it| *it < seconds)) {
-            *bucket += 1;
-        }
-        times.count += 1;
-        times.sum += seconds;
+        times.lock().record(&LIFECYCLE_BOUNDS, seconds);
     }
 
     /// Listing a bucket takes time and money, so no scrape waits for it, and without scrapes it stops.
@@ -92,7 +81,7 @@ impl ServerMetrics {
 
     fn add_to(&self, out: &mut Exposition) {
         for (family, times) in [(ONBOARDING, &self.onboarding), (OFFBOARDING, &self.offboarding)] {
-            let Durations { ref buckets, count, sum } = *times.lock();
+            let Histogram { ref buckets, count, sum } = *times.lock();
             out.observe(family, &[], &Distribution { bounds: &LIFECYCLE_BOUNDS, buckets, count, sum });
         }
         if let Some((count, bytes)) = *self.archives.lock() {

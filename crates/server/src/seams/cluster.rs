@@ -3,9 +3,8 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::Method;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use futures::future::BoxFuture;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use meitner_api_client::{ApiClient, tolerate};
 use meitner_pods::Pods;
@@ -13,17 +12,16 @@ use meitner_tenancy::{Election, Leadership, LeaseSettings};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::{Mode, Principal, STORAGE_SECRET, Seams, new_secret, token_review::TokenReviewer};
+use super::{Mode, STORAGE_SECRET, Seams, new_secret, token_review::TokenReviewer};
 use crate::{
     Locations, Options,
-    control::ControlError,
     options::Role,
     peers::{self, Leader},
     serve::API_TIMEOUT,
 };
 
 /// A stream outlives the check of its token by no more than this.
-const MAX_STREAM_DURATION: Duration = Duration::from_secs(4 * 3600);
+pub const MAX_STREAM_DURATION: Duration = Duration::from_secs(4 * 3600);
 
 pub async fn open(options: &Options, locations: &Locations, api_address: SocketAddr) -> Result<Seams> {
     let client = meitner_tenancy::client(config(locations).await?)?;
@@ -34,10 +32,7 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
         .with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
     let identity = peers::identity(SocketAddr::new(options.advertise, api_address.port()));
     let lease = LeaseSettings { namespace: namespace.clone(), name: "meitner".to_owned(), identity };
-    let election = match options.roles.contains(&Role::Controller) {
-        true => Election::start(client.clone(), lease),
-        false => Election::observe(client.clone(), lease),
-    };
+    let election = Election::start(client.clone(), lease, options.roles.contains(&Role::Controller));
     let leadership: Leadership = election.leadership();
     let settings = meitner_pods::Settings {
         namespace: namespace.clone(),
@@ -65,11 +60,11 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
         data_dir: locations.data_dir.clone(),
         reserve: None,
         storage_secret,
-        mode: Arc::new(InCluster {
-            cluster,
+        mode: Mode::Cluster(Arc::new(InCluster {
+            pods: cluster,
             reviewer: TokenReviewer::new(api, namespace),
             election: Mutex::new(Some(election)),
-        }),
+        })),
         client,
     })
 }
@@ -98,54 +93,17 @@ async fn storage_secret(api: &ApiClient, namespace: &str) -> Result<Vec<u8>> {
         .decode(encoded.context("it has no key `secret`; delete it, and a new one is made")?)?)
 }
 
-struct InCluster {
-    cluster: Pods,
-    reviewer: TokenReviewer,
+pub struct InCluster {
+    pub pods: Pods,
+    pub reviewer: TokenReviewer,
     election: Mutex<Option<Election>>,
 }
 
-fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, ControlError>> {
-    let cure =
-        format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
-    Box::pin(async move {
-        Err(ControlError::new(
-            StatusCode::NOT_IMPLEMENTED,
-            format!("on a cluster, RBAC gives access: {cure}"),
-        ))
-    })
-}
-
-impl Mode for InCluster {
-    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
-        tenancy.subscriber(self.cluster.rights()).subscriber(self.cluster.exposure())
-    }
-
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>> {
-        Box::pin(self.reviewer.identify(headers))
-    }
-
-    fn revoked(&self, _: &HeaderMap) -> BoxFuture<'static, ()> {
-        Box::pin(tokio::time::sleep(MAX_STREAM_DURATION))
-    }
-
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
-        use_rbac(namespace)
-    }
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
-        use_rbac(namespace)
-    }
-
-    fn resign(&self) -> BoxFuture<'_, ()> {
+impl InCluster {
+    pub async fn resign(&self) {
         let election = self.election.lock().take();
-        Box::pin(async move {
-            if let Some(election) = election {
-                election.release().await;
-            }
-        })
-    }
-
-    fn close(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async {})
+        if let Some(election) = election {
+            election.release().await;
+        }
     }
 }

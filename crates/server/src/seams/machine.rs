@@ -6,12 +6,10 @@ use anyhow::{Context, Result, ensure};
 use axum::{
     Json, Router,
     extract::{Request, State},
-    http::HeaderMap,
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
-use futures::future::BoxFuture;
 use meitner_env_servers::Servers;
 use meitner_local_apiserver::{DataDir, Identity, LocalApiServer};
 use meitner_processes::{Isolation, Processes, SandboxMode};
@@ -19,7 +17,7 @@ use meitner_tenancy::Leadership;
 use rustix::io::Errno;
 use serde_json::json;
 
-use super::{Mode, Principal, STORAGE_SECRET, Seams, new_secret};
+use super::{Mode, STORAGE_SECRET, Seams, new_secret};
 use crate::{Options, control::ControlError};
 
 const STORAGE_SECRET_FILE: &str = "storage-secret";
@@ -55,7 +53,7 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         data_dir: folder.path().to_owned(),
         reserve: Some(folder.reserve().clone()),
         storage_secret: storage_secret.into_bytes(),
-        mode: Arc::new(Machine(api)),
+        mode: Mode::Machine(api),
     })
 }
 
@@ -131,44 +129,8 @@ async fn answer_fission_cli(
     }
 }
 
-struct Machine(LocalApiServer);
-
 impl From<meitner_local_apiserver::StatusError> for ControlError {
     fn from(error: meitner_local_apiserver::StatusError) -> Self {
         Self::new(error.code, error.message)
-    }
-}
-
-impl Mode for Machine {
-    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
-        tenancy.subscriber(super::no_exposure::NoExposure)
-    }
-
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>> {
-        let principal = self.0.authenticate(headers).map(|identity| match identity {
-            Identity::Admin => Principal::Operator,
-            Identity::Tenant(name) => Principal::Tenant(name),
-        });
-        Box::pin(async { Ok(principal) })
-    }
-
-    fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()> {
-        Box::pin(self.0.revoked(headers))
-    }
-
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
-        Box::pin(async { Ok(self.0.issue_kubeconfig(namespace).await?) })
-    }
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
-        Box::pin(async { Ok(self.0.revoke(namespace).await.map(drop)?) })
-    }
-
-    fn resign(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async { self.0.end_network_watches() })
-    }
-
-    fn close(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.0.close())
     }
 }

@@ -1,19 +1,21 @@
 //! All that differs between one machine and a cluster: what serves the resource API, and what runs instances.
 
-mod cluster;
-mod machine;
+pub mod cluster;
+pub mod machine;
 mod no_exposure;
 mod token_review;
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, StatusCode};
 use futures::future::BoxFuture;
 use meitner_backend::{Backend, BuildBackend};
+use meitner_local_apiserver::{Identity, LocalApiServer, Reserve};
+use meitner_pods::{Exposure, Rights};
 use meitner_tenancy::Leadership;
 
-use crate::{Locations, Options, control::ControlError, peers::Leader};
+use crate::{control::ControlError, peers::Leader};
 
 /// The Secret whose key `secret` signs the storage requests of Fission's CLI.
 const STORAGE_SECRET: &str = "fission-internal-auth";
@@ -38,9 +40,9 @@ pub struct Seams {
     pub own_hosts: Vec<String>,
     pub data_dir: PathBuf,
     /// Space in `data_dir` for a full disk, where the resources are stored there.
-    pub reserve: Option<meitner_local_apiserver::Reserve>,
+    pub reserve: Option<Reserve>,
     pub storage_secret: Vec<u8>,
-    pub mode: Arc<dyn Mode>,
+    pub mode: Mode,
 }
 
 /// Who is calling.
@@ -54,44 +56,65 @@ pub enum Principal {
 }
 
 /// What the server does differently on one machine and on a cluster.
-pub trait Mode: Send + Sync + 'static {
-    fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder;
-
-    fn identify<'a>(&'a self, headers: &'a HeaderMap) -> BoxFuture<'a, Result<Option<Principal>>>;
-
-    /// Resolves when a stream opened with these credentials must end.
-    fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()>;
-
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>>;
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>>;
-
-    /// Gives up the lead or ends watches, once calls have drained.
-    fn resign(&self) -> BoxFuture<'_, ()>;
-
-    /// The last step.
-    fn close(&self) -> BoxFuture<'_, ()>;
+#[derive(Clone)]
+pub enum Mode {
+    Machine(LocalApiServer),
+    Cluster(Arc<cluster::InCluster>),
 }
 
-/// The data folder, locked before any port is bound, so that a second server is told of the folder.
-pub enum DataDirLock {
-    Machine(meitner_local_apiserver::DataDir),
-    Cluster,
-}
-
-impl DataDirLock {
-    pub fn new(options: &Options, locations: &Locations) -> Result<Self> {
-        Ok(if options.kubernetes {
-            Self::Cluster
-        } else {
-            Self::Machine(meitner_local_apiserver::DataDir::open(&locations.data_dir)?)
-        })
+impl Mode {
+    pub fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
+        match self {
+            Self::Machine(_) => tenancy.subscriber(no_exposure::NoExposure),
+            Self::Cluster(it) => {
+                tenancy.subscriber(Rights(it.pods.clone())).subscriber(Exposure(it.pods.clone()))
+            }
+        }
     }
 
-    pub async fn open(self, options: &Options, locations: &Locations, api: SocketAddr) -> Result<Seams> {
+    pub async fn identify(&self, headers: &HeaderMap) -> Result<Option<Principal>> {
         match self {
-            Self::Machine(folder) => machine::open(options, folder, api).await,
-            Self::Cluster => cluster::open(options, locations, api).await,
+            Self::Machine(api) => Ok(api.authenticate(headers).map(|identity| match identity {
+                Identity::Admin => Principal::Operator,
+                Identity::Tenant(name) => Principal::Tenant(name),
+            })),
+            Self::Cluster(cluster) => cluster.reviewer.identify(headers).await,
+        }
+    }
+
+    /// Resolves when a stream opened with these credentials must end.
+    pub fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()> {
+        match self {
+            Self::Machine(api) => Box::pin(api.revoked(headers)),
+            Self::Cluster(_) => Box::pin(tokio::time::sleep(cluster::MAX_STREAM_DURATION)),
+        }
+    }
+
+    /// What issues and revokes kubeconfigs. The error says how to give access to `namespace` on a cluster.
+    pub fn issuer(&self, namespace: &str) -> Result<&LocalApiServer, ControlError> {
+        if let Self::Machine(api) = self {
+            return Ok(api);
+        }
+        let cure =
+            format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
+        Err(ControlError::new(
+            StatusCode::NOT_IMPLEMENTED,
+            format!("on a cluster, RBAC gives access: {cure}"),
+        ))
+    }
+
+    /// Gives up the lead or ends watches, once calls have drained.
+    pub async fn resign(&self) {
+        match self {
+            Self::Machine(api) => api.end_network_watches(),
+            Self::Cluster(cluster) => cluster.resign().await,
+        }
+    }
+
+    /// The last step.
+    pub async fn close(&self) {
+        if let Self::Machine(api) = self {
+            api.close().await;
         }
     }
 }

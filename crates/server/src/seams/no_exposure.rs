@@ -31,8 +31,6 @@ impl Subscriber for NoExposure {
         });
         Ok(())
     }
-
-    async fn offboard(&self, (): &()) {}
 }
 
 fn not_exposed(trigger: &HttpTrigger) -> Option<(&'static str, &'static str)> {

@@ -42,7 +42,6 @@ pub struct Traces {
     queue: mpsc::Sender<RequestSpan>,
     closing: CancellationToken,
     _exporter: AbortOnDropHandle<()>,
-    flushed: CancellationToken,
 }
 
 impl Traces {
@@ -60,21 +59,18 @@ impl Traces {
 
     fn start(settings: Settings) -> Result<Self> {
         let (queue, requests) = mpsc::channel(QUEUE);
-        let (counts, closing, flushed) = <(Arc<Counts>, CancellationToken, CancellationToken)>::default();
+        let (counts, closing) = <(Arc<Counts>, CancellationToken)>::default();
         let sampler = settings.sampler;
         let exporter = Exporter { client: client(&settings)?, settings, counts: counts.clone() };
-        let (run, done) = (exporter.run(requests, closing.clone()), flushed.clone().drop_guard());
-        let exporter = tokio::spawn(async move {
-            run.await;
-            drop(done);
-        });
-        Ok(Self { counts, sampler, queue, closing, _exporter: AbortOnDropHandle::new(exporter), flushed })
+        let exporter = tokio::spawn(exporter.run(requests, closing.clone()));
+        Ok(Self { counts, sampler, queue, closing, _exporter: AbortOnDropHandle::new(exporter) })
     }
 
     /// Sends what is queued, and ends the export.
     pub async fn flush(&self) {
         self.closing.cancel();
-        if timeout(FLUSH_TIMEOUT, self.flushed.cancelled()).await.is_err() {
+        // The exporter drops its end of the queue when it has sent all.
+        if timeout(FLUSH_TIMEOUT, self.queue.closed()).await.is_err() {
             tracing::warn!("the collector did not take the last traces in time");
         }
     }

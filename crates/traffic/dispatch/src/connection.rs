@@ -1,18 +1,13 @@
 //! One connection to an instance. No task drives it: whoever holds it does.
 
-use std::{
-    io,
-    pin::Pin,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{io, pin::Pin, time::Duration};
 
 use bytes::BytesMut;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{TcpStream, UnixStream},
     time::{Sleep, sleep},
 };
+use tokio_util::either::Either;
 
 use crate::Address;
 
@@ -30,7 +25,7 @@ impl Connection {
             Address::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
                 stream.set_nodelay(true)?;
-                Socket::Tcp(stream)
+                Either::Left(stream)
             }
             Address::Unix(path) => loop {
                 match UnixStream::connect(path).await {
@@ -38,7 +33,7 @@ impl Connection {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                         sleep(Duration::from_millis(2)).await;
                     }
-                    result => break Socket::Unix(result?),
+                    result => break Either::Right(result?),
                 }
             },
         };
@@ -48,43 +43,11 @@ impl Connection {
     /// False if the instance closed it or sent bytes unasked. Costs no system call while neither happened.
     pub(crate) fn is_reusable(&self) -> bool {
         let read = match &self.socket {
-            Socket::Tcp(stream) => stream.try_read(&mut [0]),
-            Socket::Unix(stream) => stream.try_read(&mut [0]),
+            Either::Left(stream) => stream.try_read(&mut [0]),
+            Either::Right(stream) => stream.try_read(&mut [0]),
         };
         self.received.is_empty() && read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 }
 
-pub enum Socket {
-    Tcp(TcpStream),
-    Unix(UnixStream),
-}
-
-macro_rules! on_stream {
-    ($socket:ident.$method:ident($($argument:expr),*)) => {
-        match $socket.get_mut() {
-            Socket::Tcp(stream) => Pin::new(stream).$method($($argument),*),
-            Socket::Unix(stream) => Pin::new(stream).$method($($argument),*),
-        }
-    };
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        on_stream!(self.poll_read(cx, into))
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        on_stream!(self.poll_write(cx, bytes))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        on_stream!(self.poll_flush(cx))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        on_stream!(self.poll_shutdown(cx))
-    }
-}
+pub type Socket = Either<TcpStream, UnixStream>;

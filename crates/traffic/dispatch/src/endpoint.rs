@@ -1,6 +1,6 @@
 //! Where an instance listens, and the connections kept open to it.
 
-use std::{fmt, io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use parking_lot::Mutex;
 
@@ -14,15 +14,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub enum Address {
     Tcp(SocketAddr),
     Unix(PathBuf),
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(formatter),
-            Self::Unix(path) => path.display().fmt(formatter),
-        }
-    }
 }
 
 /// Dropping it closes its connections.

@@ -103,10 +103,7 @@ impl AsyncWrite for Transport {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let outcome = self.send(cx, |socket, cx| match socket.get_mut() {
-            Either::Left(plain) => Pin::new(plain).poll_write_vectored(cx, bufs),
-            Either::Right(tls) => Pin::new(tls).poll_write_vectored(cx, bufs),
-        });
+        let outcome = self.send(cx, |socket, cx| socket.poll_write_vectored(cx, bufs));
         self.progress(outcome)
     }
 

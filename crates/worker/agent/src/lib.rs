@@ -25,6 +25,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
 };
+use tokio_rustls::TlsAcceptor;
 
 /// Mutual TLS, for the control plane.
 pub const CONTROL_PORT: u16 = 8887;
@@ -82,10 +83,12 @@ impl Sidecar {
                 function.run().await;
             }
         };
+        let (acceptor, states) = (TlsAcceptor::from(self.tls), state.subscribe());
+        let serve = |stream| session::session(acceptor.clone(), stream, Arc::clone(&work), states.clone());
         tokio::join!(
             run,
             callbacks::serve(self.callbacks, state.subscribe()),
-            session::accept(self.control, self.tls, Arc::clone(&work), state.subscribe()),
+            session::serve_each(self.control, serve),
         );
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{io, io::ErrorKind::InvalidData, sync::Arc, time::Duration};
 
-use rustls::ServerConfig;
 use tokio::{
     io::WriteHalf,
     net::{TcpListener, TcpStream},
@@ -34,16 +33,6 @@ impl Reporter {
     }
 }
 
-pub(crate) async fn accept(
-    listener: TcpListener,
-    tls: Arc<ServerConfig>,
-    work: Arc<Work>,
-    state: watch::Receiver<State>,
-) {
-    let acceptor = TlsAcceptor::from(tls);
-    serve_each(listener, |stream| session(acceptor.clone(), stream, Arc::clone(&work), state.clone())).await;
-}
-
 /// Runs a task for each connection, a bounded number at a time.
 pub(crate) async fn serve_each<F>(listener: TcpListener, serve: impl Fn(TcpStream) -> F)
 where
@@ -68,7 +57,7 @@ where
     }
 }
 
-async fn session(
+pub(crate) async fn session(
     acceptor: TlsAcceptor,
     stream: TcpStream,
     work: Arc<Work>,

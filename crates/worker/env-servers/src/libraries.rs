@@ -79,7 +79,9 @@ async fn run_build(
         .stderr(writer)
         .process_group(0)
         .spawn()?;
-    let mut group = KillGroupOnDrop(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+    let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+    let kill_on_drop =
+        group.map(|group| scopeguard::guard(group, |it| _ = kill_process_group(it, Signal::KILL)));
     let output = pipe::Receiver::from_owned_fd(OwnedFd::from(output))?;
     let mut lines = BufReader::new(output.take(MAX_OUTPUT)).split(b'\n');
     let mut last_lines = VecDeque::new();
@@ -93,19 +95,9 @@ async fn run_build(
     }
     drop(lines);
     let status = child.wait().await?;
-    group.0 = None;
+    kill_on_drop.map(scopeguard::ScopeGuard::into_inner);
     if status.success() {
         return Ok(());
     }
     Err(io::Error::other(format!("{status}\n{}", Vec::from(last_lines).join("\n"))))
-}
-
-struct KillGroupOnDrop(Option<Pid>);
-
-impl Drop for KillGroupOnDrop {
-    fn drop(&mut self) {
-        if let Some(group) = self.0 {
-            let _ = kill_process_group(group, Signal::KILL);
-        }
-    }
 }

@@ -26,7 +26,6 @@ mod unconfined;
 mod zygote;
 
 use std::{
-    ffi::OsString,
     fmt::Display,
     io::{self, PipeWriter},
     process::ExitCode,
@@ -38,8 +37,8 @@ use rustix::process::Pid;
 /// The first argument that makes the program a supervisor.
 pub const COMMAND: &str = "__sandbox";
 
-/// Call it before any thread starts. The commands come on standard input, so `_arguments` are not read.
-pub fn run(_arguments: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
+/// Call it before any thread starts. The commands come on standard input.
+pub fn run() -> ExitCode {
     match supervisor::supervise() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

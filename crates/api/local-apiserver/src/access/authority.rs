@@ -91,12 +91,8 @@ impl Authority {
         self.kubeconfig(address, "meitner", "default", &self.admin_token)
     }
 
-    pub fn tenant_kubeconfig(&self, address: SocketAddr, namespace: &str, token: &str) -> String {
-        self.kubeconfig(address, &format!("meitner-{namespace}"), namespace, token)
-    }
-
     /// `tls-server-name` lets the reader put another address of this machine in `server`.
-    fn kubeconfig(&self, address: SocketAddr, name: &str, namespace: &str, token: &str) -> String {
+    pub fn kubeconfig(&self, address: SocketAddr, name: &str, namespace: &str, token: &str) -> String {
         let (address, authority) = (reachable(address), BASE64_STANDARD.encode(&self.certificate));
         format!(
             "apiVersion: v1

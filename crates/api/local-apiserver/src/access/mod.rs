@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub(crate) use authority::Authority;
 pub(crate) use grants::{Grant, Grants};
 use http::HeaderMap;
-use ring::rand::{SecureRandom, SystemRandom};
+use ring::rand::{SystemRandom, generate};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{ApiResult, StatusError};
@@ -67,11 +67,8 @@ pub(crate) fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 pub(crate) fn random_bytes<const N: usize>() -> ApiResult<[u8; N]> {
-    let mut bytes = [0; N];
-    SystemRandom::new()
-        .fill(&mut bytes)
-        .map_err(|_| StatusError::internal("the system gives no random bytes"))?;
-    Ok(bytes)
+    let random = generate::<[u8; N]>(&SystemRandom::new());
+    Ok(random.map_err(|_| StatusError::internal("the system gives no random bytes"))?.expose())
 }
 
 fn new_token() -> ApiResult<String> {

@@ -1,6 +1,7 @@
 //! Reads the protobuf bodies that kubectl and client-go send for core kinds. Answers are always JSON.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use prost::encoding::decode_varint;
 use serde_json::{Map, Value, json};
 
 use crate::shape::{Field, Shape};
@@ -69,11 +70,11 @@ fn time(bytes: &[u8]) -> Option<jiff::Timestamp> {
 
 fn each_field<'a>(mut rest: &'a [u8], mut visit: impl FnMut(u64, Wire<'a>) -> Option<()>) -> Option<()> {
     while !rest.is_empty() {
-        let tag = varint(&mut rest)?;
+        let tag = decode_varint(&mut rest).ok()?;
         let wire = match tag & 7 {
-            0 => Wire::Number(varint(&mut rest)?),
+            0 => Wire::Number(decode_varint(&mut rest).ok()?),
             2 => {
-                let length = usize::try_from(varint(&mut rest)?).ok()?;
+                let length = usize::try_from(decode_varint(&mut rest).ok()?).ok()?;
                 Wire::Bytes(rest.split_off(..length)?)
             }
             _ => return None,
@@ -81,16 +82,4 @@ fn each_field<'a>(mut rest: &'a [u8], mut visit: impl FnMut(u64, Wire<'a>) -> Op
         visit(tag >> 3, wire)?;
     }
     Some(())
-}
-
-fn varint(rest: &mut &[u8]) -> Option<u64> {
-    let mut number = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *rest.split_off_first()?;
-        number |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(number);
-        }
-    }
-    None
 }

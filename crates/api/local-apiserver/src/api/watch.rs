@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
+use futures::{StreamExt, stream};
 use http::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
@@ -61,7 +62,7 @@ pub(super) async fn start(
         Ok((revision, events, selector))
     });
     let (revision, initial, selector) = snapshot.await?;
-    subscription.seek(if with_state || since == 0 { revision } else { since });
+    subscription.cursor = if with_state || since == 0 { revision } else { since };
     let watch = Watch {
         subscription,
         selector,
@@ -74,13 +75,8 @@ pub(super) async fn start(
         _slot: slot,
     };
     let initial = Some(initial).filter(|events| !events.is_empty());
-    let events = futures::stream::unfold((initial, watch), async |(initial, mut watch)| {
-        let lines = match initial {
-            Some(lines) => lines,
-            None => watch.next().await?,
-        };
-        Some((Ok::<_, Infallible>(lines), (None, watch)))
-    });
+    let later = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)));
+    let events = stream::iter(initial).chain(later).map(Ok::<_, Infallible>);
     Ok(json_response(StatusCode::OK, Body::from_stream(events)))
 }
 
@@ -111,10 +107,7 @@ impl Watch {
             if self.ended || now >= self.next_bookmark {
                 self.next_bookmark = now + BOOKMARK_PERIOD;
                 if self.bookmarks {
-                    return Ok(Some(event(
-                        "BOOKMARK",
-                        &self.view.bookmark(self.subscription.cursor(), false),
-                    )));
+                    return Ok(Some(event("BOOKMARK", &self.view.bookmark(self.subscription.cursor, false))));
                 } else if self.ended {
                     return Ok(None);
                 }

@@ -137,7 +137,7 @@ impl ChangeLog {
         state.trim();
     }
 
-    /// Starts at the newest change; see [`Subscription::seek`].
+    /// Starts at the newest change; see [`Subscription::cursor`].
     pub fn subscribe(self: &Arc<Self>, kind: &Kind, namespace: &str) -> Subscription {
         let name = (kind.plural, namespace.to_owned());
         let mut state = self.0.lock();
@@ -152,19 +152,11 @@ pub(crate) struct Subscription {
     log: Arc<ChangeLog>,
     name: TopicName,
     woken: watch::Receiver<()>,
-    cursor: i64,
+    /// The revision up to which this watcher has missed nothing.
+    pub cursor: i64,
 }
 
 impl Subscription {
-    pub fn seek(&mut self, revision: i64) {
-        self.cursor = revision;
-    }
-
-    /// The revision up to which this watcher has missed nothing.
-    pub fn cursor(&self) -> i64 {
-        self.cursor
-    }
-
     /// The next change, if there is one yet. Fails if the log does not reach the cursor.
     pub fn pull(&mut self) -> ApiResult<Option<Arc<Change>>> {
         let state = self.log.0.lock();
@@ -216,7 +208,7 @@ mod tests {
         }
         assert!(!quiet.woken.has_changed().unwrap());
         assert!(quiet.pull().unwrap().is_none());
-        assert_eq!(quiet.cursor(), 10_000);
+        assert_eq!(quiet.cursor, 10_000);
         assert_eq!(slow.pull().err().unwrap().code, 410);
         drop((quiet, slow));
         assert_eq!(log.0.lock().topics.len(), MAX_CHANGES + 1);
@@ -228,7 +220,7 @@ mod tests {
         write(&log, "shop", 2);
         (3..5000).for_each(|revision| write(&log, "other", revision));
         let mut late = log.subscribe(&SECRETS, "shop");
-        late.seek(1);
+        late.cursor = 1;
         assert_eq!(late.pull().err().unwrap().code, 410);
     }
 }

@@ -78,7 +78,8 @@ fn a_negative_count_that_is_already_stored_keeps_working_and_can_be_corrected() 
 #[test]
 fn a_literal_may_have_256_kib() {
     let with = |size: usize| {
-        let mut package = Package::new("a", PackageSpec::default());
+        let mut package = Package::default();
+        package.metadata.name = Some("a".into());
         package.spec.environment.name = "python".into();
         package.spec.deployment = Archive::from_literal(vec![0; size]);
         fields(package.validate())

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 fn zero_values_are_written_as_fission_writes_them() {
     let strategy = json!({"ExecutorType": "", "MinScale": 0, "MaxScale": 0, "TargetCPUPercent": 0, "SpecializationTimeout": 0});
     assert_eq!(
-        json!(Function::new("f", FunctionSpec::default())),
+        json!(Function {
+            metadata: ObjectMeta { name: Some("f".into()), ..Default::default() },
+            ..Default::default()
+        }),
         json!({"apiVersion": "fission.io/v1", "kind": "Function", "metadata": {"name": "f"}, "spec": {
             "environment": {"namespace": ""},
             "package": {"packageref": {"namespace": ""}},
@@ -107,7 +110,9 @@ fn go_durations() {
     for (text, millis) in [("0", 0), ("-0s", 0), ("1h30m", 5_400_000), ("+.5s", 500), ("1.s2000µs", 1002)] {
         assert_eq!(parse_go_duration(text), Ok(Duration::from_millis(millis)), "{text}");
     }
-    for text in ["", "5", "1d", "s", ".s", "1.2.3s", "1h 30m", "1m5", "99999999999999h"] {
+    for text in
+        ["", "5", "1d", "s", ".s", "1.2.3s", "1h 30m", "1m5", "1m0", "--1s", "1m-1s", "99999999999999h"]
+    {
         assert_eq!(parse_go_duration(text), Err(DurationError::Malformed(text.into())));
     }
     assert_eq!(parse_go_duration("-1s"), Err(DurationError::Negative("-1s".into())));

@@ -1,4 +1,4 @@
-use meitner_resources::{Environment, EnvironmentSpec};
+use meitner_resources::Environment;
 use meitner_specs::{Diagnostic, Error, Specs, init, save};
 use meitner_triggers::cron::Schedule;
 use serde_json::{Value, json};
@@ -130,7 +130,8 @@ fn a_written_namespace_moves_only_by_force() {
 fn saved_objects_read_back_and_are_never_saved_twice() {
     let project = Project::new("");
     let dir = project.path("specs");
-    let mut environment = Environment::new("no", EnvironmentSpec::default());
+    let mut environment = Environment::default();
+    environment.metadata.name = Some("no".into());
     environment.spec.builder.command = "a\n---\nb\n".into();
     let documents = [environment.to_json()];
     assert!(matches!(save(&dir, &documents), Err(Error::NoFolder(_))));

@@ -29,12 +29,9 @@ pub(crate) struct Objects {
 }
 
 pub(crate) fn name(function: &Function, executor: ExecutorType) -> String {
-    let (metadata, uid) = (&function.metadata, function.metadata.uid());
+    let uid = function.metadata.uid();
     let suffix = uid.get(uid.len().saturating_sub(17)..).unwrap_or(uid);
-    object_name(
-        &[executor.as_str(), metadata.name(), metadata.namespace.as_deref().unwrap_or_default()],
-        suffix,
-    )
+    object_name(&[executor.as_str(), function.name(), function.namespace()], suffix)
 }
 
 pub(crate) fn objects(context: &Context, workload: &Workload, max_replicas: u32) -> Result<Objects, Problem> {

@@ -60,8 +60,7 @@ pub(crate) fn object(settings: &Settings, trigger: &HttpTrigger) -> Option<Resul
         None => return None,
     };
     Some(check_annotations(settings, annotations).and(body).map(|body| {
-        let (name, namespace) =
-            (trigger.metadata.name(), trigger.metadata.namespace.as_deref().unwrap_or_default());
+        let (name, namespace) = (trigger.metadata.name(), trigger.namespace());
         let mut object =
             kind.named(&object_name(&[namespace, name], &short_digest(&format!("{namespace}/{name}"))[..16]));
         let labels = json!({

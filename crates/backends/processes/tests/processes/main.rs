@@ -54,7 +54,7 @@ const IN_A_SANDBOX: &[Test] = tests![
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.first().map(String::as_str) {
-        Some(sandbox::COMMAND) => return sandbox::run(&arguments[1..]),
+        Some(sandbox::COMMAND) => return sandbox::run(),
         Some(lifetime::SERVER_COMMAND) => block_on(lifetime::serve(&arguments[1], &arguments[2])),
         _ => {}
     }

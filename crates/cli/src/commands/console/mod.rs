@@ -34,14 +34,8 @@ pub async fn run(session: &Session<'_>) -> Result<()> {
     let port = flags.get::<u16>("port").unwrap_or_default();
     let listener = meitner_listener::bind((Ipv4Addr::LOCALHOST, port).into(), "the console (--port)")?;
     let config = target::config(flags).await?;
-    let (api, install_namespace) = (Api::new(&config)?, flags.text("meitner-namespace"));
-    let upstream = relay::Upstream {
-        control: Control::new(&config, api.clone(), install_namespace.clone())?,
-        api,
-        server: config.cluster_url.to_string(),
-        own_namespace: session.namespace().await?,
-        install_namespace,
-    };
+    let control = Control::new(&config, Api::new(&config)?, flags.text("meitner-namespace"))?;
+    let upstream = relay::Upstream { control, own_namespace: session.namespace().await? };
     // A missing server is better told in the terminal than in a page.
     upstream.version().await?;
 

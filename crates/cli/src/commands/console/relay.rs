@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{self, Api, status_code},
+    api::{self, status_code},
     commands::tenant,
     control::{self, Control, Route},
 };
@@ -28,12 +28,9 @@ const KINDS: [&Kind; 5] =
     [&Function::KIND, &HttpTrigger::KIND, &Environment::KIND, &Package::KIND, &TimeTrigger::KIND];
 
 pub struct Upstream {
-    pub api: Api,
     pub control: Control,
-    pub server: String,
     /// Whose credentials to try if the user is no operator.
     pub own_namespace: String,
-    pub install_namespace: String,
 }
 
 type Shared = State<Arc<Upstream>>;
@@ -90,33 +87,34 @@ async fn session(State(upstream): Shared) -> Answer<Json<Value>> {
     let version = upstream.version().await?;
     // Only decides which buttons show: the server judges each request by itself.
     let declarations = api::collection(&FissionTenant::KIND, "") + "?limit=1";
-    let refusal = upstream.api.send(Method::GET, &declarations, None).await.err();
+    let refusal = upstream.control.api.send(Method::GET, &declarations, None).await.err();
     Ok(Json(json!({
         "version": version.version,
         "routerUrl": version.router_url,
-        "server": upstream.server,
+        "server": upstream.control.api.server,
         "managesTenants": refusal.as_ref().and_then(status_code) != Some(403),
     })))
 }
 
 async fn enable(State(upstream): Shared, names: Names) -> Answer<StatusCode> {
-    tenant::label(&upstream.api, &names.tenant, &upstream.install_namespace).await?;
+    tenant::label(&upstream.control.api, &names.tenant, &upstream.control.install_namespace).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn disable(State(upstream): Shared, names: Names) -> Answer<StatusCode> {
-    tenant::unlabel(&upstream.api, &names.tenant).await?;
+    tenant::unlabel(&upstream.control.api, &names.tenant).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn list(State(upstream): Shared, names: Names) -> Answer<Json<Vec<Value>>> {
-    let list = upstream.api.send(Method::GET, &api::collection(names.kind()?, &names.tenant), None).await?;
+    let list =
+        upstream.control.api.send(Method::GET, &api::collection(names.kind()?, &names.tenant), None).await?;
     Ok(Json(list["items"].as_array().into_iter().flatten().map(without_code).collect()))
 }
 
 async fn object(State(upstream): Shared, names: Names) -> Answer<Json<Value>> {
     let path = api::object(names.kind()?, &names.tenant, &names.name);
-    Ok(Json(without_code(&upstream.api.send(Method::GET, &path, None).await?)))
+    Ok(Json(without_code(&upstream.control.api.send(Method::GET, &path, None).await?)))
 }
 
 /// The page asks every few seconds, and shows neither a package's bytes nor kubectl's copy of them.

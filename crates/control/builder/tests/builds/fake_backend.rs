@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use meitner_backend::{BuildBackend, BuildJob, Problem, Reason, TenantBuilders};
 use meitner_tenancy::Scope;
 use parking_lot::Mutex;
@@ -57,38 +57,29 @@ impl Drop for NoteOnDrop<'_> {
     }
 }
 
+#[async_trait]
 impl TenantBuilders for FakeBuilders {
-    fn build(&self, job: BuildJob) -> BoxFuture<'_, Result<(), Problem>> {
-        Box::pin(async move {
-            let Self { fake_backend, tenant } = self;
-            let source = std::fs::read_to_string(&job.source.path).unwrap();
-            (job.log)(&format!("building {source}"));
-            fake_backend.commands.lock().push(job.command);
-            fake_backend.events.lock().push(format!("start {tenant} {source}"));
-            let _end = NoteOnDrop(fake_backend, format!("end {tenant} {source}"));
-            if source.contains("hold") {
-                fake_backend
-                    .released
-                    .subscribe()
-                    .wait_for(|released| released.contains(&source))
-                    .await
-                    .unwrap();
-                (job.log)("released");
-            }
-            assert!(
-                !source.contains("panic") || fake_backend.released.borrow().contains(&source),
-                "as asked"
-            );
-            if source.contains("fail") {
-                return Err(Problem::new(Reason::BuildFailed, "the command exited with 1"));
-            }
-            std::fs::write(job.output, format!("built {source}")).unwrap();
-            Ok(())
-        })
+    async fn build(&self, job: BuildJob) -> Result<(), Problem> {
+        let Self { fake_backend, tenant } = self;
+        let source = std::fs::read_to_string(&job.source.path).unwrap();
+        (job.log)(&format!("building {source}"));
+        fake_backend.commands.lock().push(job.command);
+        fake_backend.events.lock().push(format!("start {tenant} {source}"));
+        let _end = NoteOnDrop(fake_backend, format!("end {tenant} {source}"));
+        if source.contains("hold") {
+            fake_backend.released.subscribe().wait_for(|released| released.contains(&source)).await.unwrap();
+            (job.log)("released");
+        }
+        assert!(!source.contains("panic") || fake_backend.released.borrow().contains(&source), "as asked");
+        if source.contains("fail") {
+            return Err(Problem::new(Reason::BuildFailed, "the command exited with 1"));
+        }
+        std::fs::write(job.output, format!("built {source}")).unwrap();
+        Ok(())
     }
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+    async fn stop_all(&self) -> Result<(), Problem> {
         self.fake_backend.events.lock().push(format!("stop {}", self.tenant));
-        Box::pin(async { Ok(()) })
+        Ok(())
     }
 }

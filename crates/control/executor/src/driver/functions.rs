@@ -85,10 +85,9 @@ impl Driver {
             match action {
                 Action::Grow(count, need) => {
                     let can_grow = self.grow(name, count, need, now);
-                    self.functions
-                        .get_mut(name)
-                        .into_iter()
-                        .for_each(|function| function.grew(can_grow, now));
+                    if let Some(function) = self.functions.get_mut(name) {
+                        function.grew(can_grow, now);
+                    }
                 }
                 Action::Deploy => self.reconcile_deployment(name, now),
                 Action::Halt => self.halt_deployment(name, now),

@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use meitner_backend::{Instance, Problem};
+use meitner_control_api::{InstanceState, InstanceView};
 use tokio::time::{Instant, timeout};
 
 use super::{Driver, io::Job};
 use crate::{
-    InstanceSnapshot, InstanceState,
     queue::{RevisionQueue, SlotState},
     state::{Role, budget::Reservation},
     symptoms,
@@ -62,10 +62,9 @@ impl Driver {
         self.instances.values().filter(|running| running.queue.is_some()).chain(outdated).count()
     }
 
-    pub(super) fn snapshot(&self, name: &Name, state: InstanceState) -> Option<InstanceSnapshot> {
-        let Running { instance, since, .. } = self.instances.get(name)?;
-        let (name, address) = (name.to_string(), instance.address().to_string());
-        Some(InstanceSnapshot { name, address, state, in_flight: 0, age_seconds: since.elapsed().as_secs() })
+    pub(super) fn snapshot(&self, name: &Name, state: InstanceState) -> Option<InstanceView> {
+        let age_seconds = self.instances.get(name)?.since.elapsed().as_secs();
+        Some(InstanceView { name: name.to_string(), state, in_flight: 0, age_seconds })
     }
 
     /// It takes no more calls. False if that was so already.

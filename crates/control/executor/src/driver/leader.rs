@@ -69,10 +69,9 @@ impl Driver {
         report.released.iter().for_each(|name| leader.take_back(name, &report.replica));
         self.io.work.push(Work::Peers);
         for name in &report.deployments {
-            self.deployments
-                .get_mut(&**name)
-                .into_iter()
-                .for_each(|it| it.idle_from = leader.next_report(now));
+            if let Some(deployed) = self.deployments.get_mut(&**name) {
+                deployed.idle_from = leader.next_report(now);
+            }
         }
         for name in &report.faulty {
             self.retire(name, now);

@@ -15,19 +15,15 @@ mod status;
 
 use std::{collections::HashMap, sync::Arc};
 
-use meitner_backend::TenantBackend;
 use meitner_dispatch::Refusal;
 use meitner_limits::Limit;
-use meitner_tenancy::Scope;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
 };
 
-use self::io::Io;
-pub use self::{feeds::Feeds, status::Readiness};
+pub use self::{feeds::Feeds, io::Io, status::Readiness};
 use crate::{
-    Workloads,
     catalog::Catalog,
     executor::Common,
     queue::{FunctionQueue, Gate, RevisionQueue},
@@ -59,16 +55,11 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(
-        scope: Scope,
-        common: Arc<Common>,
-        workloads: Arc<Workloads>,
-        backend: Arc<dyn TenantBackend>,
-    ) -> Self {
-        let budget = Budget::new(common.settings.max_instances, Arc::clone(&common.instances));
+    pub fn new(io: Io) -> Self {
+        let budget = Budget::new(io.common.settings.max_instances, Arc::clone(&io.common.instances));
         Self {
-            role: role(scope.leadership().may_serve_cold(), &common),
-            io: Io::new(scope, common, workloads, backend),
+            role: role(io.scope.leadership().may_serve_cold(), &io.common),
+            io,
             catalog: Catalog::default(),
             functions: HashMap::new(),
             pools: HashMap::new(),

@@ -154,10 +154,9 @@ impl Driver {
     ) {
         let (ended, environment) = (instance.ended(), Arc::clone(environment));
         let name = self.register(instance, reservation);
-        self.pools
-            .get_mut(&environment)
-            .into_iter()
-            .for_each(|pool| pool.add(Arc::clone(&name), Instant::now()));
+        if let Some(pool) = self.pools.get_mut(&environment) {
+            pool.add(Arc::clone(&name), Instant::now());
+        }
         self.io.spawn(Job::Instance(Arc::clone(&name)), ended, move |driver, cause| {
             if let Some(pool) = driver.pools.get_mut(&environment) {
                 pool.warm_ended(&name, cause.message, Instant::now());

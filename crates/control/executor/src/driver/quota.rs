@@ -58,10 +58,9 @@ impl Driver {
                 queue.into_iter().for_each(|queue| self.release_drained(&queue.function, now));
             }
             Eviction::Deployment(function) => {
-                self.deployments
-                    .get_mut(function)
-                    .into_iter()
-                    .for_each(|deployed| deployed.is_evicted = true);
+                if let Some(deployed) = self.deployments.get_mut(function) {
+                    deployed.is_evicted = true;
+                }
                 self.io.work.push(Work::Function(Arc::clone(function)));
             }
         }

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use meitner_backend::{Problem, Reason};
+use meitner_control_api::{InstanceState, InstanceView};
 use meitner_resources::{Environment, ExecutorType, ObjectMeta};
 use meitner_tenancy::Condition;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::Driver;
 use crate::{
-    FunctionSnapshot, InstanceSnapshot, InstanceState, PoolSnapshot, conditions,
+    FunctionSnapshot, PoolSnapshot, conditions,
     queue::SlotState,
     revision::{self, ObstacleKind},
     state::{function::FunctionState, health},
@@ -195,9 +196,8 @@ impl Driver {
         for slots in self.queues_of(name).map(|queue| queue.slots()) {
             waiting += slots.waiting();
             durations.add(&slots.durations);
-            instances.extend(slots.slots.iter().map(|slot| InstanceSnapshot {
+            instances.extend(slots.slots.iter().map(|slot| InstanceView {
                 name: slot.name.to_string(),
-                address: slot.address().to_string(),
                 state: match slot.state {
                     SlotState::Retired { .. } => InstanceState::Draining,
                     SlotState::Serving if slot.in_flight() == 0 => InstanceState::Idle,
@@ -215,7 +215,6 @@ impl Driver {
             .extend(leaving.filter_map(|(instance, _)| self.snapshot(instance, InstanceState::Draining)));
         FunctionSnapshot {
             name: name.to_string(),
-            uid: function.object.metadata.uid.clone().unwrap_or_default(),
             observed_generation: function.object.metadata.generation.unwrap_or(0),
             package_resource_version: function.package_version.clone(),
             problem: self.problem_of(function),
@@ -234,12 +233,7 @@ impl Driver {
     pub fn pool_snapshots(&self) -> Vec<PoolSnapshot> {
         let pools = self.pools.iter().map(|(name, pool)| PoolSnapshot {
             environment: name.to_string(),
-            observed_generation: pool
-                .environment
-                .as_ref()
-                .ok()
-                .and_then(|it| it.metadata.generation)
-                .unwrap_or(0),
+
             size: pool.size(),
             target: pool.target,
             warm: pool.warm.iter().filter_map(|(name, _)| self.snapshot(name, InstanceState::Warm)).collect(),

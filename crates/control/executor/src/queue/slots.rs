@@ -376,7 +376,7 @@ impl Slots {
         match outcome {
             Outcome::Fine | Outcome::ServerError(_) => {
                 self.usual = Some(self.usual.map_or(took, |usual| (usual * 3 + took) / 4));
-                self.durations.record(took);
+                self.durations.record(&Histogram::BOUNDS, took.as_secs_f64());
                 self.crashes = 0;
             }
             Outcome::SocketClosed => {}

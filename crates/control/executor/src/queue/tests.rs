@@ -15,7 +15,8 @@ fn queue(names: &[&str]) -> Arc<FunctionQueue> {
 }
 
 fn name(lease: &Lease) -> String {
-    lease.endpoint().address().to_string()
+    let Address::Unix(path) = lease.endpoint().address() else { panic!("not a Unix socket") };
+    path.display().to_string()
 }
 
 fn queued(queue: &FunctionQueue) -> BoxFuture<'_, Result<Lease, Refusal>> {

@@ -154,7 +154,7 @@ async fn calls_that_wait_move_to_a_new_revision_and_those_in_flight_stay() {
     assert!((&mut waiting).now_or_never().is_none());
     assert_eq!(wanted(&mut function, now), (1, Need::First));
     load(&mut function, "new", now);
-    assert_eq!(waiting.await.unwrap().endpoint().address().to_string(), "new");
+    assert_eq!(*waiting.await.unwrap().endpoint().address(), Address::Unix("new".into()));
     assert_eq!(old.slots().remove_drained(SECOND, now).0.len(), 0);
     in_flight.set_outcome(Outcome::ServerError(500));
     drop(in_flight);

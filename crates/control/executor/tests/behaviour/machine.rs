@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, net::SocketAddr, path::PathBuf, sync::Arc};
 
+use async_trait::async_trait;
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, ready},
@@ -86,41 +87,37 @@ impl Machine {
 #[derive(Clone)]
 pub struct Handle(pub Arc<Machine>);
 
+#[async_trait]
 impl Backend for Handle {
-    fn for_tenant(&self, _: &Scope) -> BoxFuture<'static, Result<Arc<dyn TenantBackend>, Problem>> {
-        ready(Ok(Arc::new(self.clone()) as _)).boxed()
+    async fn for_tenant(&self, _: &Scope) -> Result<Arc<dyn TenantBackend>, Problem> {
+        Ok(Arc::new(self.clone()) as _)
     }
 
-    fn remove_all<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<(), Problem>> {
-        self.stop_all()
+    async fn remove_all(&self, _: &str) -> Result<(), Problem> {
+        self.stop_all().await
     }
 }
 
+#[async_trait]
 impl TenantBackend for Handle {
     fn check(&self, environment: &Environment) -> Result<(), Problem> {
         let unknown = environment.spec.runtime.image == "unknown";
         if unknown { Err(Problem::new("UnknownRuntime".into(), "no such runtime")) } else { Ok(()) }
     }
 
-    fn start(
-        &self,
-        template: Template,
-        progress: Progress,
-    ) -> BoxFuture<'_, Result<Arc<dyn Instance>, Problem>> {
-        Box::pin(async move {
-            if !*self.0.has_image.borrow() {
-                progress("pulling the image");
-                self.0.has_image.subscribe().wait_for(|has| *has).await.unwrap();
-            }
-            self.0.start_problem.lock().clone().map_or(Ok(()), Err)?;
-            let mut pods = self.0.pods.lock();
-            let name = format!("pod-{}", pods.len());
-            let (path, gone) = (self.0.folder.path().join(&name), CancellationToken::new());
-            let pod =
-                Arc::new(Pod { name, path, template, claim: Mutex::default(), gone, deaf: Mutex::default() });
-            pods.push(pod.clone());
-            Ok(pod as _)
-        })
+    async fn start(&self, template: Template, progress: Progress) -> Result<Arc<dyn Instance>, Problem> {
+        if !*self.0.has_image.borrow() {
+            progress("pulling the image");
+            self.0.has_image.subscribe().wait_for(|has| *has).await.unwrap();
+        }
+        self.0.start_problem.lock().clone().map_or(Ok(()), Err)?;
+        let mut pods = self.0.pods.lock();
+        let name = format!("pod-{}", pods.len());
+        let (path, gone) = (self.0.folder.path().join(&name), CancellationToken::new());
+        let pod =
+            Arc::new(Pod { name, path, template, claim: Mutex::default(), gone, deaf: Mutex::default() });
+        pods.push(pod.clone());
+        Ok(pod as _)
     }
 
     fn cluster(self: Arc<Self>) -> Option<Arc<dyn Cluster>> {
@@ -133,12 +130,13 @@ impl TenantBackend for Handle {
 
     fn note(&self, _: &str, _: &str) {}
 
-    fn stop_all(&self) -> BoxFuture<'_, Result<(), Problem>> {
+    async fn stop_all(&self) -> Result<(), Problem> {
         self.0.alive().iter().for_each(|pod| pod.gone.cancel());
-        ready(Ok(())).boxed()
+        Ok(())
     }
 }
 
+#[async_trait]
 impl Instance for Pod {
     fn name(&self) -> &str {
         &self.name
@@ -148,9 +146,9 @@ impl Instance for Pod {
         Address::Unix(self.path.clone())
     }
 
-    fn load<'a>(&'a self, claim: &'a Claim, _: Progress) -> BoxFuture<'a, Result<(), Problem>> {
+    async fn load(&self, claim: &Claim, _: Progress) -> Result<(), Problem> {
         if claim.code.sha256 == "hangs" {
-            return std::future::pending().boxed();
+            return std::future::pending().await;
         }
         let result = if *self.deaf.lock() || self.gone.is_cancelled() || self.claim.lock().is_some() {
             Err(Problem::new(Reason::InstanceLost, "gone"))
@@ -160,7 +158,7 @@ impl Instance for Pod {
             *self.claim.lock() = Some(claim.clone());
             Ok(())
         };
-        ready(result).boxed()
+        result
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
@@ -179,11 +177,12 @@ impl CodeStore for Handle {
     }
 }
 
+#[async_trait]
 impl TenantCode for Handle {
     /// The text stands in for its digest, so that tests can read what an instance holds.
-    fn fetch<'a>(&'a self, archive: &'a Archive) -> BoxFuture<'a, Result<Code, Problem>> {
+    async fn fetch(&self, archive: &Archive) -> Result<Code, Problem> {
         let sha256 = String::from_utf8(archive.literal.clone()).unwrap();
-        ready(Ok(Code { sha256, size: 0, path: PathBuf::new(), pin: Arc::new(()) })).boxed()
+        Ok(Code { sha256, size: 0, path: PathBuf::new(), pin: Arc::new(()) })
     }
 }
 
@@ -204,8 +203,9 @@ impl Replicas {
     }
 }
 
+#[async_trait]
 impl Cluster for Handle {
-    fn discover(&self) -> BoxFuture<'_, Result<Discovered, Problem>> {
+    async fn discover(&self) -> Result<Discovered, Problem> {
         let mut left = self.0.blind_discoveries.lock();
         let is_blind = *left > 0;
         *left = left.saturating_sub(1);
@@ -218,27 +218,28 @@ impl Cluster for Handle {
             let environment = pod.template.environment.metadata.name.clone().unwrap();
             Found { environment, template_key: pod.template.key.clone(), holds, instance: pod }
         });
-        ready(Ok(Discovered { found: found.collect(), is_complete: !is_blind })).boxed()
+        Ok(Discovered { found: found.collect(), is_complete: !is_blind })
     }
 
     fn stand_by(&self, _: bool) {}
 
-    fn attach<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Arc<dyn Instance>, Problem>> {
+    async fn attach(&self, name: &str) -> Result<Arc<dyn Instance>, Problem> {
         let pod = self.0.alive().into_iter().find(|pod| pod.name == name);
-        ready(pod.map(|pod| pod as _).ok_or_else(|| Problem::new(Reason::InstanceLost, "gone"))).boxed()
+        pod.map(|pod| pod as _).ok_or_else(|| Problem::new(Reason::InstanceLost, "gone"))
     }
 
     fn deployment(&self, function: &Function) -> Arc<dyn Deployment> {
         self.0.deployment(function.metadata.name.as_ref().unwrap())
     }
 
-    fn retain_deployments<'a>(&'a self, _: &'a [String]) -> BoxFuture<'a, Result<(), Problem>> {
-        ready(Ok(())).boxed()
+    async fn retain_deployments(&self, _: &[String]) -> Result<(), Problem> {
+        Ok(())
     }
 }
 
+#[async_trait]
 impl Deployment for Replicas {
-    fn apply(&self, workload: Workload, max_replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
+    async fn apply(&self, workload: Workload, max_replicas: u32) -> Result<(), Problem> {
         let key = match workload {
             Workload::NewDeploy { claim, .. } => claim.key,
             Workload::Container { key, .. } => key,
@@ -246,20 +247,20 @@ impl Deployment for Replicas {
         if self.applied.lock().replace((key, max_replicas)).is_none() {
             self.set(1);
         }
-        ready(Ok(())).boxed()
+        Ok(())
     }
 
-    fn scale(&self, replicas: u32) -> BoxFuture<'_, Result<(), Problem>> {
+    async fn scale(&self, replicas: u32) -> Result<(), Problem> {
         self.set(replicas);
-        ready(Ok(())).boxed()
+        Ok(())
     }
 
     fn state(&self) -> watch::Receiver<DeploymentState> {
         self.state.subscribe()
     }
 
-    fn remove(&self) -> BoxFuture<'_, Result<(), Problem>> {
+    async fn remove(&self) -> Result<(), Problem> {
         *self.applied.lock() = None;
-        self.scale(0)
+        self.scale(0).await
     }
 }

@@ -3,8 +3,9 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use meitner_control_api::InstanceState;
 use meitner_dispatch::{Outcome, Refusal};
-use meitner_executor::{InstanceState, PeerRequest, PeerResponse, Settings, UseReport};
+use meitner_executor::{PeerRequest, PeerResponse, Settings, UseReport};
 use serde_json::json;
 
 use crate::{

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use k8s_openapi::ByteString;
 use kube::{
     Api,
@@ -42,23 +42,17 @@ pub fn newdeploy(min: u32, max: u32) -> Value {
 #[derive(Default)]
 pub struct Wire(pub Mutex<Option<(Executor, Tenancy)>>, pub Mutex<usize>);
 
+#[async_trait]
 impl Peers for Wire {
-    fn ask_leader<'a>(
-        &'a self,
-        tenant: &'a str,
-        request: PeerRequest,
-    ) -> BoxFuture<'a, Result<PeerResponse, String>> {
-        Box::pin(async move {
-            let Some((executor, tenancy)) = self.0.lock().clone() else {
-                *self.1.lock() +=
-                    usize::from(matches!(request, PeerRequest::Report(it) if !it.faulty.is_empty()));
-                return Err("no leader".into());
-            };
-            let tenant = tenancy.tenant_even_if_leaving(tenant).ok_or("no such tenant")?;
-            let response =
-                executor.handle_peer(&tenant, serde_json::from_value(json!(request)).unwrap()).await;
-            Ok(serde_json::from_value(json!(response)).unwrap())
-        })
+    async fn ask_leader(&self, tenant: &str, request: PeerRequest) -> Result<PeerResponse, String> {
+        let Some((executor, tenancy)) = self.0.lock().clone() else {
+            *self.1.lock() +=
+                usize::from(matches!(request, PeerRequest::Report(it) if !it.faulty.is_empty()));
+            return Err("no leader".into());
+        };
+        let tenant = tenancy.tenant_even_if_leaving(tenant).ok_or("no such tenant")?;
+        let response = executor.handle_peer(&tenant, serde_json::from_value(json!(request)).unwrap()).await;
+        Ok(serde_json::from_value(json!(response)).unwrap())
     }
 }
 

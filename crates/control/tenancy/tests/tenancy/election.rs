@@ -14,7 +14,7 @@ fn candidate(world: &World, identity: &str) -> (Election, Faults) {
     let faults = Faults::default();
     let settings =
         LeaseSettings { namespace: "own".into(), name: "leader".into(), identity: identity.into() };
-    (Election::start(faults.wrap(world.admin.clone()), settings), faults)
+    (Election::start(faults.wrap(world.admin.clone()), settings, true), faults)
 }
 
 /// The first leads.

@@ -42,7 +42,7 @@ async fn a_local_feed_selects_and_ends_when_dropped() {
     let mut by_label = scope.local_feed::<Timer>("name in (a, c)");
     let mut by_field = scope.local_feed_as::<kube::core::DynamicObject>(
         &ApiResource::erase::<Timer>(&()),
-        Selector::fields("metadata.name=b"),
+        Selector { fields: "metadata.name=b".into(), ..Selector::default() },
     );
     let (a, b) = (soon(by_label.next()).await, soon(by_field.next()).await);
     assert!(a.len() == 1 && a.get("a").is_some() && b.len() == 1 && b.get("b").is_some());
@@ -57,13 +57,13 @@ async fn an_event_watch_tells_each_change() {
     let _tenancy = world.start(settings(WatchScope::Cluster), &["shop"]).await;
     world.add_timer("shop", "a", "@daily").await;
     let mut watch =
-        world.lab.scope("pools shop").watch_events(&ApiResource::erase::<Timer>(&()), Selector::all());
+        world.lab.scope("pools shop").watch_events(&ApiResource::erase::<Timer>(&()), Selector::default());
     assert!(matches!(soon(watch.next()).await, Watched::Connected));
     world.patch(&timer_path("shop", "a"), json!({"spec": {"cron": "@hourly"}})).await;
     world.delete(&timer_path("shop", "a")).await;
-    for expected in [(EventType::Added, true), (EventType::Modified, false), (EventType::Deleted, false)] {
+    for expected in [EventType::Added, EventType::Modified, EventType::Deleted] {
         let Watched::Event(event) = soon(watch.next()).await else { panic!("not an event") };
-        assert_eq!((event.event_type, event.initial), expected);
+        assert_eq!(event.event_type, expected);
         assert_eq!(
             (&event.object["kind"], &event.object["metadata"]["name"]),
             (&json!("TimeTrigger"), &json!("a"))

@@ -44,7 +44,7 @@ async fn l1_a_tenant_added_again_works_like_a_new_one(scope: WatchScope) {
     world.add_timer("shop", "b", "@hourly").await;
     eventually(async || ["routes shop", "pools shop"].iter().all(|key| world.lab.sees(key, &["a", "b"])))
         .await;
-    assert_ne!(tenancy.tenant("shop").unwrap(), first);
+    assert!(first.is_removed() && !tenancy.tenant("shop").unwrap().is_removed());
     assert_eq!((world.lab.calls("onboard"), world.lab.alive("shop")), (8, ALIVE_PER_TENANT));
 }
 
@@ -71,7 +71,9 @@ async fn l2_nothing_is_left_after_removal(scope: WatchScope) {
 
 async fn l3_routes_go_first_and_rights_last(scope: WatchScope) {
     let world = World::on_apiserver();
-    let tenancy = world.start(settings(scope), &["shop"]).await;
+    let (seen, phases) = std::sync::mpsc::channel();
+    let observer = move |record: &meitner_tenancy::Record| _ = seen.send(record.phase);
+    let tenancy = world.start_with(world.builder(settings(scope)).on_phase(observer), &["shop"]).await;
     let tenant = tenancy.tenant("shop").unwrap();
     world.lab.play("offboard routes shop", Misbehavior::Hang);
     world.label("shop", MANAGED, false).await;
@@ -87,7 +89,7 @@ async fn l3_routes_go_first_and_rights_last(scope: WatchScope) {
     world.lab.behave();
     forgotten(&tenancy, "shop").await;
     assert_eq!(world.lab.notes.lock().calls.last().unwrap(), "offboard rights shop");
-    let phases: Vec<_> = tenancy.events().iter().map(|event| event.phase).collect();
+    let phases: Vec<_> = phases.try_iter().collect();
     assert_eq!(phases, [Phase::Registering, Phase::Active, Phase::Deregistering, Phase::Removed]);
 }
 
@@ -199,7 +201,7 @@ async fn l8_adding_and_removing_are_idempotent(scope: WatchScope) {
     catch_up(&world, &tenancy, "marker").await;
     assert_eq!(["onboard", "offboard", "clean_up"].map(|call| world.lab.calls(call)), [8, 0, 4]);
     assert_eq!(tenancy.record("shop").unwrap().sources, [Source::EnabledLabel]);
-    assert_eq!((tenancy.records().len(), tenancy.tenant("")), (2, None));
+    assert_eq!((tenancy.records().len(), tenancy.tenant("").is_none()), (2, true));
     let labels = tenancy.tenant("shop").unwrap().namespace().borrow().labels.clone().unwrap();
     assert!(labels.contains_key("fission.io/enabled"));
 }

@@ -142,7 +142,7 @@ impl Subscriber for Probe {
         let (key, lab) = (format!("{} {}", self.name, scope.name()), self.lab.clone());
         let (state, task) = (lab.hold(format!("state {key}")), lab.hold(format!("task {key}")));
         scope.shared(|| Cycle {
-            _tenant: scope.tenant().clone(),
+            _tenant: (*scope).clone(),
             _alive: lab.hold(format!("shared {}", scope.name())),
         });
         lab.notes.lock().footprints.insert(key.clone());

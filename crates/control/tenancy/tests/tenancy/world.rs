@@ -129,7 +129,11 @@ impl World {
 
     /// Starts the manager, and waits until these new tenants are active.
     pub async fn start(&self, settings: Settings, tenants: &[&str]) -> Tenancy {
-        let tenancy = self.builder(settings).start();
+        self.start_with(self.builder(settings), tenants).await
+    }
+
+    pub async fn start_with(&self, builder: Builder, tenants: &[&str]) -> Tenancy {
+        let tenancy = builder.start();
         for name in tenants {
             self.add_tenant(name).await;
             phase(&tenancy, name, Phase::Active).await;

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use kube::ResourceExt;
 use meitner_dispatch::Totals;
 use meitner_resources::CanaryConfig;
@@ -15,14 +15,10 @@ use crate::invoke::TriggerContext;
 const SEND_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How a follower reaches the leader.
+#[async_trait]
 pub trait RolloutPeers: Send + Sync + 'static {
     /// Has the leader call [`FollowerCalls::add`]. It must end by itself if there is no answer.
-    fn send_calls<'a>(
-        &'a self,
-        tenant: &'a str,
-        rollout: &'a str,
-        calls: Totals,
-    ) -> BoxFuture<'a, Result<(), BoxError>>;
+    async fn send_calls(&self, tenant: &str, rollout: &str, calls: Totals) -> Result<(), BoxError>;
 }
 
 /// What followers have sent in each running rollout's present step, by the rollout's UID.

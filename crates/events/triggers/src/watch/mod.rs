@@ -137,7 +137,7 @@ impl Worker {
                 }
             }
         }
-        let mut events = scope.watch_events(&resource, selector);
+        let mut events = scope.watch_events(&resource, selector.as_str());
         while let Ok(permit) = queue.reserve().await {
             match events.next().await {
                 Watched::Connected => set_health(Ok(())),

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use axum::{Json, body::Body, extract::Request, response::IntoResponse};
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -102,17 +103,11 @@ impl Instances for OneInstance {
 
 struct Leader(Tenancy);
 
+#[async_trait]
 impl RolloutPeers for Leader {
-    fn send_calls<'a>(
-        &'a self,
-        tenant: &'a str,
-        rollout: &'a str,
-        calls: Totals,
-    ) -> BoxFuture<'a, Result<(), BoxError>> {
-        Box::pin(async move {
-            FollowerCalls::of(&self.0.tenant(tenant).ok_or("no such tenant")?).add(rollout, calls);
-            Ok(())
-        })
+    async fn send_calls(&self, tenant: &str, rollout: &str, calls: Totals) -> Result<(), BoxError> {
+        FollowerCalls::of(&self.0.tenant(tenant).ok_or("no such tenant")?).add(rollout, calls);
+        Ok(())
     }
 }
 

@@ -1,8 +1,9 @@
 //! Fission's login: one user, and HS256 tokens.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use futures::FutureExt;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use ring::hmac;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -33,15 +34,9 @@ struct Login {
 }
 
 impl Login {
-    async fn read(mut content: RequestBody) -> Option<Self> {
-        let mut text = Vec::new();
-        while let Some(frame) = content.frame().await {
-            text.extend_from_slice(&frame.ok()?.into_data().unwrap_or_default());
-            if text.len() > MAX_LOGIN_BYTES {
-                return None;
-            }
-        }
-        serde_json::from_slice(&text).ok()
+    async fn read(content: RequestBody) -> Option<Self> {
+        let text = Limited::new(content, MAX_LOGIN_BYTES).collect().boxed();
+        serde_json::from_slice(&text.await.ok()?.to_bytes()).ok()
     }
 }
 

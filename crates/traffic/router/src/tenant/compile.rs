@@ -45,7 +45,7 @@ pub(super) fn compile(
     let options = (cors.is_some() && !declared_methods.contains(&Method::OPTIONS)).then_some(Method::OPTIONS);
     Ok(Route {
         tenant: Arc::clone(tenant),
-        name: trigger.metadata.name.as_deref().unwrap_or_default().into(),
+        name: trigger.name().into(),
         created: created(&trigger.metadata),
         host: Some(&*trigger.spec.host).filter(|host| !host.is_empty()).map(Into::into),
         path: trigger.path().into(),
@@ -61,8 +61,7 @@ pub(super) fn compile(
 }
 
 fn targets(trigger: &HttpTrigger, handles: &FunctionHandles) -> Result<Box<[Target]>, RouteCondition> {
-    let (reference, trigger_name) =
-        (&trigger.spec.function_ref, trigger.metadata.name.as_deref().unwrap_or_default());
+    let (reference, trigger_name) = (&trigger.spec.function_ref, trigger.name());
     let target = |name: &str| {
         let missing =
             || format!("There is no function {name:?} in this namespace. Create it, or change the route.");

@@ -8,7 +8,7 @@ mod tracker;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use http::{Request, uri::PathAndQuery};
 use meitner_dispatch::{Invocation, Invoker, Totals, boxed_body};
 use meitner_tenancy::Tenant;
@@ -116,15 +116,16 @@ impl TenantRouter {
     }
 }
 
+#[async_trait]
 impl Invoker for Router {
-    fn invoke<'a>(
-        &'a self,
-        tenant: &'a Tenant,
-        function: &'a str,
-        path: &'a str,
+    async fn invoke(
+        &self,
+        tenant: &Tenant,
+        function: &str,
+        path: &str,
         request: Request<Body>,
-    ) -> BoxFuture<'a, Invocation> {
-        Box::pin(async move { TenantRouter::of(tenant).invoke(function, path, request).await })
+    ) -> Invocation {
+        TenantRouter::of(tenant).invoke(function, path, request).await
     }
 
     fn totals(&self, tenant: &Tenant, trigger: &str, function: &str) -> Totals {

@@ -151,8 +151,7 @@ impl Table {
     fn reconcile_functions(&mut self, functions: &Snapshot<Function>) {
         self.handles.retain(|name, _| functions.get(name).is_some());
         for function in functions.iter() {
-            let (name, config) =
-                (function.metadata.name.as_deref().unwrap_or_default(), CallConfig::of(function));
+            let (name, config) = (function.name(), CallConfig::of(function));
             match self.handles.get(name) {
                 Some(handle) if **handle.config.load() == config => {}
                 Some(handle) => handle.config.store(Arc::new(config)),
@@ -178,7 +177,7 @@ impl Table {
         let mut regex_routes = self.entries.values().filter(|entry| entry.is_scanned()).count();
         let mut compiles = 0;
         for trigger in triggers.iter() {
-            let name = trigger.metadata.name.as_deref().unwrap_or_default();
+            let name = trigger.name();
             if let Some(entry) = self.entries.get_mut(name)
                 && entry.is_current(trigger, &self.handles, regex_routes < MAX_REGEX_ROUTES)
             {
