@@ -60,7 +60,8 @@ async fn a_remote_server_is_reached_through_the_proxy_and_a_local_one_directly()
     };
 
     let (connect, own_port) = (format!("CONNECT 0.0.0.0:{port} "), format!("other, 0.0.0.0:{port}"));
-    let cases: [(&Value, &[(&str, &str)], &str); 10] = [
+    type Variables<'a> = &'a [(&'a str, &'a str)];
+    let cases: [(&Value, Variables<'_>, &str); 10] = [
         (&local, &[("HTTPS_PROXY", &plain), ("HTTP_PROXY", &plain), ("ALL_PROXY", &plain)], ""),
         (&remote, &[("HTTPS_PROXY", &plain)], &connect),
         (&remote, &[("https_proxy", &address)], &connect),
