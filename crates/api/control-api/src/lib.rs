@@ -11,7 +11,7 @@
 //! | `POST`, `DELETE /tenants/T/credentials` | A kubeconfig; revokes all of them |
 //! | `POST /tenants/T/functions/F/prepare?generation=` | [`Prepared`], once its code has loaded or failed to |
 //! | `POST /tenants/T/functions/F/invoke` | The body of the answer; see [`Call`] and [`Answer`] |
-//! | `GET /tenants/T/functions/F/logs?tail=&follow=` | [`LogLine`] lines |
+//! | `GET /tenants/T/functions/F/logs?tail=&follow=` | [`LogEntry`] lines |
 //! | `GET /tenants/T/functions/F/diagnosis` | [`Link`]s |
 //! | `GET /tenants/T/packages/P/log` | The running build's output until it ends; 404 if none runs |
 //! | `GET`, `POST /tenants/T/archives` | [`StoredArchive`]s; stores the body |

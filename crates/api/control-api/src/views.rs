@@ -104,18 +104,11 @@ pub enum InstanceState {
     Draining,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LogLine {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogEntry {
     pub time: Timestamp,
     pub instance: String,
     pub text: String,
-}
-
-impl LogLine {
-    /// A line that Meitner wrote, not the function.
-    pub fn note(text: &str) -> Self {
-        Self { time: Timestamp::now(), instance: "meitner".to_owned(), text: format!("meitner: {text}") }
-    }
 }
 
 /// One step of the chain tenant, route, function, package, environment, instance.

@@ -9,7 +9,7 @@ use meitner_dispatch::Address;
 use meitner_resources::{Environment, Function, Violation};
 use meitner_tenancy::Scope;
 
-use crate::{Cluster, Code, LogLine, Problem, Progress};
+use crate::{Cluster, Code, LogLine, LogQuery, Problem, Progress};
 
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
@@ -92,13 +92,4 @@ pub struct Claim {
     pub code: Code,
     pub secrets: Files,
     pub config_maps: Files,
-}
-
-#[derive(Clone, Debug)]
-pub struct LogQuery {
-    pub function: String,
-    /// How many of the latest lines to start with.
-    pub tail: usize,
-    /// Go on with new lines, also of instances that start later.
-    pub follow: bool,
 }

@@ -5,14 +5,15 @@ mod cluster;
 mod code;
 mod deployments;
 mod instances;
+mod logs;
 mod problem;
 
 pub use builds::{BuildBackend, BuildJob, TenantBuilders};
 pub use cluster::{Cluster, Discovered, Found, RevisionId};
 pub use code::{Code, CodeStore, TenantCode};
 pub use deployments::{Deployment, DeploymentState, Restart, Workload};
-pub use instances::{Backend, Claim, Files, Instance, LogQuery, Template, TenantBackend};
-pub use meitner_control_api::LogLine;
+pub use instances::{Backend, Claim, Files, Instance, Template, TenantBackend};
+pub use logs::{LogLine, LogQuery};
 pub use problem::{Problem, Reason};
 
 /// Told in plain words what a slow step is waiting for, such as an image pull or a library install.

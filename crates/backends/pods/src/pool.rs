@@ -46,7 +46,7 @@ const ADOPTION_TIMEOUT: Duration = Duration::from_secs(120);
 #[async_trait]
 impl Backend for Pods {
     async fn for_tenant(&self, scope: &Scope) -> Result<Arc<dyn TenantBackend>, Problem> {
-        let tenant = TenantState::of(&scope).await?;
+        let tenant = TenantState::of(scope).await?;
         let (own, rights) = (scope.clone(), tenant.scope.clone());
         scope.spawn(async move {
             rights.cancelled().await;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{function_runs::print_instances, pod_resources};
 use crate::{
     flags::{self, Flags, changes, group, number, split_change, switch, text, verb},
-    objects::{self, Object, object},
+    objects::{self, object},
     session::Session,
 };
 

@@ -7,7 +7,7 @@ use clap::Command;
 use futures::TryStreamExt;
 use http::{Method, Request};
 use meitner_control_api::{
-    ANSWER_HEADER, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogLine, decode_header,
+    ANSWER_HEADER, Answer, CALL_HEADER, Call, Health, InstanceView, Link, LogEntry, decode_header,
     encode_header,
 };
 use meitner_resources::Function;
@@ -136,7 +136,7 @@ async fn invoke(session: &Session<'_>) -> Result<()> {
     {
         let mut lines = control::lines(response);
         while let Ok(Some(line)) = lines.try_next().await {
-            progress!("  | {}", serde_json::from_str::<LogLine>(&line)?.text);
+            progress!("  | {}", serde_json::from_str::<LogEntry>(&line)?.text);
         }
     }
     bail!("function '{name}' answered with status {}", answer.status)
@@ -151,7 +151,7 @@ pub async fn logs(session: &Session<'_>) -> Result<()> {
     let mut lines = control::lines(session.control().await?.call(Method::GET, &route).await?);
     let mut held_back = Vec::new();
     while let Some(line) = lines.try_next().await? {
-        let entry: LogLine = serde_json::from_str(&line)?;
+        let entry: LogEntry = serde_json::from_str(&line)?;
         if flags.get::<String>("pod").is_some_and(|pod| pod != entry.instance) {
             continue;
         }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::pod_resources;
 use crate::{
     flags::{self, Flags, number, repeated, switch, text},
-    objects::{self, Object},
+    objects,
 };
 
 fn of_every_function() -> Vec<Arg> {

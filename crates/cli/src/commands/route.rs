@@ -8,7 +8,7 @@ use meitner_resources::{FunctionRef, GatewayParentRef, HttpTrigger};
 use crate::{
     control::Route,
     flags::{self, Flags, changes, group, repeated, split_pair, switch, text, verb},
-    objects::{self, Object, object},
+    objects::{self, object},
     output::printable,
     session::Session,
 };

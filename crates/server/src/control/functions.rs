@@ -12,7 +12,7 @@ use axum::{
 use futures::StreamExt;
 use meitner_backend::LogQuery;
 use meitner_control_api::{
-    ANSWER_HEADER, CALL_HEADER, Call, Prepared, ProblemView, decode_header, encode_header,
+    ANSWER_HEADER, CALL_HEADER, Call, LogEntry, Prepared, ProblemView, decode_header, encode_header,
 };
 use meitner_dispatch::{Invocation, InvokeError, Invoker, Reason};
 use meitner_executor::Workloads;
@@ -182,7 +182,10 @@ pub async fn logs(access: Authorized, Query(lines): Query<Lines>) -> Result<Resp
     let query =
         LogQuery { function: access.name.clone(), tail: lines.tail.min(MAX_LOG_LINES), follow: lines.follow };
     let lines = access.platform.executor.workloads(&tenant).logs(query).await;
-    let lines = lines.map_err(|problem| ControlError::new(StatusCode::SERVICE_UNAVAILABLE, problem))?;
-    let lines = lines.map(|line| serde_json::to_string(&line).unwrap_or_default());
+    let lines =
+        lines.map_err(|problem| ControlError::new(StatusCode::SERVICE_UNAVAILABLE, problem))?.map(|line| {
+            serde_json::to_string(&LogEntry { time: line.time, instance: line.instance, text: line.text })
+                .unwrap_or_default()
+        });
     Ok((OPAQUE, access.lines(tenant, lines)).into_response())
 }
