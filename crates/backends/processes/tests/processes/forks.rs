@@ -2,12 +2,13 @@
 
 use std::{os::unix::fs::MetadataExt, process::Command};
 
+use meitner_backend::Instance;
 use meitner_processes::SandboxMode;
 use rustix::process::{Signal, geteuid, kill_process};
 use serde_json::{Value, json};
 
 use crate::{
-    fixture::{Fixture, call, call_json, loaded, until, warm},
+    fixture::{Fixture, TIMEOUT, call, call_json, loaded, until, warm},
     lifetime::descendants,
 };
 
@@ -64,6 +65,21 @@ fn with_variable(name: &str, value: &str) -> Value {
     })
 }
 
+/// The load's connection may still be open at the first call. A leaked socket stays, and times out.
+async fn confinement_at_rest(instance: &dyn Instance) -> Value {
+    let poll = async {
+        loop {
+            let seen = call_json(instance).await;
+            let descriptors = seen["same"]["descriptors"].as_array().unwrap();
+            // The listener, and this call.
+            if descriptors.iter().filter(|kind| *kind == "socket").count() == 2 {
+                return seen;
+            }
+        }
+    };
+    tokio::time::timeout(TIMEOUT, poll).await.expect("the instance keeps a further socket")
+}
+
 pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_other_tenants() {
     let fixture = Fixture::new(SandboxMode::Required).await;
     let (mut instances, mut seen) = (Vec::new(), Vec::new());
@@ -72,7 +88,7 @@ pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_
         for _ in 0..count {
             let instance =
                 loaded(&*tenant, with_variable("COLOUR", "green"), fixture.file(CONFINEMENT)).await;
-            seen.push(call_json(&*instance).await);
+            seen.push(confinement_at_rest(&*instance).await);
             instances.push(instance);
         }
     }

@@ -150,15 +150,14 @@ impl Instance for Pod {
         if claim.code.sha256 == "hangs" {
             return std::future::pending().await;
         }
-        let result = if *self.deaf.lock() || self.gone.is_cancelled() || self.claim.lock().is_some() {
+        if *self.deaf.lock() || self.gone.is_cancelled() || self.claim.lock().is_some() {
             Err(Problem::new(Reason::InstanceLost, "gone"))
         } else if claim.code.sha256 == "broken" {
             Err(Problem::new(Reason::LoadFailed, "Traceback: NameError"))
         } else {
             *self.claim.lock() = Some(claim.clone());
             Ok(())
-        };
-        result
+        }
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
