@@ -36,7 +36,8 @@ fn says(output: &Output, words: &str) {
 async fn shows_everywhere(tenant: &Tenant<'_>, function: &str, words: &str) {
     says(&tenant.cli("fn list").await, words);
     says(&tenant.cli(&format!("fn describe --name {function}")).await, words);
-    says(&tenant.cli(&format!("fn logs --name {function}")).await, words);
+    // A traceback may arrive after the note, and fill the default number of lines.
+    says(&tenant.cli(&format!("fn logs --name {function} --recordcount 200")).await, words);
 }
 
 /// Runs a printed command as the tenant's user.

@@ -111,7 +111,7 @@ async fn revoking_ends_one_tenants_tokens_and_watches() {
     server.admin.post(secrets, &named("later")).await.ok();
     assert_eq!(events.next().await.unwrap()["object"]["code"], 401);
     assert_eq!(events.next().await, None);
-    tokio::time::timeout(PATIENCE, revoked).await.unwrap();
+    tokio::time::timeout(TIMEOUT, revoked).await.unwrap();
     Api::connect(&server.apiserver.issue_kubeconfig("shop").await.unwrap()).await.get(secrets).await.ok();
     shop.get(secrets).await.refused(401, "Unauthorized");
     assert!(server.apiserver.authenticate(&bearer(&neighbour)).is_some());

@@ -47,7 +47,7 @@ impl Kubectl {
 
     async fn run(&self, arguments: &str) -> (bool, String, String) {
         let output =
-            tokio::time::timeout(PATIENCE, self.spawn(arguments).wait_with_output()).await.unwrap().unwrap();
+            tokio::time::timeout(TIMEOUT, self.spawn(arguments).wait_with_output()).await.unwrap().unwrap();
         (
             output.status.success(),
             String::from_utf8(output.stdout).unwrap(),
@@ -87,7 +87,7 @@ async fn creates_labels_watches_and_deletes() {
     let mut watch = kubectl.spawn("get namespaces --watch --show-labels");
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
     let mut shows = async |text| {
-        while !tokio::time::timeout(PATIENCE, lines.next_line())
+        while !tokio::time::timeout(TIMEOUT, lines.next_line())
             .await
             .unwrap()
             .unwrap()

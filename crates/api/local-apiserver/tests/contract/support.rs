@@ -12,7 +12,7 @@ use meitner_local_apiserver::{DataDir, KUBECONFIG, LocalApiServer};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const NAMESPACES: &str = "/api/v1/namespaces";
 pub const JSON: &str = "application/json";
 pub const MERGE: &str = "application/merge-patch+json";
@@ -25,7 +25,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"));
+    tokio::time::timeout(TIMEOUT, poll).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"));
 }
 
 #[derive(Debug)]
@@ -115,7 +115,7 @@ pub struct Events(Pin<Box<dyn Stream<Item = std::io::Result<String>>>>);
 
 impl Events {
     pub async fn next(&mut self) -> Option<Value> {
-        let line = tokio::time::timeout(PATIENCE, self.0.next()).await.expect("the watch stayed silent")?;
+        let line = tokio::time::timeout(TIMEOUT, self.0.next()).await.expect("the watch stayed silent")?;
         Some(serde_json::from_str(&line.unwrap()).unwrap())
     }
 

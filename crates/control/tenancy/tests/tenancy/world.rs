@@ -18,7 +18,7 @@ use crate::{
 
 pub const MANAGED: &str = "fission.io/managed";
 pub const FISSION_TENANTS: &str = "/apis/fission.io/v1/fissiontenants";
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Makes a test for each watch scope out of functions that take one.
 macro_rules! in_both_scopes {
@@ -88,7 +88,7 @@ pub fn timer_path(namespace: &str, name: &str) -> String {
 }
 
 pub fn settings(watch_scope: WatchScope) -> Settings {
-    Settings { watch_scope, tenants: Vec::new(), drain_deadline: PATIENCE, ..Settings::default() }
+    Settings { watch_scope, tenants: Vec::new(), drain_deadline: TIMEOUT, ..Settings::default() }
 }
 
 pub struct World {
@@ -217,7 +217,7 @@ impl Drop for World {
 #[track_caller]
 pub fn soon<T>(future: impl Future<Output = T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
-    async move { timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("waited in vain at {caller}")) }
+    async move { timeout(TIMEOUT, future).await.unwrap_or_else(|_| panic!("waited in vain at {caller}")) }
 }
 
 #[track_caller]

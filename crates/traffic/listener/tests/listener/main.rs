@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
 const NEVER: Duration = Duration::from_secs(3600);
 
@@ -111,7 +111,7 @@ impl Server {
 
     async fn stopped(self) {
         self.stop.cancel();
-        timeout(PATIENCE, self.task).await.unwrap().unwrap();
+        timeout(TIMEOUT, self.task).await.unwrap().unwrap();
     }
 }
 
@@ -125,7 +125,7 @@ impl Caller {
     async fn until(&mut self, end: &str) -> String {
         let mut text = String::new();
         while !text.ends_with(end) {
-            text.push(timeout(PATIENCE, self.0.read_u8()).await.unwrap().expect(&text).into());
+            text.push(timeout(TIMEOUT, self.0.read_u8()).await.unwrap().expect(&text).into());
         }
         text
     }
@@ -133,7 +133,7 @@ impl Caller {
     /// What arrives until the server closes or resets the connection.
     async fn rest(mut self) -> String {
         let mut bytes = Vec::new();
-        _ = timeout(PATIENCE, self.0.read_to_end(&mut bytes)).await.expect("the connection stayed open");
+        _ = timeout(TIMEOUT, self.0.read_to_end(&mut bytes)).await.expect("the connection stayed open");
         String::from_utf8(bytes).unwrap()
     }
 }
@@ -234,7 +234,7 @@ async fn an_unread_response_is_cut_off_but_a_slow_handler_is_not() {
             tokio::time::sleep(SHORT).await;
         }
     };
-    timeout(PATIENCE, until_reset).await.unwrap();
+    timeout(TIMEOUT, until_reset).await.unwrap();
     server.handler.release.notify_one();
     waiting.until("released.").await;
 }
@@ -263,7 +263,7 @@ async fn when_full_a_caller_that_trickles_its_body_makes_room() {
         }
     };
     let pending = async { server.send(&get("/")).await.until("0 bytes.").await };
-    timeout(PATIENCE, futures::future::join(until_closed, pending)).await.unwrap();
+    timeout(TIMEOUT, futures::future::join(until_closed, pending)).await.unwrap();
 }
 
 #[tokio::test]
@@ -282,7 +282,7 @@ async fn a_drain_answers_requests_in_flight_and_the_next_on_a_kept_connection() 
             }
         }
     };
-    timeout(PATIENCE, until_told_to_close).await.unwrap();
+    timeout(TIMEOUT, until_told_to_close).await.unwrap();
     server.handler.release.notify_one();
     assert!(busy.rest().await.ends_with("released."));
     server.stopped().await;
