@@ -7,11 +7,13 @@ use meitner_resources::Archive;
 use reqwest::Method;
 use ring::hmac;
 use serde_json::{Value, json};
+use tokio::{io::AsyncWriteExt, net::TcpStream};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::world::{World, http, listen, sha256};
+use crate::world::{World, http, listen, sha256, until};
 
 #[derive(Clone, Copy)]
-struct FissionCli {
+pub struct FissionCli {
     server: SocketAddr,
     secret: &'static str,
     /// Ends the key's purpose.
@@ -26,7 +28,13 @@ fn mac(key: &[u8], text: &[u8]) -> Vec<u8> {
 }
 
 impl FissionCli {
-    async fn call(self, method: Method, query: &str, body: &str) -> reqwest::Response {
+    /// Signs with the key that has no namespace.
+    pub async fn operator(world: &World) -> (Self, AbortOnDropHandle<()>) {
+        let (server, task) = listen(fission_storage(world.archives.clone(), "master".into())).await;
+        (Self { server, secret: "master", scope: "", namespace: "", clock_error: 0, signs_body: true }, task)
+    }
+
+    pub async fn call(self, method: Method, query: &str, body: &str) -> reqwest::Response {
         // HKDF spelt out, so that the server's use of its library is checked too.
         let purpose = format!("fission-internal-v1:storagesvc{}\x01", self.scope);
         let key = mac(&mac(&[0; 32], self.secret.as_bytes()), purpose.as_bytes());
@@ -47,7 +55,7 @@ impl FissionCli {
         self.call(Method::POST, "", &format!("--edge\r\n{head}\r\n\r\ncode\r\n--edge--\r\n")).await
     }
 
-    async fn uploaded_id(self) -> String {
+    pub async fn uploaded_id(self) -> String {
         let answer = self.upload().await.text().await.unwrap();
         serde_json::from_str::<Value>(&answer).expect(&answer)["id"].as_str().unwrap().to_owned()
     }
@@ -58,9 +66,8 @@ async fn only_the_right_key_reaches_a_namespace() {
     let world = World::new();
     world.namespace("shop", json!({})).await;
     world.namespace("blog", json!({})).await;
-    let (server, _server) = listen(fission_storage(world.archives.clone(), "master".into())).await;
-    let operator =
-        FissionCli { server, secret: "master", scope: "", namespace: "", clock_error: 0, signs_body: true };
+    let (operator, _server) = FissionCli::operator(&world).await;
+    let server = operator.server;
     let shop = FissionCli { scope: ":shop", namespace: "shop", ..operator };
     let blog = FissionCli { scope: ":blog", namespace: "blog", ..operator };
 
@@ -96,4 +103,28 @@ async fn only_the_right_key_reaches_a_namespace() {
     let archive = Archive::from_url(ArchiveId::parse(&unscoped).unwrap().url(), &sha256(b"code"));
     assert_eq!(world.fetch(&archive).await.unwrap().size, 4);
     assert_eq!(shop.call(Method::DELETE, &format!("?id={unscoped}"), "").await.status(), 404);
+}
+
+#[tokio::test]
+async fn unfinished_uploads_with_a_wrong_signature_keep_nobody_out() {
+    let world = World::new();
+    world.namespace("shop", json!({})).await;
+    let (operator, _server) = FissionCli::operator(&world).await;
+    let mut unfinished = Vec::new();
+    for _ in 0..40 {
+        let request = format!(
+            "POST /v1/archive HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\
+             X-Fission-Auth-Namespace: shop\r\nX-Fission-Auth-Timestamp: {}\r\n\
+             X-Fission-Auth-Signature: {}\r\n\r\nx",
+            jiff::Timestamp::now().as_second(),
+            sha256(b"wrong")
+        );
+        let mut connection = TcpStream::connect(operator.server).await.unwrap();
+        connection.write_all(request.as_bytes()).await.unwrap();
+        unfinished.push(connection);
+    }
+    until("they are under way", async || (world.scratch_files() >= 4).then_some(())).await;
+    assert_eq!(FissionCli { scope: ":shop", namespace: "shop", ..operator }.upload().await.status(), 200);
+    drop(unfinished);
+    until("they leave nothing", async || (world.scratch_files() == 0).then_some(())).await;
 }

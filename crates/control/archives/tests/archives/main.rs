@@ -4,7 +4,10 @@
 
 mod fission;
 mod images;
+mod retention;
 mod s3;
+mod shares;
 mod store;
+mod unscoped;
 mod urls;
 mod world;

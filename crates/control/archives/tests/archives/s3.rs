@@ -9,7 +9,7 @@ use crate::world::{Server, World, http, put, read, until};
 
 const SERVICES: [&str; 4] = ["master", "volume", "filer", "s3"];
 
-struct Weed {
+pub struct Weed {
     server: Server,
     /// For each of [`SERVICES`], its HTTP port and its gRPC port.
     ports: [[u16; 2]; 4],
@@ -45,7 +45,7 @@ impl Weed {
     }
 
     /// It cannot be given port 0, and ends if another took one of its ports first; then it is started again.
-    async fn with_bucket(name: &str) -> Self {
+    pub async fn with_bucket(name: &str) -> Self {
         let mut weed = Self::start();
         until("SeaweedFS serves S3", async || {
             if weed.server.child.try_wait().unwrap().is_some() {
@@ -64,7 +64,7 @@ impl Weed {
         weed
     }
 
-    fn open(&self, world: &World, secret: &str) -> Archives {
+    pub fn open(&self, world: &World, secret: &str) -> Archives {
         let variables = [
             ("AWS_ENDPOINT", &*format!("http://127.0.0.1:{}", self.ports[3][0])),
             ("AWS_ALLOW_HTTP", "true"),
@@ -113,8 +113,9 @@ async fn archives_are_stored_fetched_and_pruned_in_a_bucket() {
 
     world.package("default", "app", "deployment", &large.id).await;
     put(&store, "orphan").await.unwrap();
-    until("it is pruned", async || (world.archives.prune(Duration::ZERO).await.unwrap() == 1).then_some(()))
-        .await;
+    // Each pass is a new server's first.
+    let pass = async || weed.open(&world, "sesame").prune(Duration::from_secs(1)).await.unwrap();
+    until("it is pruned", async || (pass().await == 1).then_some(())).await;
     assert_eq!(world.archives.totals().await.unwrap(), (1, large.size));
 
     let refusal = weed.open(&world, "wrong-secret").totals().await.unwrap_err().to_string();

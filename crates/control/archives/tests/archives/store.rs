@@ -7,10 +7,9 @@ use futures::stream::iter;
 use meitner_archives::{ArchiveError, Archives};
 use meitner_backend::Reason;
 use meitner_resources::Archive;
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::json;
 
-use crate::world::{World, put, read, settings, sha256, until};
+use crate::world::{Mounted, World, put, read, settings, sha256, until};
 
 #[tokio::test]
 async fn an_archive_is_named_by_its_content_and_belongs_to_one_life_of_one_namespace() {
@@ -60,20 +59,9 @@ async fn a_cut_off_upload_leaves_nothing() {
 
 #[tokio::test]
 async fn a_full_disk_fails_the_upload_and_damages_nothing() {
-    struct Mounted<'a>(&'a std::path::Path);
-    impl Drop for Mounted<'_> {
-        fn drop(&mut self) {
-            let _ = unmount(self.0, UnmountFlags::DETACH);
-        }
-    }
     for full in ["scratch", "archives"] {
         let world = World::new();
-        let point = world.folder.path().join(full);
-        std::fs::create_dir_all(&point).unwrap();
-        if let Err(error) = mount("tmpfs", &point, "tmpfs", MountFlags::empty(), Some(c"size=256k")) {
-            return eprintln!("not tested, since no small file system can be mounted: {error}");
-        }
-        let _mounted = Mounted(&point);
+        let Some(_mounted) = Mounted::tmpfs(world.folder.path().join(full), c"size=256k") else { return };
         let archives = Archives::open(world.settings()).unwrap();
         let store = archives.namespace_store("default").await.unwrap();
         let before = put(&store, "before").await.unwrap();

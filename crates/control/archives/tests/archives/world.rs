@@ -1,8 +1,9 @@
 //! A store over the local API server, and servers on loopback.
 
 use std::{
+    ffi::CStr,
     net::SocketAddr,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command},
     time::Duration,
 };
@@ -13,6 +14,7 @@ use meitner_backend::{Code, CodeStore, Problem};
 use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::Archive;
 use meitner_tenancy::{Tenancy, Tenant};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -82,6 +84,25 @@ impl Drop for Server {
     }
 }
 
+/// A small file system, until this is dropped.
+pub struct Mounted(PathBuf);
+
+impl Mounted {
+    pub fn tmpfs(point: PathBuf, options: &CStr) -> Option<Self> {
+        std::fs::create_dir_all(&point).unwrap();
+        mount("tmpfs", &point, "tmpfs", MountFlags::empty(), Some(options))
+            .inspect_err(|error| eprintln!("not tested, since no small file system can be mounted: {error}"))
+            .ok()?;
+        Some(Self(point))
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
 pub struct World {
     pub api: LocalApiServer,
     pub archives: Archives,
@@ -103,7 +124,11 @@ pub fn settings(folder: &Path, client: kube::Client) -> Settings {
 impl World {
     /// Its tenant is `default`.
     pub fn new() -> Self {
-        let (api, folder) = (LocalApiServer::temporary().unwrap(), tempfile::tempdir().unwrap());
+        Self::over(tempfile::tempdir().unwrap())
+    }
+
+    fn over(folder: tempfile::TempDir) -> Self {
+        let api = LocalApiServer::temporary().unwrap();
         let archives = Archives::open(settings(folder.path(), api.client())).unwrap();
         let tenancy = Tenancy::builder(api.client(), Default::default()).start();
         Self { api, archives, folder, tenancy }
@@ -113,8 +138,20 @@ impl World {
         settings(self.folder.path(), self.api.client())
     }
 
+    /// The same store under a new resource API, in which every namespace gets a new UID.
+    pub fn restored(self) -> Self {
+        Self::over(self.folder)
+    }
+
     pub async fn tenant(&self) -> Tenant {
         until("default is a tenant", async || self.tenancy.tenant("default")).await
+    }
+
+    pub async fn new_tenant(&self, name: &str) -> Tenant {
+        let metadata = json!({"name": name, "labels": {"fission.io/managed": "true"}});
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
+        self.create("/api/v1/namespaces", namespace).await;
+        until("it is a tenant", async || self.tenancy.tenant(name)).await
     }
 
     pub async fn fetch(&self, archive: &Archive) -> Result<Code, Problem> {
@@ -152,6 +189,19 @@ impl World {
         let spec = json!({"environment": {"name": "env", "namespace": namespace}, field: {"url": id.url()}});
         let object = json!({"apiVersion": "fission.io/v1", "kind": "Package", "metadata": {"name": name}, "spec": spec});
         self.create(&format!("/apis/fission.io/v1/namespaces/{namespace}/packages"), object).await;
+    }
+
+    /// Makes every file of the store older.
+    pub fn age(&self, by: Duration) {
+        let mut paths = vec![self.folder.path().join("archives")];
+        while let Some(path) = paths.pop() {
+            if let Ok(children) = path.read_dir() {
+                paths.extend(children.map(|child| child.unwrap().path()));
+            } else {
+                let file = std::fs::File::open(path).unwrap();
+                file.set_modified(file.metadata().unwrap().modified().unwrap() - by).unwrap();
+            }
+        }
     }
 
     pub fn scratch_files(&self) -> usize {

@@ -25,6 +25,25 @@ async fn a_long_queue_delays_another_tenant_by_one_turn() {
 }
 
 #[tokio::test]
+async fn five_builds_that_sleep_leave_slots_for_other_tenants() {
+    let world = World::new();
+    let (shop, blog, _server) = (world.tenant("shop").await, world.tenant("blog").await, world.serve());
+    for name in ["a", "b", "c"] {
+        shop.source_package(name, &format!("hold {name}")).await;
+        shop.reaches(name, "running", "BuildRunning").await;
+    }
+    for name in ["d", "e"] {
+        shop.source_package(name, &format!("hold {name}")).await;
+        shop.reaches(name, "pending", "BuildPending").await;
+    }
+    blog.probe("post").await;
+    world.fake_backend.release("hold a");
+    shop.reaches("d", "running", "BuildRunning").await;
+    blog.probe("page").await;
+    assert!(!world.fake_backend.has_seen("start shop hold e"));
+}
+
+#[tokio::test]
 async fn max_builds_applies_as_it_changes_and_use_is_reported() {
     let world = World::new();
     let shop = world.tenant("shop").await;
