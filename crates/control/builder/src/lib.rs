@@ -56,7 +56,7 @@ impl Builder {
         Self {
             backend,
             archives,
-            build_permits: FairShare::new(settings.concurrent_builds.max(1)),
+            build_permits: FairShare::capped(settings.concurrent_builds.max(1)),
             api_permits: FairShare::new(API_CALLS_AT_ONCE),
             measuring: Arc::new(Semaphore::new(MEASUREMENTS_AT_ONCE)),
             settings,

@@ -35,7 +35,7 @@ impl DesiredStatus {
                 "the build is queued, because the tenant may run {most} at a time (meitner/max-builds). \
                  It starts after those before it: `meitner pkg list -n {namespace}`"
             ),
-            None => "the build is queued, because the server runs as many as it may. It starts when its turn comes".to_owned(),
+            None => "the build is queued, because the tenant's share of the server's build slots is in use. It starts when its turn comes".to_owned(),
         };
         Self::new(BuildStatus::Pending, "BuildPending", &message).with_log("")
     }

@@ -8,15 +8,19 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use crate::headroom;
+
 /// Each freed permit goes to the next tenant in turn, so a long queue of one delays another by one turn.
-/// A tenant is remembered only while it waits. Clones share the permits.
+/// A tenant is remembered only while it waits or holds a permit. Clones share the permits.
 #[derive(Clone)]
 pub struct FairShare(Arc<Mutex<State>>);
 
+/// No waiting tenant may take a permit.
 #[derive(Default)]
 struct State {
-    /// Above zero only while nobody waits.
-    free: usize,
+    free: u64,
+    is_capped: bool,
+    held: HashMap<Arc<str>, u64>,
     tickets: u64,
     turns: BTreeMap<u64, Arc<str>>,
     queues: HashMap<Arc<str>, Queue>,
@@ -28,38 +32,54 @@ struct Queue {
 }
 
 impl FairShare {
+    /// For brief work: one tenant may hold all permits.
     pub fn new(permits: usize) -> Self {
-        Self(Arc::new(Mutex::new(State { free: permits, ..State::default() })))
+        Self(Arc::new(Mutex::new(State { free: permits as u64, ..State::default() })))
+    }
+
+    /// For work that a tenant can drag out: each takes only its [`headroom`].
+    pub fn capped(permits: usize) -> Self {
+        Self(Arc::new(Mutex::new(State { free: permits as u64, is_capped: true, ..State::default() })))
     }
 
     /// Waits for the tenant's turn. Dropping the future leaves the queue.
     pub async fn acquire(&self, tenant: &str) -> Permit {
-        let (grant, granted) = oneshot::channel();
-        let place = self.0.lock().take_or_queue(tenant, grant);
-        let mut permit = Permit { share: self.clone(), place };
-        if permit.place.is_some() {
+        let (tenant, (grant, granted)) = (Arc::from(tenant), oneshot::channel());
+        let ticket = self.0.lock().take_or_queue(&tenant, grant);
+        let mut permit = Permit { share: self.clone(), tenant, ticket };
+        if permit.ticket.is_some() {
             // Only a grant or this permit's own drop removes the sender.
             granted.await.ok();
-            permit.place = None;
+            permit.ticket = None;
         }
         permit
     }
 }
 
 impl State {
-    fn take_or_queue(&mut self, tenant: &str, grant: oneshot::Sender<()>) -> Option<(Arc<str>, u64)> {
-        if self.free > 0 {
-            self.free -= 1;
+    fn may_take(&self, tenant: &str) -> bool {
+        let held = self.held.get(tenant).filter(|_| self.is_capped);
+        headroom(held.copied().unwrap_or(0), self.free) > 0
+    }
+
+    fn take(&mut self, tenant: &Arc<str>) {
+        self.free -= 1;
+        *self.held.entry(Arc::clone(tenant)).or_default() += 1;
+    }
+
+    fn take_or_queue(&mut self, tenant: &Arc<str>, grant: oneshot::Sender<()>) -> Option<u64> {
+        if self.may_take(tenant) {
+            self.take(tenant);
             return None;
         }
         self.tickets += 1;
-        let (tenant, ticket) = (Arc::<str>::from(tenant), self.tickets);
-        let queue = self.queues.entry(Arc::clone(&tenant)).or_insert_with(|| {
-            self.turns.insert(ticket, Arc::clone(&tenant));
+        let ticket = self.tickets;
+        let queue = self.queues.entry(Arc::clone(tenant)).or_insert_with(|| {
+            self.turns.insert(ticket, Arc::clone(tenant));
             Queue { turn: ticket, waiters: BTreeMap::new() }
         });
         queue.waiters.insert(ticket, grant);
-        Some((tenant, ticket))
+        Some(ticket)
     }
 
     /// False if the waiter has been granted a permit already.
@@ -73,22 +93,29 @@ impl State {
         was_waiting
     }
 
-    fn release(&mut self) {
-        let next = self.turns.pop_first().and_then(|(_, tenant)| self.queues.remove_entry(&tenant));
-        let Some((tenant, mut queue)) = next else {
-            self.free += 1;
-            return;
-        };
-        if let Some((_, grant)) = queue.waiters.pop_first() {
-            // A waiter that is being dropped finds itself out of the queue, and passes the permit on.
-            grant.send(()).ok();
+    fn release(&mut self, tenant: &Arc<str>) {
+        self.free += 1;
+        if let Some(held @ 2..) = self.held.remove(tenant) {
+            self.held.insert(Arc::clone(tenant), held - 1);
         }
+        while self.free > 0 && self.grant_next().is_some() {}
+    }
+
+    /// A tenant at its cap is passed over, and keeps its place.
+    fn grant_next(&mut self) -> Option<()> {
+        let turn = *self.turns.iter().find(|(_, tenant)| self.may_take(tenant))?.0;
+        let (tenant, mut queue) = self.queues.remove_entry(&self.turns.remove(&turn)?)?;
+        let (_, grant) = queue.waiters.pop_first()?;
+        self.take(&tenant);
+        // A waiter that is being dropped finds itself out of the queue, and passes the permit on.
+        grant.send(()).ok();
         if !queue.waiters.is_empty() {
             self.tickets += 1;
             queue.turn = self.tickets;
             self.turns.insert(queue.turn, Arc::clone(&tenant));
             self.queues.insert(tenant, queue);
         }
+        Some(())
     }
 }
 
@@ -96,15 +123,16 @@ impl State {
 #[must_use]
 pub struct Permit {
     share: FairShare,
+    tenant: Arc<str>,
     /// The place in the queue, until the permit is handed out.
-    place: Option<(Arc<str>, u64)>,
+    ticket: Option<u64>,
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut state = self.share.0.lock();
-        if !self.place.as_ref().is_some_and(|(tenant, ticket)| state.leave(tenant, *ticket)) {
-            state.release();
+        if !self.ticket.is_some_and(|ticket| state.leave(&self.tenant, ticket)) {
+            state.release(&self.tenant);
         }
     }
 }
@@ -152,5 +180,34 @@ mod tests {
         drop(permit);
         let state = share.0.lock();
         assert_eq!((state.free, state.turns.len(), state.queues.len()), (1, 0, 0));
+    }
+
+    #[test]
+    fn capped_permits_follow_the_rule_and_nobody_waits_needlessly() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let permits = random.usize(1..12);
+            let share = FairShare::capped(permits);
+            let (mut waiters, mut held) =
+                (Vec::<(&str, BoxFuture<Permit>)>::new(), Vec::<(&str, Permit)>::new());
+            for _ in 0..200 {
+                match (random.u8(..5), ["a", "a", "b", "c"][random.usize(..4)]) {
+                    (0 | 1, _) if !held.is_empty() => drop(held.remove(random.usize(..held.len()))),
+                    (2, _) if !waiters.is_empty() => drop(waiters.remove(random.usize(..waiters.len()))),
+                    (_, tenant) => waiters.push((tenant, share.acquire(tenant).boxed())),
+                }
+                let before = held.len();
+                waiters.retain_mut(|(tenant, waiter)| {
+                    waiter.now_or_never().map(|permit| held.push((*tenant, permit))).is_none()
+                });
+                let own = |tenant: &str| held.iter().filter(|(holder, _)| *holder == tenant).count();
+                let half = |tenant: &str| (permits - held.len() + own(tenant)).div_ceil(2);
+                assert!(held[before..].iter().all(|(tenant, _)| own(tenant) <= half(tenant)), "seed {seed}");
+                assert!(waiters.iter().all(|(tenant, _)| own(tenant) >= half(tenant)), "seed {seed}");
+            }
+            drop((waiters, held));
+            let state = share.0.lock();
+            assert_eq!((state.free, state.held.len(), state.queues.len()), (permits as u64, 0, 0));
+        }
     }
 }

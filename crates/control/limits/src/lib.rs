@@ -2,9 +2,11 @@
 
 mod bucket;
 mod fair_share;
+mod share;
 mod tenant;
 mod values;
 
 pub use fair_share::{FairShare, Permit};
+pub use share::headroom;
 pub use tenant::{Admission, LimitChanges, OverLimit, TenantLimits};
 pub use values::{HOSTS_ANNOTATION, InvalidLimit, Limit, Limits, parse_hosts};

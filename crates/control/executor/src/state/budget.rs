@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use meitner_limits::headroom;
+
 /// One tenant's view of the count.
 #[derive(Clone)]
 pub struct Budget {
@@ -22,11 +24,10 @@ impl Budget {
         self.tenant.load(Relaxed)
     }
 
-    /// A tenant stops where it holds as much as is still free, so some is always left for the next.
     /// Warm instances leave the last quarter to calls.
     pub fn server_has_room(&self, for_a_call: bool) -> bool {
         let free = self.server_max.saturating_sub(self.server.load(Relaxed));
-        free > self.used() && (for_a_call || free > self.server_max / 4)
+        headroom(self.used() as u64, free as u64) > 0 && (for_a_call || free > self.server_max / 4)
     }
 
     pub fn take(&self) -> Reservation {
