@@ -16,6 +16,7 @@
 //! | `GET /tenants/T/packages/P/log` | The running build's output until it ends; 404 if none runs |
 //! | `GET`, `POST /tenants/T/archives` | [`StoredArchive`]s; stores the body |
 //! | `GET`, `DELETE /tenants/T/archives/ID` | Its bytes; deletes it |
+//! | `GET`, `POST`, `DELETE /orphans?namespace=&force=` | [`Orphans`]; attaches them; purges them. Operator only |
 //!
 //! Failures are [`ErrorBody`] documents.
 

@@ -149,6 +149,21 @@ pub struct StoredArchive {
     pub size: u64,
 }
 
+/// The archives of a namespace that is gone, or has a new UID.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Orphans {
+    pub namespace: String,
+    pub uid: String,
+    /// Those that were listed, attached or purged.
+    pub archives: usize,
+    pub bytes: u64,
+    /// How many are still orphans, though Packages name them.
+    pub needed: usize,
+    /// Whether the namespace was deleted in this cluster, so that unneeded archives go by themselves.
+    pub expires: bool,
+    pub problem: Option<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
     /// `None` if the function's code loaded.

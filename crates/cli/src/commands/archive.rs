@@ -10,25 +10,33 @@ use http::{Method, Request, header::CONTENT_LENGTH};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use indicatif::{ProgressBar, ProgressStyle};
-use meitner_control_api::StoredArchive;
+use meitner_control_api::{Orphans, StoredArchive};
 use tokio_util::io::ReaderStream;
 
 use crate::{
     api::{found, segment, status_code},
     control::{self, Control, Route},
-    flags::{group, output_format, text, verb},
+    flags::{group, output_format, switch, text, verb},
     output,
     session::Session,
 };
 
 pub fn command() -> Command {
     let id = || text("id", "The archive's id").required(true);
+    let all = || switch("all-namespaces", "Of every namespace").short('A');
     group("archive", &["ar"], "Files in the tenant's archive store").subcommands([
         verb("upload", "Store a file", [text("name", "The file").value_name("FILE").required(true)]),
         verb("list", "List the archives", [output_format()]),
         verb("download", "Save an archive", [id(), text("output", "The file [default: the id]").short('o')]),
         verb("get-url", "Print the URL by which a package names it", [id()]),
         verb("delete", "Delete an archive", [id()]),
+        verb("orphans", "List the archives of namespaces that are gone or have a new UID", [output_format()]),
+        verb("attach", "After a restore, give Packages the orphaned archives that they name", [all()]),
+        verb(
+            "purge",
+            "Delete the orphaned archives that no Package names",
+            [all(), switch("force", "Also those that a Package names").short('f')],
+        ),
     ])
 }
 
@@ -63,11 +71,58 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
                 archive.with_context(|| format!("archive {id} in namespace {namespace} not found"))?.url
             );
         }
+        "orphans" => list_orphans(session, &namespace).await?,
+        "attach" => change_orphans(session, &namespace, Method::POST, "Attached").await?,
+        "purge" => change_orphans(session, &namespace, Method::DELETE, "Deleted").await?,
         _ => {
             control.call(Method::DELETE, &one(&namespace, &id)).await?;
             say!("Deleted archive with id: {id}");
         }
     }
+    Ok(())
+}
+
+/// Of every namespace, unless `-n` is given.
+async fn list_orphans(session: &Session<'_>, namespace: &str) -> Result<()> {
+    let mut path = "/orphans".to_owned();
+    if session.flags.given("namespace") {
+        path += &format!("?namespace={}", segment(namespace));
+    }
+    let all: Vec<Orphans> = session.control().await?.get(&Route::server(&path, namespace)).await?;
+    if !output::structured(&session.flags.text("output"), &all)? {
+        let row = |it: Orphans| {
+            let needed = if it.problem.is_some() { "unknown".to_owned() } else { it.needed.to_string() };
+            let rest = if it.expires { "deleted after a day" } else { "kept" }.to_owned();
+            vec![it.namespace, it.uid, it.archives.to_string(), it.bytes.to_string(), needed, rest]
+        };
+        output::table(
+            &["NAMESPACE", "UID", "ARCHIVES", "BYTES", "NEEDED", "UNNEEDED"],
+            all.into_iter().map(row),
+        );
+    }
+    Ok(())
+}
+
+async fn change_orphans(session: &Session<'_>, namespace: &str, method: Method, done: &str) -> Result<()> {
+    let (mut path, is_all) =
+        (format!("/orphans?force={}", session.flags.is_on("force")), session.flags.is_on("all-namespaces"));
+    if !is_all {
+        path += &format!("&namespace={}", segment(namespace));
+    }
+    let response = session.control().await?.call(method, &Route::server(&path, namespace)).await?;
+    let all: Vec<Orphans> = control::read_json(response).await?;
+    if all.is_empty() && is_all {
+        say!("There are no orphaned archives");
+    } else if all.is_empty() {
+        say!("Namespace {namespace} has no orphaned archives; -A covers every namespace");
+    }
+    let mut problems = Vec::new();
+    for Orphans { namespace, uid, archives, bytes, needed, problem, .. } in all {
+        let kept = if needed > 0 { format!("; kept {needed} that Packages name") } else { String::new() };
+        say!("{done} {archives} archives ({bytes} bytes) of namespace {namespace} (UID {uid}){kept}");
+        problems.extend(problem.map(|problem| format!("namespace {namespace}: {problem}")));
+    }
+    ensure!(problems.is_empty(), "some archives were left as they are: {}", problems.join("; "));
     Ok(())
 }
 

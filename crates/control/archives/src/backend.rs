@@ -10,7 +10,8 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt};
 use object_store::{
-    ClientOptions, ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3Builder, prefix::PrefixStore,
+    ClientOptions, ObjectStore, ObjectStoreExt, PutPayload, WriteMultipart, aws::AmazonS3Builder,
+    prefix::PrefixStore,
 };
 
 use crate::{
@@ -30,9 +31,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The folder `NAMESPACE/UID`, and the digest.
-    pub fn split_key(&self) -> Option<(&str, &str)> {
-        self.key.strip_prefix(crate::store::FORMAT)?.strip_prefix('/')?.rsplit_once('/')
+    pub fn name(&self) -> &str {
+        self.key.rsplit('/').next().unwrap_or_default()
     }
 }
 
@@ -97,6 +97,44 @@ impl Backend {
         }
     }
 
+    /// The copy is whole and durable when this returns. On disk it is a link, which costs no space.
+    pub async fn copy(&self, from: &str, to: &str) -> Result<(), ArchiveError> {
+        match self {
+            Self::Disk(root) => {
+                let (root, source, target) = (root.clone(), root.join(from), root.join(to));
+                blocking(move || Ok(link_durably(&source, &target, &root)?)).await
+            }
+            Self::S3(store) => {
+                store.copy(&from.into(), &to.into()).await.map_err(failed)?;
+                // S3 may answer 200 to a copy that then fails.
+                store.head(&to.into()).await.map(drop).map_err(failed)
+            }
+        }
+    }
+
+    /// Writes an empty file, which a crash may lose.
+    pub async fn touch(&self, key: &str) -> Result<(), ArchiveError> {
+        match self {
+            Self::Disk(root) => {
+                let path = root.join(key);
+                tokio::fs::create_dir_all(path.parent().unwrap_or(root)).await?;
+                Ok(tokio::fs::write(path, b"").await?)
+            }
+            Self::S3(store) => store.put(&key.into(), PutPayload::new()).await.map(drop).map_err(failed),
+        }
+    }
+
+    pub async fn size(&self, key: &str) -> Result<Option<u64>, ArchiveError> {
+        match self {
+            Self::Disk(root) => Ok(if_present(tokio::fs::metadata(root.join(key)).await)?.map(|it| it.len())),
+            Self::S3(store) => match store.head(&key.into()).await {
+                Ok(object) => Ok(Some(object.size)),
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                Err(error) => Err(failed(error)),
+            },
+        }
+    }
+
     pub async fn read(&self, key: &str) -> Result<Option<Chunks>, ArchiveError> {
         match self {
             Self::Disk(root) => Ok(if_present(spool::read(&root.join(key)).await)?),
@@ -151,6 +189,13 @@ impl Backend {
             Self::S3(store) => store.delete(&key.into()).await.map_err(failed),
         }
     }
+
+    /// Only for a folder that nothing writes to.
+    pub async fn remove_if_empty(&self, prefix: &str) {
+        if let Self::Disk(root) = self {
+            let _ = tokio::fs::remove_dir(root.join(prefix)).await;
+        }
+    }
 }
 
 fn move_durably(spooled: Spooled, target: &Path, root: &Path) -> std::io::Result<()> {
@@ -159,13 +204,32 @@ fn move_durably(spooled: Spooled, target: &Path, root: &Path) -> std::io::Result
     File::open(&spooled.path)?.sync_all()?;
     match spooled.path.persist(target) {
         Err(failure) if failure.error.kind() == ErrorKind::CrossesDevices => {
-            let mut copy = tempfile::NamedTempFile::new_in(folder)?;
-            std::io::copy(&mut File::open(&failure.path)?, &mut copy)?;
-            copy.as_file().sync_all()?;
-            copy.persist(target)?;
+            copy_whole(&failure.path, target, folder)?
         }
         moved => moved?,
     }
+    sync_folders(folder, root)
+}
+
+fn link_durably(source: &Path, target: &Path, root: &Path) -> std::io::Result<()> {
+    let folder = target.parent().unwrap_or(root);
+    std::fs::create_dir_all(folder)?;
+    match std::fs::hard_link(source, target) {
+        // Some file systems have no links.
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => copy_whole(source, target, folder)?,
+        _ => {}
+    }
+    sync_folders(folder, root)
+}
+
+fn copy_whole(source: &Path, target: &Path, folder: &Path) -> std::io::Result<()> {
+    let mut copy = tempfile::NamedTempFile::new_in(folder)?;
+    std::io::copy(&mut File::open(source)?, &mut copy)?;
+    copy.as_file().sync_all()?;
+    Ok(copy.persist(target).map(drop)?)
+}
+
+fn sync_folders(folder: &Path, root: &Path) -> std::io::Result<()> {
     folder.ancestors().take_while(|it| it.starts_with(root)).try_for_each(|it| File::open(it)?.sync_all())
 }
 

@@ -5,7 +5,9 @@ use meitner_backend::{Problem, Reason};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
-    #[error("archive {0} is not found in this namespace's store; upload the code again")]
+    #[error(
+        "archive {0} is not found in this namespace's store; upload the code again, or after a restore have the operator run `meitner archive attach -A`"
+    )]
     NotFound(String),
     #[error("namespace {0} is not found; `meitner tenant enable {0}` makes it")]
     NoNamespace(String),
@@ -15,6 +17,13 @@ pub enum ArchiveError {
         "the namespace's archives would pass its limit meitner/max-archive-bytes ({0}); delete some, or have it raised"
     )]
     OverQuota(u64),
+    #[error(
+        "the namespace's archives would pass its share of the server's disk, which is half of what others leave; \
+         delete some with `meitner archive delete`, or have the disk enlarged"
+    )]
+    OverShare,
+    #[error("the upload stalled, and others needed its room; try again")]
+    Evicted,
     #[error("too many uploads are under way for this namespace; try again in a moment")]
     Busy,
     #[error(
@@ -40,8 +49,9 @@ impl ArchiveError {
         match self {
             Self::NotFound(_) | Self::NoNamespace(_) => StatusCode::NOT_FOUND,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::OverQuota(_) | Self::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Self::OverQuota(_) | Self::Busy | Self::Evicted => StatusCode::TOO_MANY_REQUESTS,
             Self::Checksum { .. } | Self::Transfer(_) | Self::Source(_) => StatusCode::BAD_REQUEST,
+            Self::OverShare => StatusCode::INSUFFICIENT_STORAGE,
             Self::Io(error) if is_disk_full(error) => StatusCode::INSUFFICIENT_STORAGE,
             Self::Io(_) | Self::Backend(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
@@ -53,7 +63,9 @@ impl From<ArchiveError> for Problem {
         let reason = match error {
             ArchiveError::Checksum { .. } => Reason::ChecksumMismatch,
             ArchiveError::NotFound(_) => Reason::ArchiveNotFound,
-            ArchiveError::TooLarge(_) | ArchiveError::OverQuota(_) => Reason::ArchiveTooLarge,
+            ArchiveError::TooLarge(_) | ArchiveError::OverQuota(_) | ArchiveError::OverShare => {
+                Reason::ArchiveTooLarge
+            }
             _ => Reason::FetchFailed,
         };
         Self::new(reason, error.to_string())

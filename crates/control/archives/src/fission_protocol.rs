@@ -1,6 +1,6 @@
 //! `/v1/archive` as Fission's CLI speaks it. Every request must be signed.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
@@ -10,26 +10,22 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::{StreamExt, TryStreamExt};
-use ring::hmac;
-use tokio::sync::Semaphore;
 
 use crate::{
-    ArchiveError, ArchiveId, Archives, NamespaceStore,
-    backend::Entry,
-    signing::{self, Signed},
-    spool::{self, Spooled},
-    store::{FORMAT, UNSCOPED},
+    ArchiveError, ArchiveId, Archives, disk_share,
+    layout::{ARCHIVES, Folder},
+    signing::Signed,
+    spool::{self, Chunks, Spooled},
+    unverified::Unverified,
 };
 
-/// A body must be taken in before its signature can be checked, so unauthenticated uploads need bounds.
-const UPLOADS_AT_ONCE: usize = 4;
 const LARGEST_UPLOAD: u64 = 256 << 20;
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
 struct Storage {
     archives: Archives,
     secret: Vec<u8>,
-    uploads: Semaphore,
+    unverified: Unverified,
 }
 
 /// `secret` is the key `secret` of the Secret `fission-internal-auth`.
@@ -37,7 +33,7 @@ pub fn fission_storage(archives: Archives, secret: Vec<u8>) -> Router {
     Router::new().fallback(serve).with_state(Arc::new(Storage {
         archives,
         secret,
-        uploads: Semaphore::new(UPLOADS_AT_ONCE),
+        unverified: Unverified::default(),
     }))
 }
 
@@ -61,21 +57,17 @@ async fn serve(State(storage): State<Arc<Storage>>, request: Request) -> Respons
 }
 
 impl Storage {
-    async fn store(&self, namespace: Option<&str>) -> Result<NamespaceStore, ArchiveError> {
-        match namespace {
-            Some(namespace) => self.archives.namespace_store(namespace).await,
-            None => Ok(self.archives.unscoped_store()),
-        }
+    async fn receive(&self, body: Body) -> Result<Spooled, ArchiveError> {
+        let (upload, scratch) = (self.unverified.begin(), self.archives.scratch());
+        let chunks = body.into_data_stream().map_err(std::io::Error::other);
+        let admit = |chunk| upload.grow(chunk, disk_share::free(scratch).bytes);
+        let form = Spooled::write_admitted(scratch, chunks, LARGEST_UPLOAD, admit);
+        let form = upload.evicted.run_until_cancelled(tokio::time::timeout(UPLOAD_TIMEOUT, form)).await;
+        form.ok_or(ArchiveError::Evicted)?.map_err(|late| ArchiveError::Transfer(late.to_string()))?
     }
 
     async fn upload(&self, request: &Parts, body: Body, signed: &Signed) -> Result<Response, ArchiveError> {
-        let _permit = self.uploads.try_acquire().map_err(|_| ArchiveError::Busy)?;
-        let scratch = self.archives.scratch();
-        let form =
-            Spooled::write(scratch, body.into_data_stream().map_err(std::io::Error::other), LARGEST_UPLOAD);
-        let form = tokio::time::timeout(UPLOAD_TIMEOUT, form)
-            .await
-            .map_err(|late| ArchiveError::Transfer(late.to_string()))??;
+        let form = self.receive(body).await?;
         if !signed.covers(&form.sha256) {
             return Ok(unsigned());
         }
@@ -96,14 +88,14 @@ impl Storage {
         let file = loop {
             let field = fields.next_field().await.map_err(unreadable)?.ok_or_else(no_file)?;
             if field.name() == Some("uploadfile") {
-                break Spooled::write(scratch, field.map_err(std::io::Error::other), LARGEST_UPLOAD).await?;
+                break field.map_err(std::io::Error::other);
             }
         };
-        let digest = match (&signed.namespace, signing::key(&self.secret, "meitner-unscoped-archives-v1")) {
-            (None, Some(key)) => hex::encode(hmac::sign(&key, file.sha256.as_bytes())),
-            _ => file.sha256.clone(),
+        let store = match &signed.namespace {
+            Some(namespace) => self.archives.namespace_store(namespace).await?,
+            None => self.archives.store_at(Folder::unclaimed(), None),
         };
-        let stored = self.store(signed.namespace.as_deref()).await?.keep(digest, file).await?;
+        let stored = store.put(file, None).await?;
         Ok(Json(serde_json::json!({"id": stored.id.to_string()})).into_response())
     }
 
@@ -114,27 +106,50 @@ impl Storage {
         };
         let id = ArchiveId::parse(&id).ok_or_else(|| ArchiveError::NotFound(id.into_owned()))?;
         // The key without a namespace is the operator's, and reaches every namespace.
-        let store = self.store(signed.namespace.as_deref().or(id.namespace.as_deref())).await?;
+        let namespace = signed.namespace.as_deref().or(id.namespace.as_deref());
         Ok(match request.method {
-            Method::GET => Body::from_stream(store.read(&id).await?).into_response(),
+            Method::GET => Body::from_stream(self.read(namespace, &id).await?).into_response(),
             // Also with S3: the CLI then writes a URL that leads here and not to the bucket.
             Method::HEAD => {
-                store.read(&id).await.map(|_| [("x-fission-storagetype", "local")])?.into_response()
+                self.read(namespace, &id).await.map(|_| [("x-fission-storagetype", "local")])?.into_response()
             }
-            Method::DELETE => store.delete(&id).await?.into_response(),
+            Method::DELETE => self.delete(namespace, &id).await?.into_response(),
             _ => StatusCode::METHOD_NOT_ALLOWED.into_response(),
         })
     }
 
-    async fn ids(&self, namespace: Option<&str>) -> Result<Vec<String>, ArchiveError> {
-        if namespace.is_some() {
-            let stored = self.store(namespace).await?.list().await?;
+    async fn read(&self, namespace: Option<&str>, id: &ArchiveId) -> Result<Chunks, ArchiveError> {
+        if let Some(namespace) = namespace {
+            return self.archives.namespace_store(namespace).await?.read(id).await;
+        }
+        let missing = || ArchiveError::NotFound(id.to_string());
+        let key = match self.archives.find(&Folder::unclaimed(), id).await? {
+            Some((key, _)) => key,
+            None => self.archives.copies(id).await?.pop().ok_or_else(missing)?.1.key,
+        };
+        self.archives.0.backend.read(&key).await?.ok_or_else(missing)
+    }
+
+    async fn delete(&self, namespace: Option<&str>, id: &ArchiveId) -> Result<(), ArchiveError> {
+        if let Some(namespace) = namespace {
+            return self.archives.namespace_store(namespace).await?.delete(id).await;
+        }
+        let copies = self.archives.copies(id).await?;
+        for (_, entry) in &copies {
+            self.archives.0.backend.delete(&entry.key).await?;
+        }
+        if copies.is_empty() { Err(ArchiveError::NotFound(id.to_string())) } else { Ok(()) }
+    }
+
+    async fn ids(&self, namespace: Option<&str>) -> Result<BTreeSet<String>, ArchiveError> {
+        if let Some(namespace) = namespace {
+            let stored = self.archives.namespace_store(namespace).await?.list().await?;
             return Ok(stored.iter().map(|stored| stored.id.to_string()).collect());
         }
-        let id = |entry: &Entry| match entry.split_key()? {
-            (UNSCOPED, digest) => Some(digest.to_owned()),
-            (folder, digest) => Some(format!("{}.{digest}", folder.split('/').next()?)),
-        };
-        Ok(self.archives.0.backend.list(FORMAT).await?.iter().filter_map(id).collect())
+        let mut ids = BTreeSet::new();
+        for (folder, entries) in self.archives.folders(ARCHIVES).await? {
+            ids.extend(entries.iter().filter_map(|entry| folder.id(entry)).map(|id| id.to_string()));
+        }
+        Ok(ids)
     }
 }

@@ -21,6 +21,12 @@ impl ArchiveId {
             .then(|| Self { namespace: namespace.map(str::to_owned), digest: digest.to_owned() })
     }
 
+    pub(crate) fn random() -> std::io::Result<Self> {
+        let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+        let random = random.map_err(|_| std::io::Error::other("the system gives no random numbers"))?;
+        Ok(Self { namespace: None, digest: hex::encode(random.expose()) })
+    }
+
     /// The archive that a Package's URL names, whatever the host: Fission's CLI makes its own URLs.
     pub fn in_url(url: &str) -> Option<Self> {
         let url = url::Url::parse(url).ok().filter(|url| url.path().starts_with("/v1/archive"))?;

@@ -2,15 +2,21 @@
 
 mod backend;
 mod cache;
+mod claim;
+mod disk_share;
 mod download;
 mod error;
 mod fission_protocol;
 mod id;
+mod layout;
 mod oci;
+mod orphans;
 mod prune;
+mod references;
 mod signing;
 mod spool;
 mod store;
+mod unverified;
 
 use std::{
     ffi::OsString,
@@ -24,7 +30,8 @@ pub use error::ArchiveError;
 pub use fission_protocol::fission_storage;
 pub use id::ArchiveId;
 use meitner_api_client::ApiClient;
-use meitner_limits::Limits;
+use meitner_limits::{FairShare, Limits};
+pub use orphans::OrphanAction;
 pub use spool::Chunks;
 pub use store::{NamespaceStore, Stored};
 
@@ -53,7 +60,8 @@ struct Shared {
     guard: Guard,
     api: ApiClient,
     uploads: store::Uploads,
-    unreferenced: parking_lot::Mutex<prune::UnreferencedSince>,
+    /// One at a time, so that two namespaces cannot both be first.
+    claims: FairShare,
 }
 
 impl Archives {
@@ -84,7 +92,7 @@ impl Archives {
             guard,
             api: ApiClient::new(client, spool::READ_TIMEOUT),
             uploads: Default::default(),
-            unreferenced: Default::default(),
+            claims: FairShare::new(1),
         })))
     }
 

@@ -1,112 +1,116 @@
-//! Removing archives that no Package refers to. When in doubt, an archive is kept.
+//! Removing archives that no Package needs. When in doubt, an archive is kept.
+//!
+//! What a pass finds is kept as [marks](crate::layout) in the store, so any server can go on from there.
 
 use std::{
-    collections::{HashMap, HashSet},
-    time::{Duration, Instant},
+    collections::HashMap,
+    time::{Duration, SystemTime},
 };
 
-use meitner_resources::API_VERSION;
 use meitner_tenancy::Leadership;
 
 use crate::{
-    ArchiveError, ArchiveId, Archives,
+    ArchiveError, Archives,
     backend::Entry,
-    store::{FORMAT, UNSCOPED},
+    layout::{ARCHIVES, Folder, MARKS},
 };
 
 const INTERVAL: Duration = Duration::from_secs(3600);
-/// An upload comes before the Package that names it, and a restore may bring Packages back hours late.
+/// An upload comes before the Package that names it, and what is deleted by mistake may be put back.
 const GRACE: Duration = Duration::from_secs(24 * 3600);
-/// Further archives are left for a later pass.
-const MAX_TRACKED: usize = 100_000;
-
-/// By key, since when every pass has found an archive unreferenced.
-pub(crate) type UnreferencedSince = HashMap<String, Instant>;
 
 impl Archives {
     pub async fn keep_pruned(self, leadership: Leadership) {
         loop {
-            tokio::time::sleep(INTERVAL).await;
-            if !leadership.is_leader() {
-                // A follower does not see references come and go.
-                self.0.unreferenced.lock().clear();
-                leadership.acquired().await;
-            }
+            leadership.acquired().await;
             match self.prune(GRACE).await {
                 Ok(0) => {}
                 Ok(count) => tracing::info!(count, "pruned archives that no package names"),
                 Err(error) => tracing::warn!(%error, "cannot prune archives"),
             }
+            tokio::time::sleep(INTERVAL).await;
         }
     }
 
     /// The number of archives and their bytes.
     pub async fn totals(&self) -> Result<(usize, u64), ArchiveError> {
-        let entries = self.0.backend.list(FORMAT).await?;
+        let entries = self.0.backend.list(ARCHIVES).await?;
         Ok((entries.len(), entries.iter().map(|entry| entry.size).sum()))
     }
 
-    /// Deletes what is older than `grace` and was found unreferenced by every pass for as long. Returns how many went.
+    /// Deletes what is older than `grace` and was found unneeded by every pass for as long. Returns how many went.
     pub async fn prune(&self, grace: Duration) -> Result<usize, ArchiveError> {
-        let mut before = std::mem::take(&mut *self.0.unreferenced.lock());
-        let mut unreferenced = UnreferencedSince::new();
-        let is_old = |entry: &Entry| entry.modified.elapsed().is_ok_and(|age| age >= grace);
-        let entries = self.0.backend.list(FORMAT).await?;
-        let folders: HashSet<String> =
-            entries.iter().filter_map(|entry| Some(entry.split_key()?.0.to_owned())).collect();
-        let mut pruned = 0;
-        for folder in folders {
-            let referenced = match self.referenced_digests(&folder).await {
-                Ok(referenced) => referenced,
-                Err(error) => {
-                    tracing::debug!(folder, %error, "keeping archives whose packages cannot be listed");
-                    continue;
-                }
-            };
-            // Listed again, since an upload of the same content meanwhile makes an archive new.
-            for entry in self.0.backend.list(&format!("{FORMAT}/{folder}")).await? {
-                if entry.split_key().is_some_and(|(_, digest)| referenced.contains(digest)) {
-                    continue;
-                }
-                let since = before.remove(&entry.key).unwrap_or_else(Instant::now);
-                if is_old(&entry) && since.elapsed() >= grace {
-                    self.0.backend.delete(&entry.key).await?;
-                    pruned += 1;
-                } else if before.len() + unreferenced.len() < MAX_TRACKED {
-                    unreferenced.insert(entry.key, since);
-                }
+        if let Err(error) = self.claim_all().await {
+            tracing::warn!(%error, "cannot give uploads without a namespace to the packages that name them");
+        }
+        // Marks first: an upload writes its mark after its archive, so none looks left over by mistake.
+        let mut marks = self.folders(MARKS).await?;
+        for folder in self.folders(ARCHIVES).await?.into_keys() {
+            marks.entry(folder).or_default();
+        }
+        if marks.is_empty() {
+            return Ok(0);
+        }
+        let (cluster, mut pruned) = (self.cluster().await?, 0);
+        for (folder, marks) in marks {
+            match self.prune_folder(&folder, marks, &cluster, grace).await {
+                Ok(count) => pruned += count,
+                Err(error) => tracing::debug!(%folder, %error, "keeping archives that cannot be checked"),
             }
         }
-        *self.0.unreferenced.lock() = unreferenced;
         Ok(pruned)
     }
 
-    /// The digests that Packages refer to in the folder `NAMESPACE/UID`. An error means that the list may be incomplete.
-    async fn referenced_digests(&self, folder: &str) -> Result<HashSet<String>, ArchiveError> {
-        let path = match folder.split_once('/') {
-            _ if folder == UNSCOPED => format!("/apis/{API_VERSION}/packages"),
-            Some((namespace, _)) if self.namespace(namespace).await?.is_none() => return Ok(HashSet::new()),
-            // Also in the folder of an earlier namespace of this name, what is named stays: after a cluster
-            // is restored with new UIDs, an operator can move it over.
-            Some((namespace, _)) => format!("/apis/{API_VERSION}/namespaces/{namespace}/packages"),
-            None => return Err(ArchiveError::Backend(format!("{folder} is not a namespace's folder"))),
-        };
-        let (mut referenced, mut next) = (HashSet::new(), String::new());
-        loop {
-            let query =
-                url::form_urlencoded::Serializer::new(String::new()).append_pair("continue", &next).finish();
-            let page = self.get(&format!("{path}?limit=50&{query}")).await?.unwrap_or_default();
-            let packages = page["items"]
-                .as_array()
-                .ok_or_else(|| ArchiveError::Backend("packages are not served".to_owned()))?;
-            let urls = packages.iter().flat_map(|package| {
-                ["source", "deployment"].map(|field| package["spec"][field]["url"].as_str())
-            });
-            referenced.extend(urls.flatten().filter_map(ArchiveId::in_url).map(|id| id.digest));
-            match page["metadata"]["continue"].as_str() {
-                Some(token) if !token.is_empty() => next = token.to_owned(),
-                _ => return Ok(referenced),
+    async fn prune_folder(
+        &self,
+        folder: &Folder,
+        marks: Vec<Entry>,
+        cluster: &str,
+        grace: Duration,
+    ) -> Result<usize, ArchiveError> {
+        let backend = &self.0.backend;
+        // Those that are still in here at the end are deleted.
+        let mut marks: HashMap<_, _> = marks.into_iter().map(|mark| (mark.key, mark.modified)).collect();
+        let cluster_mark = folder.cluster_mark(cluster);
+        let (is_orphaned, was_seen_here) =
+            (self.is_orphaned(folder).await?, marks.contains_key(&cluster_mark));
+        // A namespace that this cluster never had was not deleted. It may be yet to be restored.
+        let needed = if is_orphaned && !was_seen_here { None } else { Some(self.needed(folder).await?) };
+        // Listed only now, since an upload of the same content meanwhile makes an archive new.
+        let entries = backend.list(&folder.prefix()).await?;
+        let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age >= grace);
+        let (mut pruned, mut new_marks) = (0, Vec::new());
+        for entry in &entries {
+            if needed.as_ref().is_none_or(|needed| folder.id(entry).is_some_and(|id| needed.contains(&id))) {
+                continue;
+            }
+            let mark = folder.unused_mark(entry);
+            if is_old(entry.modified) && marks.get(&mark).map_or(grace.is_zero(), |&since| is_old(since)) {
+                backend.delete(&entry.key).await?;
+                pruned += 1;
+            } else if marks.remove(&mark).is_none() {
+                new_marks.push(mark);
             }
         }
+        let is_empty = pruned == entries.len();
+        if !is_empty && marks.remove(&cluster_mark).is_none() {
+            if is_orphaned {
+                tracing::warn!(%folder, "keeping the archives of an unknown namespace; see `meitner archive orphans`");
+            } else {
+                new_marks.push(cluster_mark);
+            }
+        }
+        for mark in marks.keys() {
+            backend.delete(mark).await?;
+        }
+        // Last, since on a full disk this may fail.
+        for mark in new_marks {
+            backend.touch(&mark).await?;
+        }
+        if is_empty && is_orphaned {
+            backend.remove_if_empty(&folder.prefix()).await;
+            backend.remove_if_empty(&format!("{MARKS}/{folder}")).await;
+        }
+        Ok(pruned)
     }
 }

@@ -14,7 +14,7 @@ pub struct Signed {
     signature: Vec<u8>,
 }
 
-pub fn key(secret: &[u8], purpose: &str) -> Option<hmac::Key> {
+fn key(secret: &[u8], purpose: &str) -> Option<hmac::Key> {
     let info = [purpose.as_bytes()];
     Some(
         hkdf::Salt::new(hkdf::HKDF_SHA256, &[]).extract(secret).expand(&info, hmac::HMAC_SHA256).ok()?.into(),

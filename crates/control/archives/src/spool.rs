@@ -1,6 +1,6 @@
 //! Bytes on their way to a file, measured and hashed as they pass.
 
-use std::{io::Read, path::Path, time::Duration};
+use std::{io::Read, ops::Range, path::Path, time::Duration};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
@@ -14,6 +14,8 @@ pub type Chunks = BoxStream<'static, std::io::Result<Bytes>>;
 
 pub const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK: usize = 256 << 10;
+/// Small, since anyone can start many uploads.
+const WRITE_BUFFER: usize = 64 << 10;
 
 pub fn largest_archive() -> u64 {
     meitner_packaging::unpack::Limits::default().archive_bytes
@@ -32,8 +34,18 @@ impl Spooled {
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         max_bytes: u64,
     ) -> Result<Self, ArchiveError> {
+        Self::write_admitted(folder, chunks, max_bytes, |_| Ok(())).await
+    }
+
+    /// `admit` is given each chunk's place in the file, before it is written.
+    pub async fn write_admitted(
+        folder: &Path,
+        chunks: impl Stream<Item = std::io::Result<Bytes>>,
+        max_bytes: u64,
+        mut admit: impl FnMut(Range<u64>) -> Result<(), ArchiveError>,
+    ) -> Result<Self, ArchiveError> {
         let (file, path) = NamedTempFile::new_in(folder)?.into_parts();
-        let mut file = tokio::io::BufWriter::with_capacity(CHUNK, tokio::fs::File::from_std(file));
+        let mut file = tokio::io::BufWriter::with_capacity(WRITE_BUFFER, tokio::fs::File::from_std(file));
         let (mut digest, mut size) = (Context::new(&SHA256), 0);
         let mut chunks = std::pin::pin!(chunks);
         let silent = |_| ArchiveError::Transfer(format!("nothing came for {} s", READ_TIMEOUT.as_secs()));
@@ -43,6 +55,7 @@ impl Spooled {
             if size > max_bytes {
                 return Err(ArchiveError::TooLarge(max_bytes));
             }
+            admit(size - chunk.len() as u64..size)?;
             digest.update(&chunk);
             file.write_all(&chunk).await?;
         }

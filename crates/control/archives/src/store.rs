@@ -1,10 +1,13 @@
-//! One namespace's part of the store. Keys are `v1/NAMESPACE/UID/SHA256`, so that a namespace made again
-//! under the same name inherits nothing.
+//! One namespace's part of the store.
 
 use std::{
     collections::HashMap,
+    ops::Range,
     path::Path,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -18,41 +21,60 @@ use tempfile::TempPath;
 
 use crate::{
     ArchiveError, ArchiveId, Archives,
-    spool::{Chunks, Spooled, largest_archive},
+    backend::{Backend, Entry},
+    disk_share::{self, Usage},
+    layout::{Folder, NO_NAMESPACE},
+    spool::{Chunks, Spooled, blocking, largest_archive},
 };
 
-pub(crate) const FORMAT: &str = "v1";
-/// Stands where a namespace and its UID would; no namespace can be named so.
-pub(crate) const UNSCOPED: &str = "_/_";
 const UPLOADS_PER_NAMESPACE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Stored {
     pub id: ArchiveId,
+    /// Empty in a list, if the archive was uploaded without a namespace.
     pub sha256: String,
     pub size: u64,
 }
 
 pub struct NamespaceStore {
-    archives: Archives,
-    namespace: Option<String>,
-    prefix: String,
+    pub(crate) archives: Archives,
+    pub(crate) folder: Folder,
     quota: Option<u64>,
     /// Told how much is used, if the namespace is a tenant.
     limits: Option<Arc<TenantLimits>>,
 }
 
-/// For each namespace with uploads under way, the lock under which one is counted and stored.
+/// The namespaces with uploads under way.
 #[derive(Default)]
-pub(crate) struct Uploads(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub(crate) struct Uploads(Mutex<HashMap<String, Weak<UnderWay>>>);
+
+#[derive(Default)]
+struct UnderWay {
+    /// Held while one archive is counted and stored.
+    storing: tokio::sync::Mutex<()>,
+    scratch_bytes: AtomicU64,
+}
+
+/// One of a namespace's uploads.
+struct Upload {
+    all: Arc<UnderWay>,
+    bytes: u64,
+}
 
 impl Uploads {
-    fn join(&self, prefix: &str) -> Arc<tokio::sync::Mutex<()>> {
+    fn join(&self, folder: &Folder) -> Upload {
         let mut stores = self.0.lock();
-        stores.retain(|_, lock| lock.strong_count() > 0);
-        let lock = stores.get(prefix).and_then(Weak::upgrade).unwrap_or_default();
-        stores.insert(prefix.to_owned(), Arc::downgrade(&lock));
-        lock
+        stores.retain(|_, all| all.strong_count() > 0);
+        let all = stores.get(&folder.prefix()).and_then(Weak::upgrade).unwrap_or_default();
+        stores.insert(folder.prefix(), Arc::downgrade(&all));
+        Upload { all, bytes: 0 }
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.all.scratch_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -60,7 +82,10 @@ impl Archives {
     pub fn store(&self, tenant: &Tenant) -> NamespaceStore {
         let limits = TenantLimits::of(tenant, &self.0.default_limits);
         let quota = limits.get(Limit::ArchiveBytes);
-        NamespaceStore { limits: Some(limits), ..self.store_at(tenant.name(), tenant.uid(), quota) }
+        NamespaceStore {
+            limits: Some(limits),
+            ..self.store_at(Folder::new(tenant.name(), tenant.uid()), quota)
+        }
     }
 
     /// For any namespace that exists, tenant or not.
@@ -69,31 +94,28 @@ impl Archives {
             self.namespace(name).await?.ok_or_else(|| ArchiveError::NoNamespace(name.to_owned()))?;
         let defaults = &self.0.default_limits;
         let (limits, _) = defaults.updated(&metadata.annotations.unwrap_or_default(), defaults);
-        Ok(self.store_at(name, &metadata.uid.unwrap_or_default(), limits.max_archive_bytes))
+        let folder = Folder::new(name, &metadata.uid.unwrap_or_default());
+        Ok(self.store_at(folder, limits.get(Limit::ArchiveBytes)))
     }
 
-    pub(crate) fn unscoped_store(&self) -> NamespaceStore {
-        let prefix = format!("{FORMAT}/{UNSCOPED}");
-        NamespaceStore { archives: self.clone(), namespace: None, prefix, quota: None, limits: None }
+    pub(crate) fn store_at(&self, folder: Folder, quota: Option<u64>) -> NamespaceStore {
+        NamespaceStore { archives: self.clone(), folder, quota, limits: None }
     }
 
-    fn store_at(&self, namespace: &str, uid: &str, quota: Option<u64>) -> NamespaceStore {
-        let prefix = format!("{FORMAT}/{namespace}/{uid}");
-        NamespaceStore {
-            archives: self.clone(),
-            namespace: Some(namespace.to_owned()),
-            prefix,
-            quota,
-            limits: None,
-        }
+    /// That of the namespace which has this name now.
+    pub(crate) async fn current_folder(&self, name: &str) -> Result<Option<Folder>, ArchiveError> {
+        Ok(self.namespace(name).await?.map(|metadata| Folder::new(name, &metadata.uid.unwrap_or_default())))
     }
 
-    pub(crate) async fn namespace(&self, name: &str) -> Result<Option<ObjectMeta>, ArchiveError> {
+    async fn namespace(&self, name: &str) -> Result<Option<ObjectMeta>, ArchiveError> {
         if !meitner_resources::is_label(name) {
             return Ok(None);
         }
         let namespace = self.get(&format!("/api/v1/namespaces/{name}")).await?;
-        Ok(namespace.and_then(|mut namespace| serde_json::from_value(namespace["metadata"].take()).ok()))
+        let metadata = namespace.map(|mut namespace| serde_json::from_value(namespace["metadata"].take()));
+        metadata
+            .transpose()
+            .map_err(|error| ArchiveError::Backend(format!("cannot read namespace {name}: {error}")))
     }
 
     /// Reads from the resource API. `None` is "not found".
@@ -110,8 +132,8 @@ impl NamespaceStore {
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         expected_size: Option<u64>,
     ) -> Result<Stored, ArchiveError> {
-        let in_progress = self.archives.0.uploads.join(&self.prefix);
-        if Arc::strong_count(&in_progress) > UPLOADS_PER_NAMESPACE {
+        let mut upload = self.archives.0.uploads.join(&self.folder);
+        if Arc::strong_count(&upload.all) > UPLOADS_PER_NAMESPACE {
             return Err(ArchiveError::Busy);
         }
         let most = self.quota.unwrap_or(u64::MAX).min(largest_archive());
@@ -125,16 +147,31 @@ impl NamespaceStore {
         if expected_size.is_some_and(|size| size > most) {
             return Err(too_large());
         }
-        let spooled = match Spooled::write(self.archives.scratch(), chunks, most).await {
+        let (scratch, all) = (self.archives.scratch(), &upload.all);
+        let stored = match self.disk().await? {
+            Some((_, true)) => Usage::of(self.list().await?.iter().map(|it| it.size)),
+            _ => Usage::default(),
+        };
+        let check = |bytes| {
+            let held =
+                Usage { bytes: stored.bytes.saturating_add(all.scratch_bytes.load(Relaxed)), ..stored };
+            disk_share::check(held, disk_share::free(scratch), bytes)
+        };
+        check(expected_size.unwrap_or(0))?;
+        let admit = |chunk: Range<u64>| {
+            check(chunk.end - chunk.start)?;
+            all.scratch_bytes.fetch_add(chunk.end - chunk.start, Relaxed);
+            upload.bytes = chunk.end;
+            Ok(())
+        };
+        let spooled = match Spooled::write_admitted(scratch, chunks, most, admit).await {
             Err(ArchiveError::TooLarge(_)) => return Err(too_large()),
             spooled => spooled?,
         };
         if let Some(expected) = expected_size.filter(|&size| size != spooled.size) {
             return Err(ArchiveError::Transfer(format!("{} of {expected} bytes came", spooled.size)));
         }
-        // `keep` joins too, and one upload must not count as two.
-        drop(in_progress);
-        self.keep(spooled.sha256.clone(), spooled).await
+        self.keep(spooled, &upload).await
     }
 
     /// Takes over a file in [`Archives::scratch`].
@@ -143,45 +180,127 @@ impl NamespaceStore {
         if spooled.size > largest_archive() {
             return Err(ArchiveError::TooLarge(largest_archive()));
         }
-        self.keep(spooled.sha256.clone(), spooled).await
+        self.keep(spooled, &self.archives.0.uploads.join(&self.folder)).await
     }
 
     /// Stores it also if it is there, which makes it new for the pruner.
-    pub(crate) async fn keep(&self, digest: String, spooled: Spooled) -> Result<Stored, ArchiveError> {
-        let id = ArchiveId { namespace: self.namespace.clone(), digest };
+    async fn keep(&self, spooled: Spooled, upload: &Upload) -> Result<Stored, ArchiveError> {
+        let id = match self.folder.namespace.as_str() {
+            NO_NAMESPACE => ArchiveId::random()?,
+            namespace => ArchiveId { namespace: Some(namespace.to_owned()), digest: spooled.sha256.clone() },
+        };
         let stored = Stored { id, sha256: spooled.sha256.clone(), size: spooled.size };
-        let lock = self.archives.0.uploads.join(&self.prefix);
-        let _guard = lock.lock().await;
-        let others: u64 = self.list().await?.iter().filter(|it| it.id != stored.id).map(|it| it.size).sum();
-        if let Some(quota) = self.quota.filter(|&quota| others + stored.size > quota) {
-            return Err(ArchiveError::OverQuota(quota));
-        }
+        let _storing = upload.all.storing.lock().await;
+        let others = self.admit(&stored.id, stored.size, true).await?;
         self.archives.0.backend.put(&self.key(&stored.id)?, spooled).await?;
         self.note_use(others + stored.size);
+        if others == 0 {
+            self.mark_cluster().await;
+        }
         Ok(stored)
+    }
+
+    /// Copies the archive at `key`, within the namespace's limit and share if its `size` is given.
+    pub(crate) async fn copy_in(
+        &self,
+        key: &str,
+        id: &ArchiveId,
+        size: Option<u64>,
+    ) -> Result<(), ArchiveError> {
+        let upload = self.archives.0.uploads.join(&self.folder);
+        let _storing = upload.all.storing.lock().await;
+        if let Some(size) = size {
+            self.admit(id, size, false).await?;
+        }
+        self.archives.0.backend.copy(key, &self.key(id)?).await?;
+        self.mark_cluster().await;
+        if self.limits.is_some() {
+            self.list().await?;
+        }
+        Ok(())
+    }
+
+    /// Checks the limit and the share of the disk, and returns the bytes of the other archives.
+    async fn admit(&self, id: &ArchiveId, size: u64, is_in_scratch: bool) -> Result<u64, ArchiveError> {
+        let all = self.list().await?;
+        let others: Vec<u64> = all.iter().filter(|it| it.id != *id).map(|it| it.size).collect();
+        let bytes: u64 = others.iter().sum();
+        if let Some(quota) = self.quota.filter(|&quota| bytes + size > quota) {
+            return Err(ArchiveError::OverQuota(quota));
+        }
+        if others.len() == all.len()
+            && let Some((mut free, holds_scratch)) = self.disk().await?
+        {
+            if holds_scratch || !is_in_scratch {
+                // It is on that disk already.
+                free.bytes = free.bytes.saturating_add(size);
+            }
+            disk_share::check(Usage::of(others), free, size)?;
+        }
+        Ok(bytes)
+    }
+
+    /// What is free on the store's disk, and whether that holds the scratch folder too. A bucket has no size.
+    async fn disk(&self) -> Result<Option<(Usage, bool)>, ArchiveError> {
+        let Backend::Disk(root) = &self.archives.0.backend else { return Ok(None) };
+        let (root, scratch) = (root.clone(), self.archives.scratch().to_owned());
+        blocking(move || Ok(Some((disk_share::free(&root), disk_share::is_same_disk(&root, &scratch))))).await
+    }
+
+    /// So that the archives are freed even if the namespace is deleted before the pruner has seen it.
+    async fn mark_cluster(&self) {
+        let archives = &self.archives;
+        let mark =
+            async { archives.0.backend.touch(&self.folder.cluster_mark(&archives.cluster().await?)).await };
+        if let Err(error) = mark.await {
+            tracing::debug!(folder = %self.folder, %error, "leaving the cluster's mark to the pruner");
+        }
     }
 
     /// Also brings the tenant's figure for `max-archive-bytes` up to date.
     pub async fn list(&self) -> Result<Vec<Stored>, ArchiveError> {
-        let stored = |entry: crate::backend::Entry| {
-            let digest = ArchiveId::parse(entry.split_key()?.1)?.digest;
-            let id = ArchiveId { namespace: self.namespace.clone(), digest: digest.clone() };
-            Some(Stored { id, sha256: digest, size: entry.size })
+        let stored = |entry: Entry| {
+            let id = self.folder.id(&entry)?;
+            let sha256 = if id.namespace.is_some() { id.digest.clone() } else { String::new() };
+            Some(Stored { id, sha256, size: entry.size })
         };
-        let mut all: Vec<_> =
-            self.archives.0.backend.list(&self.prefix).await?.into_iter().filter_map(stored).collect();
-        all.sort_by(|left, right| left.sha256.cmp(&right.sha256));
+        let mut all: Vec<_> = self
+            .archives
+            .0
+            .backend
+            .list(&self.folder.prefix())
+            .await?
+            .into_iter()
+            .filter_map(stored)
+            .collect();
+        all.sort_by(|left, right| left.id.digest.cmp(&right.id.digest));
         self.note_use(all.iter().map(|it| it.size).sum());
         Ok(all)
     }
 
-    pub async fn read(&self, id: &ArchiveId) -> Result<Chunks, ArchiveError> {
-        let chunks = self.archives.0.backend.read(&self.readable_key(id)?).await?;
-        chunks.ok_or_else(|| ArchiveError::NotFound(id.to_string()))
+    pub(crate) async fn holds(&self, id: &ArchiveId) -> Result<bool, ArchiveError> {
+        Ok(self.archives.find(&self.folder, id).await?.is_some())
     }
 
+    pub async fn read(&self, id: &ArchiveId) -> Result<Chunks, ArchiveError> {
+        if id.namespace.is_none()
+            && !self.holds(id).await?
+            && self.archives.references(Some(&self.folder.namespace)).await?.iter().any(|it| it.id == *id)
+        {
+            self.claim(id).await?;
+        }
+        self.archives
+            .0
+            .backend
+            .read(&self.key(id)?)
+            .await?
+            .ok_or_else(|| ArchiveError::NotFound(id.to_string()))
+    }
+
+    /// For an archive that one of the namespace's Packages names.
     pub(crate) async fn copy_out(&self, id: &ArchiveId, folder: &Path) -> Result<Spooled, ArchiveError> {
-        let copy = self.archives.0.backend.copy_out(&self.readable_key(id)?, folder).await?;
+        self.claim(id).await?;
+        let copy = self.archives.0.backend.copy_out(&self.key(id)?, folder).await?;
         let copy = copy.ok_or_else(|| ArchiveError::NotFound(id.to_string()))?;
         if id.namespace.is_some() {
             copy.verify(&id.digest)?;
@@ -190,22 +309,15 @@ impl NamespaceStore {
     }
 
     pub async fn delete(&self, id: &ArchiveId) -> Result<(), ArchiveError> {
-        let key = self.key(id)?;
-        drop(self.read(id).await?);
-        self.archives.0.backend.delete(&key).await?;
+        if !self.holds(id).await? {
+            return Err(ArchiveError::NotFound(id.to_string()));
+        }
+        self.archives.0.backend.delete(&self.key(id)?).await?;
         self.list().await.map(drop)
     }
 
     fn key(&self, id: &ArchiveId) -> Result<String, ArchiveError> {
-        if id.namespace != self.namespace {
-            return Err(ArchiveError::NotFound(id.to_string()));
-        }
-        Ok(format!("{}/{}", self.prefix, id.digest))
-    }
-
-    /// An unscoped archive's id cannot be guessed, so to know it is to be allowed to read it.
-    fn readable_key(&self, id: &ArchiveId) -> Result<String, ArchiveError> {
-        if id.namespace.is_none() { self.archives.unscoped_store().key(id) } else { self.key(id) }
+        self.folder.key(id).ok_or_else(|| ArchiveError::NotFound(id.to_string()))
     }
 
     fn note_use(&self, bytes: u64) {

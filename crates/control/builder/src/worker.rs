@@ -72,6 +72,7 @@ async fn take_step(
 ) -> Result<Next, ApiError> {
     let Some(stored_package) = context.api.package(name).await? else { return Ok(Next::Done) };
     let package = &stored_package.package;
+    claim_uploads(context, package).await;
     let mut observed = Observed {
         build,
         max_builds: context.limits.get(Limit::Builds),
@@ -101,6 +102,16 @@ async fn take_step(
             if matches!(&*status.build_status, "pending" | "running") { Next::Wait } else { Next::Done }
         }
     })
+}
+
+/// At once and not at the first call, so that no other namespace can name them first.
+async fn claim_uploads(context: &TenantContext, package: &Package) {
+    for archive in [&package.spec.source, &package.spec.deployment] {
+        if let Some(id) = ArchiveId::in_url(&archive.url) {
+            // The fetch tries again, and reports what is wrong.
+            let _ = context.archives.store(&context.scope).claim(&id).await;
+        }
+    }
 }
 
 /// The pruner may have taken it while no spec named it.

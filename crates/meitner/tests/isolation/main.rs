@@ -7,6 +7,7 @@ mod descriptors;
 mod hosts;
 mod limits;
 mod neighbours;
+mod orphans;
 mod oversized;
 
 use std::path::PathBuf;

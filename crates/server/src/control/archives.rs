@@ -3,15 +3,17 @@
 use axum::{
     Json,
     body::Body,
-    extract::Query,
+    extract::{Query, State},
+    http::{Method, StatusCode},
     response::{IntoResponse, Response},
 };
 use futures::TryStreamExt;
-use meitner_archives::{ArchiveError, ArchiveId, NamespaceStore, Stored};
-use meitner_control_api::StoredArchive;
+use meitner_archives::{ArchiveError, ArchiveId, NamespaceStore, OrphanAction, Stored};
+use meitner_control_api::{Orphans, StoredArchive};
 use serde::Deserialize;
 
-use super::{ControlError, JsonResult, access::Authorized, functions::OPAQUE};
+use super::{ControlError, JsonResult, Shared, access::Authorized, functions::OPAQUE};
+use crate::seams::Principal;
 
 /// Code may be uploaded before its namespace is a tenant.
 async fn store(access: &Authorized) -> Result<NamespaceStore, ArchiveError> {
@@ -58,6 +60,30 @@ pub async fn download(access: Authorized) -> Result<Response, ControlError> {
 
 pub async fn delete(access: Authorized) -> Result<(), ControlError> {
     Ok(store(&access).await?.delete(&id(&access)?).await?)
+}
+
+#[derive(Deserialize)]
+pub struct OrphanQuery {
+    namespace: Option<String>,
+    #[serde(default)]
+    force: bool,
+}
+
+pub async fn orphans(
+    State(platform): Shared,
+    principal: Principal,
+    method: Method,
+    Query(query): Query<OrphanQuery>,
+) -> JsonResult<Vec<Orphans>> {
+    if principal != Principal::Operator {
+        return Err(ControlError::new(StatusCode::FORBIDDEN, "only the server's operator may do this"));
+    }
+    let action = match method {
+        Method::POST => OrphanAction::Attach,
+        Method::DELETE => OrphanAction::Purge { force: query.force },
+        _ => OrphanAction::List,
+    };
+    Ok(Json(platform.archives.orphans(query.namespace.as_deref(), action).await?))
 }
 
 pub async fn build_log(access: Authorized) -> Result<Response, ControlError> {

@@ -48,6 +48,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/tenants/{tenant}/functions/{name}/invoke", post(functions::invoke))
         .route("/tenants/{tenant}/archives", get(archives::list).post(archives::upload))
         .route("/tenants/{tenant}/archives/{name}", get(archives::download).delete(archives::delete))
+        .route("/orphans", get(archives::orphans).post(archives::orphans).delete(archives::orphans))
         .route_layer(from_fn_with_state(platform.clone(), access::admit))
         .route("/version", get(async |State(platform): Shared| Json(platform.version.clone())));
     Router::new()

@@ -4,6 +4,7 @@
 
 mod fission;
 mod images;
+mod orphans;
 mod retention;
 mod s3;
 mod shares;

@@ -86,3 +86,17 @@ async fn a_result_past_the_quota_fails_the_build() {
     assert!(package.status.build_log.contains("meitner/max-archive-bytes"));
     until("no file is left", async || world.archives.scratch().read_dir().unwrap().count() == 0).await;
 }
+
+#[tokio::test]
+async fn an_upload_without_a_namespace_is_counted_as_soon_as_a_package_names_it() {
+    let world = World::new();
+    let (shop, server) = (world.tenant("shop").await, world.serve());
+    let (id, unclaimed) = ("7".repeat(64), world.folder.path().join("archives/v1/_/unclaimed"));
+    std::fs::create_dir_all(&unclaimed).unwrap();
+    std::fs::write(unclaimed.join(format!("_.{id}")), "code").unwrap();
+    let url = format!("http://storagesvc.meitner/v1/archive?id={id}");
+    shop.package("app", json!({"deployment": {"type": "url", "url": url}})).await;
+    shop.reaches("app", "none", "NoBuildRequired").await;
+    let stored = world.archives.store(&server.tenant("shop").unwrap()).list().await.unwrap();
+    assert_eq!((stored.len(), unclaimed.read_dir().unwrap().count()), (1, 0));
+}

@@ -65,7 +65,7 @@ pub struct World {
     pub archives: Archives,
     pub fake_backend: Arc<FakeBackend>,
     pub wire: Arc<ApiFaults>,
-    _folder: tempfile::TempDir,
+    pub folder: tempfile::TempDir,
 }
 
 impl World {
@@ -80,7 +80,7 @@ impl World {
             client: api.client(),
         });
         let (fake_backend, wire) = Default::default();
-        Self { api, archives: archives.unwrap(), fake_backend, wire, _folder: folder }
+        Self { api, archives: archives.unwrap(), fake_backend, wire, folder }
     }
 
     pub fn serve(&self) -> Tenancy {
