@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn an_upload_that_goes_on_outlasts_any_number_that_trickle() {
         let pool = Unverified::default();
-        let (steady, mut trickling) = (pool.begin(), Vec::new());
+        let (steady, mut trickling) = (pool.begin(), Vec::<Upload>::new());
         for unit in 0..3 {
             trickling.extend((0..500).map(|_| pool.begin()));
             steady.grow(unit * UNIT..(unit + 1) * UNIT, u64::MAX).unwrap();
