@@ -13,14 +13,24 @@ export class Refused extends Error {
   }
 }
 
-export const hasToken = () => sessionStorage.getItem(TOKEN_KEY) !== null;
+export const hasToken = () => localStorage.getItem(TOKEN_KEY) !== null;
 
-/** @param {string} token */
-export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, encodeURIComponent(token));
+/** Keeps it for all tabs at this address. @param {string} token */
+export const keepToken = (token) => localStorage.setItem(TOKEN_KEY, encodeURIComponent(token));
+
+/** Tells when another tab has signed in or out. @param {() => void} listener */
+export const onTokenChange = (listener) => addEventListener("storage", ({ key }) => key === TOKEN_KEY && listener());
+
+/** Exchanges the code that the browser was started with for the token. @param {string} code */
+export async function signIn(code) {
+  const options = { method: "POST", signal: AbortSignal.timeout(DEADLINE_MS) };
+  const response = await send("/sign-in", encodeURIComponent(code), options);
+  keepToken((await response.json()).token);
+}
 
 /** Forgets the token, and has the sign-in form shown. @param {string} reason */
 export function signOut(reason) {
-  sessionStorage.removeItem(TOKEN_KEY);
+  localStorage.removeItem(TOKEN_KEY);
   dispatchEvent(new CustomEvent("signedout", { detail: reason }));
 }
 
@@ -29,12 +39,25 @@ export const tenantPath = (...segments) => `/tenants/${segments.map(encodeURICom
 
 /** @param {string} path @param {RequestInit} [options] */
 export async function request(path, options = {}) {
-  const headers = { ...options.headers, authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY)}` };
+  const token = localStorage.getItem(TOKEN_KEY);
+  try {
+    return await send(path, token, options);
+  } catch (error) {
+    // Another tab may have got a newer token meanwhile.
+    if (error instanceof Refused && error.status === 401 && token === localStorage.getItem(TOKEN_KEY)) {
+      signOut("That token is wrong, or from an earlier run of the console.");
+    }
+    throw error;
+  }
+}
+
+/** @param {string} path @param {string | null} secret @param {RequestInit} options */
+async function send(path, secret, options) {
+  const headers = { ...options.headers, authorization: `Bearer ${secret}` };
   const response = await fetch(`api${path}`, { ...options, headers }).catch(() => {
     throw new Refused(0, "`meitner console` does not answer. If it has ended, start it again");
   });
   if (response.ok) return response;
-  if (response.status === 401) signOut("That token is wrong, or from an earlier run of the console.");
   const failure = await response.json().catch(() => ({}));
   throw new Refused(response.status, failure.error ?? `${response.status} ${response.statusText}`);
 }

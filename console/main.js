@@ -1,6 +1,6 @@
 // Signs in, and shows the page that the address's fragment names.
 
-import { get, hasToken, keepToken, signOut, tenantPath } from "./api.js";
+import { get, hasToken, keepToken, onTokenChange, signIn, signOut, tenantPath } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { poll } from "./live.js";
 import { functionPage } from "./pages/function.js";
@@ -22,13 +22,16 @@ let session = null;
 
 /** @param {string} [whySignedOut] */
 function navigate(whySignedOut = "") {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token) {
-    keepToken(token);
-    history.replaceState(null, "", "#/");
-  }
+  const given = new URLSearchParams(location.hash.slice(1));
+  const [token, code] = [given.get("token"), given.get("code")];
+  if (token || code) history.replaceState(null, "", "#/");
+  if (token) keepToken(token);
   stay.abort();
   stay = new AbortController();
+  if (code) {
+    signIn(code).then(() => navigate(), (error) => navigate(error.message));
+    return show(empty("Signing in…"), []);
+  }
   const { signal } = stay;
   byId("sign-out").hidden = !hasToken();
   if (!hasToken()) session = null;
@@ -89,5 +92,6 @@ setTheme(localStorage.getItem(THEME_KEY) ?? "auto");
 byId("sign-out").onclick = () => signOut("");
 addEventListener("keydown", focusFilter);
 addEventListener("hashchange", () => navigate());
+onTokenChange(() => navigate());
 addEventListener("signedout", (event) => navigate(/** @type {CustomEvent<string>} */ (event).detail));
 navigate();

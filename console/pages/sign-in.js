@@ -4,7 +4,7 @@ import { keepToken } from "../api.js";
 import { h } from "../dom.js";
 import { command, notice } from "../parts/basics.js";
 
-/** @param {string} problem Why the last token was dropped, if it was. @param {() => void} proceed */
+/** @param {string} problem Why the last token or code was refused, if it was. @param {() => void} proceed */
 export function signInPage(problem, proceed) {
   const token = h("input", { type: "password", required: true, "data-focus": true, autocomplete: "off" });
   /** @param {Event} event */

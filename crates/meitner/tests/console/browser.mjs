@@ -99,6 +99,26 @@ const scenarios = {
     await page.getByRole("alert").getByText("default").waitFor({ state: "detached" });
   },
 
+  /** `url` ends in an unused code. */
+  async code(page) {
+    await page.goto(url);
+    await rowOf(page, tenant).waitFor();
+    assert.doesNotMatch(page.url(), /code/);
+    await page.reload();
+    await rowOf(page, tenant).waitFor();
+    const [second, third] = [await page.context().newPage(), await page.context().newPage()];
+    await second.goto(origin);
+    await rowOf(second, tenant).waitFor();
+    await third.goto(url);
+    await rowOf(third, tenant).waitFor();
+
+    const stranger = await browser.newPage();
+    await stranger.goto(url);
+    await stranger.getByRole("alert").getByText(/has been used|has expired/).waitFor();
+    await button(second, "Sign out").click();
+    await page.getByLabel("Token").waitFor();
+  },
+
   /** There are the tenants `default` and t00 to t29. */
   async many(page) {
     await page.goto(url);
@@ -124,9 +144,10 @@ function findChromium() {
 const offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"];
 const args = ["--disable-gpu", "--disable-quic", "--no-proxy-server", ...offline];
 const browser = await chromium.launch({ executablePath: findChromium(), args });
-const page = await browser.newPage();
+const context = await browser.newContext();
+const page = await context.newPage();
 const faults = [];
-page.setDefaultTimeout(100_000);
+context.setDefaultTimeout(100_000);
 page.on("pageerror", (error) => faults.push(error.stack));
 page.on("console", (message) => /Content Security|Trusted/.test(message.text()) && faults.push(message.text()));
 page.on("request", (request) => request.url().startsWith(`${origin}/`) || faults.push(`loads ${request.url()}`));

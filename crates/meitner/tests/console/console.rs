@@ -1,12 +1,13 @@
 //! A running `meitner console`, and the browser that visits it.
 
 use std::{
-    fs::File,
+    fs::{self, File},
+    os::unix::fs::PermissionsExt,
     path::Path,
     process::{Command, Stdio},
 };
 
-use meitner_testkit::{Answer, Output, Platform, Router, default_timeout};
+use meitner_testkit::{Answer, Output, Platform, Router, check, default_timeout, eventually};
 use reqwest::RequestBuilder;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -20,8 +21,27 @@ pub struct Console {
 
 impl Console {
     pub async fn start(platform: &Platform, kubeconfig: &Path) -> Self {
-        let mut command = tokio::process::Command::from(platform.setup.command(&platform.setup.binary));
+        let mut command = platform.setup.command(&platform.setup.binary);
         command.args(["console", "--no-open", "-v0", "--kubeconfig"]).arg(kubeconfig);
+        Self::spawn(command).await
+    }
+
+    /// Also gives the command line of the browser that it starts, which is a script that only notes it.
+    pub async fn open(platform: &Platform) -> (Self, String) {
+        for name in ["xdg-open", "open"] {
+            let script = platform.setup.write(format!("bin/{name}"), "#!/bin/sh\necho \"$@\" >opened\n");
+            fs::set_permissions(script, fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        let (mut command, folder) = (platform.command(&platform.setup.binary), platform.setup.work_dir());
+        command.args(["console", "-v0"]).env("PATH", folder.join("bin"));
+        let console = Self::spawn(command).await;
+        let read = || fs::read_to_string(folder.join("opened")).unwrap_or_default();
+        let line = eventually("the browser", async || check(read(), |line| line.ends_with('\n'))).await;
+        (console, line.trim().to_owned())
+    }
+
+    async fn spawn(command: Command) -> Self {
+        let mut command = tokio::process::Command::from(command);
         let mut process = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let url = tokio::time::timeout(default_timeout(), lines.next_line()).await.unwrap().unwrap();
@@ -43,15 +63,19 @@ impl Console {
 
     /// Plays a scenario of `browser.mjs`.
     pub async fn browse(&self, scenario: &str, tenant: &str) {
+        self.browse_at(&self.url, scenario, tenant).await;
+    }
+
+    pub async fn browse_at(&self, url: &str, scenario: &str, tenant: &str) {
         install_playwright();
         let mut node = Command::new("node");
         node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/console/browser.mjs"));
-        node.args([scenario, &self.url, tenant]);
+        node.args([scenario, url, tenant]);
         Output::of(node).await.ok();
     }
 }
 
-fn install_playwright() {
+pub fn install_playwright() {
     let lock = File::create(concat!(env!("CARGO_TARGET_TMPDIR"), "/npm.lock")).unwrap();
     lock.lock().unwrap();
     if !Path::new(REPOSITORY).join("node_modules/playwright-core/package.json").exists() {

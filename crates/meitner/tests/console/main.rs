@@ -110,6 +110,31 @@ async fn only_the_token_at_a_local_host_gets_anything_and_never_a_secret() {
 }
 
 #[tokio::test]
+async fn the_browsers_command_line_holds_only_a_code_that_works_once() {
+    let platform = setup!().start().await;
+    let (console, line) = Console::open(&platform).await;
+    assert!(!line.contains(console.token()), "{line}");
+    let code = line.split_once("/#code=").unwrap().1;
+    let send = async |method: &str, host: &str, path: &str, secret: &str| {
+        Answer::of(console.request(method, host, path).bearer_auth(secret)).await.status
+    };
+    // None of these uses the code up.
+    assert_eq!(send("GET", "localhost", "/api/tenants", code).await, 401);
+    assert_eq!(send("POST", "localhost", "/api/sign-in", "wrong").await, 401);
+    assert_eq!(send("POST", "localhost.example", "/api/sign-in", code).await, 403);
+    assert_eq!(send("POST", "localhost", "/api/sign-in", code).await, 200);
+    assert_eq!(send("POST", "localhost", "/api/sign-in", code).await, 401);
+}
+
+#[tokio::test]
+async fn the_code_signs_in_reloads_and_further_tabs_but_no_second_browser() {
+    let platform = setup!().start().await;
+    console::install_playwright();
+    let (console, line) = Console::open(&platform).await;
+    console.browse_at(&line, "code", "default").await;
+}
+
+#[tokio::test]
 async fn a_server_that_is_gone_is_named_with_the_cure() {
     let platform = setup!().start().await;
     let console = Console::start(&platform, &platform.kubeconfig).await;

@@ -7,7 +7,7 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use http::{HeaderName, HeaderValue, StatusCode, header, uri::Authority};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header, uri::Authority};
 use ring::digest::{SHA256, digest};
 
 use super::relay::ConsoleError;
@@ -41,11 +41,15 @@ pub async fn confine(request: Request, next: Next) -> Response {
     response
 }
 
-pub async fn require_token(State(token): State<Arc<str>>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+pub fn bears(headers: &HeaderMap, secret: &str) -> bool {
+    let given = headers.get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
     let given = given.and_then(|given| given.strip_prefix(b"Bearer ")).unwrap_or_default();
-    // The time that it takes to compare digests says nothing of the token.
-    if digest(&SHA256, given).as_ref() == digest(&SHA256, token.as_bytes()).as_ref() {
+    // The time that it takes to compare digests says nothing of the secret.
+    digest(&SHA256, given).as_ref() == digest(&SHA256, secret.as_bytes()).as_ref()
+}
+
+pub async fn require_token(State(token): State<Arc<str>>, request: Request, next: Next) -> Response {
+    if bears(request.headers(), &token) {
         return next.run(request).await;
     }
     ConsoleError::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong; `meitner console` prints it")

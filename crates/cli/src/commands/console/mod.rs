@@ -3,6 +3,7 @@
 mod files;
 mod guard;
 mod relay;
+mod sign_in;
 
 use std::{net::Ipv4Addr, process::Stdio, sync::Arc, time::Duration};
 
@@ -45,13 +46,14 @@ pub async fn run(session: &Session<'_>) -> Result<()> {
     // A missing server is better told in the terminal than in a page.
     upstream.version().await?;
 
-    let token = new_token()?;
-    let url = format!("http://{}/#token={token}", listener.local_addr());
+    let (token, code, address) = (Arc::<str>::from(new_secret()?), new_secret()?, listener.local_addr());
+    let browser_url = format!("http://{address}/#code={code}");
     let router = relay::routes(upstream)
-        .route_layer(from_fn_with_state(Arc::<str>::from(token), guard::require_token))
+        .route_layer(from_fn_with_state(token.clone(), guard::require_token))
+        .merge(sign_in::routes(code, token.clone()))
         .merge(files::routes())
         .layer(from_fn(guard::confine));
-    say!("{url}");
+    say!("http://{address}/#token={token}");
     progress!("Whoever has this address acts with your rights. Ctrl-C ends the console.");
 
     // Log tails never end by themselves, so there is nothing to drain.
@@ -59,15 +61,15 @@ pub async fn run(session: &Session<'_>) -> Result<()> {
     let stop = async { drop(tokio::signal::ctrl_c().await) };
     let serve = listener.with_limits(limits).serve(|_| TowerToHyperService::new(router.clone()), stop);
     let open = async {
-        if !flags.is_on("no-open") && !open_browser(&url).await {
-            warn!("cannot start a browser; open the address yourself");
+        if !flags.is_on("no-open") && !open_browser(&browser_url).await {
+            warn!("cannot start a browser; paste the address into one");
         }
         std::future::pending().await
     };
     tokio::select! { () = serve => Ok(()), never = open => never }
 }
 
-fn new_token() -> Result<String> {
+fn new_secret() -> Result<String> {
     let random = generate::<[u8; 24]>(&SystemRandom::new());
     Ok(hex::encode(random.map_err(|_| anyhow!("the system gives no random bytes"))?.expose()))
 }
