@@ -8,7 +8,9 @@
 //! | `GET /explain?method=&url=` | [`Explanation`] |
 //! | `GET /tenants/T` | [`TenantView`] |
 //! | `GET /tenants/T/activity` | [`Activity`] |
-//! | `POST`, `DELETE /tenants/T/credentials` | A kubeconfig; revokes all of them |
+//! | `GET /tenants/T/credentials` | [`CredentialView`]s |
+//! | `POST /tenants/T/credentials?name=&expires=` | A kubeconfig. With `format=json`, [`IssuedCredential`] |
+//! | `DELETE /tenants/T/credentials/NAME` | Revokes it. Without `/NAME`, all of them |
 //! | `POST /tenants/T/functions/F/prepare?generation=` | [`Prepared`], once its code has loaded or failed to |
 //! | `POST /tenants/T/functions/F/invoke` | The body of the answer; see [`Call`] and [`Answer`] |
 //! | `GET /tenants/T/functions/F/logs?tail=&follow=` | [`LogEntry`] lines |
@@ -20,9 +22,11 @@
 //!
 //! Failures are [`ErrorBody`] documents.
 
+mod credentials;
 mod invoke;
 mod views;
 
+pub use credentials::{CredentialView, IssuedCredential};
 pub use invoke::{ANSWER_HEADER, Answer, CALL_HEADER, Call, decode_header, encode_header};
 use serde::{Deserialize, Serialize};
 pub use views::*;

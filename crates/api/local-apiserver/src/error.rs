@@ -63,7 +63,7 @@ impl StatusError {
     }
 
     pub(crate) fn unauthorized() -> Self {
-        let message = "the token is missing, unknown or revoked; use the kubeconfig in the data folder, \
+        let message = "the token is missing, unknown, expired or revoked; use the kubeconfig in the data folder, \
                        or one from `meitner tenant kubeconfig`";
         Self::new(StatusCode::UNAUTHORIZED, "Unauthorized", message)
     }

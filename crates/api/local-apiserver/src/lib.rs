@@ -24,16 +24,17 @@ use std::sync::Arc;
 
 use axum::extract::Request;
 use axum::response::IntoResponse;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
+use meitner_control_api::{CredentialView, IssuedCredential};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub use access::Identity;
 use access::{Authority, Grants, Principal};
+pub use access::{Identity, NewCredential};
 pub use data_dir::DataDir;
 pub use error::{Error, StatusError};
 pub use reserve::{DISK_FULL, Loan, Reserve, is_disk_full};
-use store::Store;
+use store::{Key, Store};
 pub use store::{DATABASE, backup};
 
 /// The admin kubeconfig's name inside the data folder.
@@ -132,19 +133,39 @@ impl LocalApiServer {
         }
     }
 
-    /// A kubeconfig with a new token for one namespace. It works until revoked, or until that namespace is
-    /// deleted. Needs [`LocalApiServer::publish`] first.
-    pub async fn issue_kubeconfig(&self, namespace: &str) -> Result<String, StatusError> {
+    /// A kubeconfig with a new token for one namespace. It works until it expires or is revoked, or until that
+    /// namespace is deleted. Needs [`LocalApiServer::publish`] first.
+    pub async fn issue(&self, namespace: &str, new: &NewCredential) -> Result<IssuedCredential, StatusError> {
         let address =
             self.0.address.lock().ok_or_else(|| StatusError::internal("the API is not listening"))?;
-        let token = self.0.grants.issue(&self.0.store, namespace).await?;
-        Ok(self.0.authority.tenant_kubeconfig(address, namespace, &token))
+        let (token, credential) = self.0.grants.issue(&self.0.store, namespace, new).await?;
+        let kubeconfig = self.0.authority.tenant_kubeconfig(address, namespace, &token);
+        Ok(IssuedCredential { credential, kubeconfig })
     }
 
-    /// Ends every token of a namespace, with its open watches, and returns how many there were.
-    pub async fn revoke(&self, namespace: &str) -> Result<usize, StatusError> {
-        let (grants, namespace) = (self.0.grants.clone(), namespace.to_owned());
-        self.0.store.write(move |tx| grants.revoke(tx, &namespace)).await
+    pub async fn credentials(&self, namespace: &str) -> Result<Vec<CredentialView>, StatusError> {
+        let key = Key::of_namespace(namespace);
+        let list = self.0.store.read(move |rows| {
+            rows.object(&key)?.ok_or_else(|| key.not_found())?;
+            Grants::list(rows, &key.name)
+        });
+        list.await
+    }
+
+    /// Ends a namespace's credential of that name, or all, with their open watches. Says how many there were.
+    pub async fn revoke(&self, namespace: &str, name: Option<&str>) -> Result<usize, StatusError> {
+        let (grants, namespace, name) = (self.0.grants.clone(), namespace.to_owned(), name.map(str::to_owned));
+        let revoke = self.0.store.write(move |tx| match (grants.revoke(tx, &namespace, name.as_deref())?, name) {
+            (0, Some(name)) => {
+                let message = format!(
+                    "namespace {namespace} has no credential named {name:?}; \
+                     see `meitner tenant kubeconfig {namespace} --list`"
+                );
+                Err(StatusError::new(StatusCode::NOT_FOUND, "NotFound", message))
+            }
+            (count, _) => Ok(count),
+        });
+        revoke.await
     }
 
     /// Ends the watches of [`LocalApiServer::router`], now and from now on, so that its listener can drain.

@@ -3,6 +3,7 @@
 pub mod archive;
 mod canary;
 mod console;
+mod credentials;
 mod environment;
 mod function;
 mod function_runs;

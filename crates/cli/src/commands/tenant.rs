@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
-use futures::TryStreamExt;
 use http::Method;
 use meitner_control_api::TenantView;
 use meitner_limits::{HOSTS_ANNOTATION, Limit, parse_hosts};
 use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
 
+use super::credentials;
 use crate::{
     api::{self, Api, found, segment, status_code},
-    control::{self, Route},
+    control::Route,
     flags::{group, output_format, switch, text, verb},
     objects::no_wait_flag,
     output::{self, printable},
@@ -45,8 +45,8 @@ pub fn command() -> Command {
         named("set", "Change its limits")
             .args(limits)
             .arg(text("hosts", "The hosts that it owns, with commas; `default` for none")),
-        named("kubeconfig", "Print credentials for this namespace alone (one machine)")
-            .arg(switch("revoke", "Revoke all that were printed before instead")),
+        named("kubeconfig", "Print, list or revoke credentials for this namespace alone (one machine)")
+            .args(credentials::flags()),
     ])
 }
 
@@ -69,7 +69,7 @@ pub async fn run(verb: &str, session: &Session<'_>) -> Result<()> {
             &session.control().await?.get(&Route::tenant(&name, "")).await?,
         ),
         "set" => set(session, &name).await,
-        _ => kubeconfig(session, &name).await,
+        _ => credentials::run(session, &name).await,
     }
 }
 
@@ -229,17 +229,6 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
     }
     say!("{changed} of '{name}' changed");
     Ok(())
-}
-
-async fn kubeconfig(session: &Session<'_>, name: &str) -> Result<()> {
-    let (control, route) = (session.control().await?, Route::tenant(name, "/credentials"));
-    if session.flags.is_on("revoke") {
-        control.call(Method::DELETE, &route).await?;
-        say!("all credentials of '{name}' are revoked");
-        return Ok(());
-    }
-    let chunks = control::chunks(control.call(Method::POST, &route).await?);
-    Ok(chunks.map_ok(|chunk| output::write(&chunk)).try_collect().await?)
 }
 
 fn print_list(format: &str, tenants: &[TenantView]) -> Result<()> {

@@ -62,8 +62,8 @@ async fn each_route_admits_its_own_tenant_alone() {
                 assert_eq!(status_of(&caller.api, "GET", &format!("{base}{rest}")).await, expected, "{rest}");
             }
         }
-        for method in ["POST", "DELETE"] {
-            let path = |tenant: &str| format!("{base}/tenants/{tenant}/credentials");
+        for (method, rest) in [("POST", "?name=ada"), ("GET", ""), ("DELETE", "/ada"), ("DELETE", "")] {
+            let path = |tenant: &str| format!("{base}/tenants/{tenant}/credentials{rest}");
             for (caller, expected) in [(&nobody, 401), (&revoked, 401), (&foreign, 403), (&own, 403)] {
                 assert_eq!(status_of(&caller.api, method, &path(&shop.name)).await, expected, "{method}");
             }

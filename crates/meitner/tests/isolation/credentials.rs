@@ -110,3 +110,58 @@ async fn a_kubeconfig_ends_when_revoked_and_with_its_namespace() {
     assert_ended(&shop.name, &second, streams).await;
     assert_eq!(Credentials::issue(&shop).await.api.control("GET", &archives, b"").await.ok(), "[]");
 }
+
+async fn listed(tenant: &Tenant<'_>) -> Value {
+    serde_json::from_str(&tenant.cli("tenant kubeconfig --list -o json").await.ok()).unwrap()
+}
+
+#[tokio::test]
+async fn one_credential_is_revoked_alone_with_its_streams_and_transfers() {
+    // More than the sockets' buffers hold.
+    const SIZE: usize = 48 << 20;
+    let platform = setup!().start().await;
+    let (shop, other) = (greeter(&platform, "shop").await, platform.tenant("other").await);
+    let ada = Credentials::issue_with(&shop, "--name ada").await;
+    let bob = Credentials::issue_with(&shop, "--name bob --expires never").await;
+    let namesake = Credentials::issue_with(&other, "--name ada").await;
+    let all = listed(&shop).await;
+    let time = |field: &str| all[0][field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    assert_eq!(time("expires").duration_since(time("created")).as_hours(), 90 * 24);
+    assert_eq!([&all[1]["name"], &all[1]["expires"]], [&json!("bob"), &Value::Null]);
+    assert!(!all.to_string().contains(&ada.token));
+
+    let archives = format!("/tenants/{}/archives", shop.name);
+    let stored = ada.api.control("POST", &archives, &vec![0; SIZE]).await.json();
+    let download = Request::get(format!("/v1{archives}/{}", stored["id"].as_str().unwrap()));
+    let download = ada.api.open(download.body(Vec::new()).unwrap()).await.unwrap();
+    let (ended, mut kept) = (open_streams(&shop, &ada).await, open_streams(&shop, &bob).await);
+
+    for flags in ["--revoke --name=", "--revoke --name eve", "--revoke --list", "--name bob", "--expires 0s"] {
+        shop.cli(&format!("tenant kubeconfig {flags}")).await.failed();
+    }
+    assert_eq!(listed(&shop).await, all);
+    shop.cli("tenant kubeconfig --revoke --name ada").await.ok();
+
+    assert_ended(&shop.name, &ada, ended).await;
+    assert!(download.into_body().collect().await.is_err());
+    assert_eq!(listed(&shop).await, json!([all[1]]));
+    namesake.api.list(&other.path("functions")).await;
+    bob.api.create(&shop.path("configmaps"), json!({"metadata": {"name": "later"}})).await;
+    let event = kept[1].body_mut().frame().await.unwrap().unwrap().into_data().unwrap();
+    assert!(event.starts_with(br#"{"type":"ADDED""#), "{event:?}");
+}
+
+#[tokio::test]
+async fn a_credential_expires_with_its_streams() {
+    let platform = setup!().start().await;
+    let shop = greeter(&platform, "shop").await;
+    let lasting = Credentials::issue(&shop).await;
+    let brief = Credentials::issue_with(&shop, "--name brief --expires 10s").await;
+    let streams = open_streams(&shop, &brief).await;
+
+    assert_ended(&shop.name, &brief, streams).await;
+    assert!(platform.cli_as(&brief.file, &["fn", "list"]).await.failed().contains("expired"));
+    let table = shop.cli("tenant kubeconfig --list").await.ok();
+    assert!(table.lines().any(|line| line.starts_with("brief") && line.contains("expired")), "{table}");
+    lasting.api.list(&shop.path("functions")).await;
+}

@@ -32,7 +32,11 @@ struct Credentials {
 
 impl Credentials {
     async fn issue(tenant: &Tenant<'_>) -> Self {
-        let text = tenant.cli("tenant kubeconfig").await.ok();
+        Self::issue_with(tenant, "").await
+    }
+
+    async fn issue_with(tenant: &Tenant<'_>, flags: &str) -> Self {
+        let text = tenant.cli(&format!("tenant kubeconfig {flags}")).await.ok();
         Self::read(tenant.platform, as_json(&text)).await
     }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod archives;
+mod credentials;
 mod diagnosis;
 mod functions;
 mod tenants;
@@ -14,7 +15,7 @@ use axum::{
     http::{StatusCode, header::RETRY_AFTER},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::{get, post},
+    routing::{delete, get, post},
 };
 use meitner_executor::{PeerRequest, PeerResponse};
 use meitner_triggers::FollowerCalls;
@@ -42,8 +43,9 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .route("/explain", get(tenants::explain))
         .route(
             "/tenants/{tenant}/credentials",
-            post(tenants::issue_credentials).delete(tenants::revoke_credentials),
+            get(credentials::list).post(credentials::issue).delete(credentials::revoke),
         )
+        .route("/tenants/{tenant}/credentials/{name}", delete(credentials::revoke))
         .route("/tenants/{tenant}/functions/{name}/prepare", post(functions::prepare))
         .route("/tenants/{tenant}/functions/{name}/invoke", post(functions::invoke))
         .route("/tenants/{tenant}/archives", get(archives::list).post(archives::upload))
@@ -117,7 +119,7 @@ impl ControlError {
     }
 
     pub fn unauthorized() -> Self {
-        Self::new(StatusCode::UNAUTHORIZED, "the credentials are missing, wrong or revoked")
+        Self::new(StatusCode::UNAUTHORIZED, "the credentials are missing, wrong, expired or revoked")
     }
 
     fn bad_request(message: impl ToString) -> Self {

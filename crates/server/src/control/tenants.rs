@@ -169,13 +169,3 @@ pub async fn explain(
     }
     Ok(Json(Explanation { matched: explanation.route.is_some(), lines }))
 }
-
-pub async fn issue_credentials(access: Authorized) -> Result<String, ControlError> {
-    access.require_operator()?;
-    access.platform.mode.issue_kubeconfig(&access.namespace).await
-}
-
-pub async fn revoke_credentials(access: Authorized) -> Result<(), ControlError> {
-    access.require_operator()?;
-    access.platform.mode.revoke_kubeconfigs(&access.namespace).await
-}

@@ -1,11 +1,13 @@
 //! Who is calling, and what they may do.
 
 mod authority;
+mod credentials;
 mod grants;
 
 use std::sync::Arc;
 
 pub(crate) use authority::Authority;
+pub use credentials::NewCredential;
 pub(crate) use grants::{Grant, Grants};
 use http::HeaderMap;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -49,13 +51,14 @@ impl Principal {
     }
 
     pub fn ensure_not_revoked(&self) -> ApiResult<()> {
-        let revoked = self.grant.as_ref().is_some_and(|grant| grant.revoked.is_cancelled());
+        let revoked = self.grant.as_ref().is_some_and(|grant| grant.has_ended());
         if revoked { Err(StatusError::unauthorized()) } else { Ok(()) }
     }
 
+    /// Expiry counts too.
     pub async fn revoked(&self) {
         match &self.grant {
-            Some(grant) => grant.revoked.cancelled().await,
+            Some(grant) => grant.ended().await,
             None => std::future::pending().await,
         }
     }

@@ -58,7 +58,7 @@ impl ApiRequest {
         let Some(target) = Target::parse(&segments) else {
             return match (self.parts.method.as_str(), &segments[..]) {
                 ("POST", ["apis", discovery::AUTHORIZATION, "v1", discovery::ACCESS_REVIEWS]) => {
-                    discovery::review(&self.principal, &Payload::read(&self.parts, body).await?)
+                    discovery::review(&self.principal, &self.payload(body).await?)
                 }
                 ("GET", path) => discovery::document(path).ok_or_else(StatusError::no_such_path),
                 _ => Err(StatusError::no_such_path()),
@@ -72,9 +72,9 @@ impl ApiRequest {
             "list" => self.list(target.key, selector).await,
             "watch" => watch::start(self, target.key, selector, slot).await,
             "delete" | "deletecollection" => {
-                self.delete(target.key, selector, Payload::read(&self.parts, body).await?).await
+                self.delete(target.key, selector, self.payload(body).await?).await
             }
-            _ => self.save(verb, target, Payload::read(&self.parts, body).await?).await,
+            _ => self.save(verb, target, self.payload(body).await?).await,
         }
     }
 
@@ -94,8 +94,16 @@ impl ApiRequest {
         )))
     }
 
+    /// An upload ends with its credential, or it would hold a slot that the namespace's others need.
+    async fn payload(&self, body: Body) -> ApiResult<Payload> {
+        tokio::select! {
+            payload = Payload::read(&self.parts, body) => payload,
+            () = self.principal.revoked() => Err(StatusError::unauthorized()),
+        }
+    }
+
     async fn store_permit(&self) -> Option<tokio::sync::SemaphorePermit<'_>> {
-        self.principal.grant.as_ref()?.store_permits.acquire().await.ok()
+        self.principal.grant.as_ref()?.store_permit().await
     }
 
     async fn read<T: Send + 'static>(

@@ -96,7 +96,7 @@ pub(super) fn finish_namespace(tx: &mut Transaction, namespace: &str, grants: &G
     let key = Key::of_namespace(namespace);
     let Some(object) = tx.rows().object(&key)? else { return Ok(()) };
     if is_terminating(&object) && finalizers(&object).is_empty() && tx.rows().usage(namespace)?.0 == 0 {
-        grants.revoke(tx, namespace)?;
+        grants.revoke(tx, namespace, None)?;
         tx.remove(&key, object)?;
     }
     Ok(())

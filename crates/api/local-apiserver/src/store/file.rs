@@ -13,8 +13,10 @@ use crate::{DataDir, Error};
 /// The database's name inside the data folder.
 pub const DATABASE: &str = "resources.db";
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = MIGRATIONS.len() as u32;
 const APPLICATION_ID: u32 = u32::from_be_bytes(*b"Meit");
+/// Each leads to the next format, starting from an empty file. A released one never changes.
+const MIGRATIONS: [&str; 2] = [SCHEMA, NAMED_CREDENTIALS];
 const SCHEMA: &str = "
     CREATE TABLE objects (
         kind TEXT NOT NULL, namespace TEXT NOT NULL, name TEXT NOT NULL,
@@ -26,6 +28,13 @@ const SCHEMA: &str = "
     CREATE INDEX credential_namespace ON credentials (namespace);
     CREATE TABLE clock (revision INTEGER NOT NULL) STRICT;
     INSERT INTO clock VALUES (1);
+";
+/// Times are Unix milliseconds. Older tokens get the default name, and no expiry.
+const NAMED_CREDENTIALS: &str = "
+    ALTER TABLE credentials ADD COLUMN name TEXT NOT NULL DEFAULT '';
+    ALTER TABLE credentials ADD COLUMN created INTEGER;
+    ALTER TABLE credentials ADD COLUMN expires INTEGER;
+    UPDATE credentials SET name = 'token-' || lower(hex(substr(hash, 1, 6)));
 ";
 
 /// Opens the database for writing, once it is known to be sound.
@@ -49,10 +58,21 @@ pub(super) fn open_writer(folder: &DataDir) -> Result<Connection, Error> {
             "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608; PRAGMA cache_spill = OFF;
              PRAGMA temp_store = MEMORY; PRAGMA secure_delete = FAST;",
         )?;
+        migrate(&db)?;
         db.set_prepared_statement_cache_capacity(32);
         Ok(db)
     };
     open().map_err(|error| classify(&path, &error))
+}
+
+/// All steps or none, so that after a failure the older Meitner still opens the file.
+fn migrate(db: &Connection) -> rusqlite::Result<()> {
+    let found: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if found == FORMAT {
+        return Ok(());
+    }
+    let steps: String = MIGRATIONS.into_iter().skip(found as usize).collect();
+    db.execute_batch(&format!("BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"))
 }
 
 /// Gives the pages of deleted objects back to the disk, and lets the next write reuse the log's space.
@@ -87,9 +107,10 @@ fn create(folder: &DataDir, path: &Path) -> Result<(), Error> {
     }
     let image = || -> Result<Vec<u8>, Box<dyn std::error::Error>> {
         let draft = NamedTempFile::new_in(folder.path())?;
+        let schema = MIGRATIONS.concat();
         Connection::open(draft.path())?.execute_batch(&format!(
             "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID};
-             PRAGMA user_version = {FORMAT}; BEGIN; {SCHEMA} COMMIT; PRAGMA journal_mode = WAL;"
+             PRAGMA user_version = {FORMAT}; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;"
         ))?;
         Ok(std::fs::read(draft.path())?)
     };

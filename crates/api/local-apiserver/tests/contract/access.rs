@@ -107,12 +107,12 @@ async fn revoking_ends_one_tenants_tokens_and_watches() {
     let (shop, secrets) = (Api::connect(&kubeconfig).await, "/api/v1/namespaces/shop/secrets");
     let mut events = shop.watch(secrets, "").await;
     let revoked = server.apiserver.revoked(&bearer(&kubeconfig));
-    assert_eq!(server.apiserver.revoke("shop").await.unwrap(), 1);
+    assert_eq!(server.apiserver.revoke("shop", None).await.unwrap(), 1);
     server.admin.post(secrets, &named("later")).await.ok();
     assert_eq!(events.next().await.unwrap()["object"]["code"], 401);
     assert_eq!(events.next().await, None);
     tokio::time::timeout(PATIENCE, revoked).await.unwrap();
-    Api::connect(&server.apiserver.issue_kubeconfig("shop").await.unwrap()).await.get(secrets).await.ok();
+    Api::connect(&issue(&server.apiserver, "shop").await).await.get(secrets).await.ok();
     shop.get(secrets).await.refused(401, "Unauthorized");
     assert!(server.apiserver.authenticate(&bearer(&neighbour)).is_some());
 }
@@ -122,7 +122,7 @@ async fn a_token_does_not_pass_to_a_new_namespace_of_the_same_name() {
     let server = Server::start();
     let old = Api::connect(&server.tenant("shop").await).await;
     server.admin.delete("/api/v1/namespaces/shop").await.ok();
-    assert_eq!(server.apiserver.issue_kubeconfig("shop").await.unwrap_err().code, 404);
+    assert_eq!(server.apiserver.issue("shop", &Default::default()).await.err().unwrap().code, 404);
     server.tenant("shop").await;
     old.get("/api/v1/namespaces/shop/secrets").await.refused(401, "Unauthorized");
 }

@@ -63,7 +63,7 @@ async fn a_restart_keeps_credentials_and_versions_and_stores_no_tenant_token() {
     let kubeconfig = || fs::read_to_string(folder.path().join(KUBECONFIG)).unwrap();
     let first = open(folder.path()).unwrap();
     first.publish(address).unwrap();
-    let (admin, tenant) = (kubeconfig(), first.issue_kubeconfig("default").await.unwrap());
+    let (admin, tenant) = (kubeconfig(), issue(&first, "default").await);
     let stale = Api(first.client());
     let created = stale.post(MAPS, &named("a")).await.ok();
     stale.delete(&format!("{MAPS}/a")).await.ok();
@@ -97,7 +97,7 @@ fn damaged_or_newer_files_are_refused_by_name_and_left_alone() {
         (DATABASE, Vec::clear, "damaged"),
         (DATABASE, |bytes| bytes[..100].fill(7), "damaged"),
         (DATABASE, |bytes| bytes[4096..8192].fill(7), "damaged"),
-        (DATABASE, |bytes| bytes[63] = 2, "upgrade Meitner"),
+        (DATABASE, |bytes| bytes[63] = 3, "upgrade Meitner"),
         ("format", |bytes| bytes[0] = b'2', "upgrade Meitner"),
         ("format", Vec::clear, "damaged"),
         ("authority.json", |bytes| bytes.truncate(90), "damaged"),

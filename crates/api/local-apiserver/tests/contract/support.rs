@@ -216,8 +216,12 @@ impl Server {
     /// Makes the namespace, and a kubeconfig for it.
     pub async fn tenant(&self, name: &str) -> String {
         self.admin.post(NAMESPACES, &named(name)).await.ok();
-        self.apiserver.issue_kubeconfig(name).await.unwrap()
+        issue(&self.apiserver, name).await
     }
+}
+
+pub async fn issue(apiserver: &LocalApiServer, namespace: &str) -> String {
+    apiserver.issue(namespace, &Default::default()).await.unwrap().kubeconfig
 }
 
 pub fn token(kubeconfig: &str) -> &str {
