@@ -34,8 +34,8 @@ pub use access::{Identity, NewCredential};
 pub use data_dir::DataDir;
 pub use error::{Error, StatusError};
 pub use reserve::{DISK_FULL, Loan, Reserve, is_disk_full};
-use store::{Key, Store};
 pub use store::{DATABASE, backup};
+use store::{Key, Store};
 
 /// The admin kubeconfig's name inside the data folder.
 pub const KUBECONFIG: &str = "kubeconfig";
@@ -154,17 +154,19 @@ impl LocalApiServer {
 
     /// Ends a namespace's credential of that name, or all, with their open watches. Says how many there were.
     pub async fn revoke(&self, namespace: &str, name: Option<&str>) -> Result<usize, StatusError> {
-        let (grants, namespace, name) = (self.0.grants.clone(), namespace.to_owned(), name.map(str::to_owned));
-        let revoke = self.0.store.write(move |tx| match (grants.revoke(tx, &namespace, name.as_deref())?, name) {
-            (0, Some(name)) => {
-                let message = format!(
-                    "namespace {namespace} has no credential named {name:?}; \
+        let (grants, namespace, name) =
+            (self.0.grants.clone(), namespace.to_owned(), name.map(str::to_owned));
+        let revoke =
+            self.0.store.write(move |tx| match (grants.revoke(tx, &namespace, name.as_deref())?, name) {
+                (0, Some(name)) => {
+                    let message = format!(
+                        "namespace {namespace} has no credential named {name:?}; \
                      see `meitner tenant kubeconfig {namespace} --list`"
-                );
-                Err(StatusError::new(StatusCode::NOT_FOUND, "NotFound", message))
-            }
-            (count, _) => Ok(count),
-        });
+                    );
+                    Err(StatusError::new(StatusCode::NOT_FOUND, "NotFound", message))
+                }
+                (count, _) => Ok(count),
+            });
         revoke.await
     }
 

@@ -26,6 +26,7 @@ use crate::{
     machine::Machine,
     machine_problem,
     process::{Spawn, describe},
+    relay::Relay,
 };
 
 const PACKAGES: &str = "packages";
@@ -65,7 +66,7 @@ impl Builders {
     /// Also returns the source's enclosing folder.
     async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Exit, PathBuf), Problem> {
         let command = build_command::split(&job.command).map_err(build_failed)?;
-        let mut plan = self.plan(job, command.clone(), folder).await?;
+        let (mut plan, _relay) = self.plan(job, command.clone(), folder).await?;
         let in_use = self.home_in_use.clone().read_owned().await;
         let (machine, own, home, source) =
             (self.machine.clone(), folder.clone(), self.home.clone(), job.source.clone());
@@ -95,10 +96,9 @@ impl Builders {
         job: &BuildJob,
         (program, arguments): (String, Vec<String>),
         folder: &Scratch,
-    ) -> Result<Plan, Problem> {
+    ) -> Result<(Plan, Option<Relay>), Problem> {
         let container = Container::of_builder(&job.environment)?;
-        let kind = container.kind;
-        let launch = self.machine.launch(move |servers| servers.build_launch(kind)).await?;
+        let (launch, relay) = self.machine.build_launch(container.kind, job.log.clone()).await?;
         let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, &container);
         if !STOCK_SCRIPTS.contains(&program.as_str()) {
             plan.program = program.into();
@@ -124,7 +124,7 @@ impl Builders {
         ];
         plan.variables.extend(places.map(|(name, path)| (name.to_owned(), path.display().to_string())));
         plan.working_folder = root.to_owned();
-        Ok(plan)
+        Ok((plan, relay))
     }
 
     fn exit_problem(&self, job: &BuildJob, exit: &Exit) -> Problem {

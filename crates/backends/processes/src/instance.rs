@@ -192,9 +192,7 @@ impl Instance for ProcessInstance {
             let mut answer = self.specialize(claim, code).await?;
             if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
             {
-                let installed =
-                    self.tenant.machine.servers.install_libraries(self.kind, |line| progress(line)).await;
-                installed.map_err(|error| Problem::new(Reason::LibrariesMissing, error.to_string()))?;
+                self.tenant.machine.install_libraries(self.kind, progress).await?;
                 answer = self.specialize(claim, code).await?;
             }
             match answer {

@@ -12,6 +12,7 @@ mod logs;
 mod machine;
 mod output;
 mod process;
+mod relay;
 mod settings;
 mod zygote;
 

@@ -9,8 +9,8 @@ use std::{
     time::Duration,
 };
 
-use meitner_backend::{Problem, Reason};
-use meitner_env_servers::{Launch, Servers};
+use meitner_backend::{Problem, Progress, Reason};
+use meitner_env_servers::{Kind, Launch, Servers, files_with_passwords};
 use meitner_sandbox::protocol::{CgroupParent, Confinement, Exit, Plan};
 
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     folders::{self, Scratch},
     machine_problem,
     process::{Spawn, Supervisors, describe},
+    relay::Relay,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -70,6 +71,25 @@ impl Machine {
         launch.map_err(|error| Problem::new(Reason::ToolchainMissing, error.to_string()))
     }
 
+    /// How to build, with no password in the variables. The indexes and proxies that need one answer for
+    /// as long as the relay is kept.
+    pub async fn build_launch(&self, kind: Kind, log: Progress) -> Result<(Launch, Option<Relay>), Problem> {
+        let mut launch = self.launch(move |servers| servers.build_launch(kind)).await?;
+        let started = blocking(move || Relay::start(&mut launch.env, log).map(|relay| (launch, relay))).await;
+        started
+            .map_err(machine_problem)?
+            .map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))
+    }
+
+    /// Through a relay too, since all tenants can read the result, and one of them the output.
+    pub async fn install_libraries(&self, kind: Kind, progress: Progress) -> Result<(), Problem> {
+        let missing = |cause: String| Problem::new(Reason::LibrariesMissing, cause);
+        let (build, _relay) =
+            self.build_launch(kind, progress.clone()).await.map_err(|problem| missing(problem.message))?;
+        let installed = self.servers.install_libraries(kind, &build, |line| progress(line)).await;
+        installed.map_err(|error| missing(error.to_string()))
+    }
+
     /// The part of a plan that instances and builds have in common.
     pub fn plan(
         &self,
@@ -79,10 +99,10 @@ impl Machine {
         launch: Launch,
         container: &Container,
     ) -> Plan {
-        let confinement = self.isolation.is_sandboxed().then(|| Confinement {
-            readable: launch.read_only_paths,
-            memory_bytes: container.memory_bytes,
-            ..self.confinement(folder)
+        let confinement = self.isolation.is_sandboxed().then(|| {
+            let mut base = self.confinement(folder);
+            base.hidden.extend(files_with_passwords(&launch.read_only_paths));
+            Confinement { readable: launch.read_only_paths, memory_bytes: container.memory_bytes, ..base }
         });
         Plan {
             name: name.to_owned(),

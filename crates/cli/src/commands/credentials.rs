@@ -51,7 +51,8 @@ async fn issue(session: &Session<'_>, tenant: &str) -> Result<()> {
 }
 
 async fn list(session: &Session<'_>, tenant: &str) -> Result<()> {
-    let all: Vec<CredentialView> = session.control().await?.get(&Route::tenant(tenant, "/credentials")).await?;
+    let all: Vec<CredentialView> =
+        session.control().await?.get(&Route::tenant(tenant, "/credentials")).await?;
     if !output::structured(&session.flags.text("output"), &all)? {
         let row = |it: CredentialView| {
             let state = if it.expired { "expired" } else { "valid" };
@@ -64,7 +65,9 @@ async fn list(session: &Session<'_>, tenant: &str) -> Result<()> {
 
 async fn revoke(session: &Session<'_>, tenant: &str) -> Result<()> {
     let (rest, done) = match session.flags.get::<String>("name") {
-        Some(name) => (format!("/{}", segment(&name)), format!("credential '{name}' of '{tenant}' is revoked")),
+        Some(name) => {
+            (format!("/{}", segment(&name)), format!("credential '{name}' of '{tenant}' is revoked"))
+        }
         None => (String::new(), format!("all credentials of '{tenant}' are revoked")),
     };
     let route = Route::tenant(tenant, &format!("/credentials{rest}"));

@@ -136,7 +136,8 @@ async fn one_credential_is_revoked_alone_with_its_streams_and_transfers() {
     let download = ada.api.open(download.body(Vec::new()).unwrap()).await.unwrap();
     let (ended, mut kept) = (open_streams(&shop, &ada).await, open_streams(&shop, &bob).await);
 
-    for flags in ["--revoke --name=", "--revoke --name eve", "--revoke --list", "--name bob", "--expires 0s"] {
+    for flags in ["--revoke --name=", "--revoke --name eve", "--revoke --list", "--name bob", "--expires 0s"]
+    {
         shop.cli(&format!("tenant kubeconfig {flags}")).await.failed();
     }
     assert_eq!(listed(&shop).await, all);

@@ -6,6 +6,7 @@ mod calls;
 mod examples;
 mod first_calls;
 mod hang_ups;
+mod private_indexes;
 mod serving;
 mod tenants;
 

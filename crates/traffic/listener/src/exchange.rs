@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE};
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper::service::Service;
@@ -85,18 +85,19 @@ where
         if let Some(reason) = framing::refusal(&request, declares_length) {
             return ResponseFuture::Refused { reason };
         }
+        let is_connect = request.method() == Method::CONNECT;
         let request = request.map(|incoming| {
             let guard = (!incoming.is_end_stream()).then(|| BusyGuard::new(&self.activity));
             RequestBody { incoming, guard }
         });
-        ResponseFuture::Served { future: self.service.call(request), guard }
+        ResponseFuture::Served { future: self.service.call(request), guard, is_connect }
     }
 }
 
 pin_project! {
     #[project = FutureProjection]
     pub(crate) enum ResponseFuture<F> {
-        Served { #[pin] future: F, guard: Option<BusyGuard> },
+        Served { #[pin] future: F, guard: Option<BusyGuard>, is_connect: bool },
         Refused { reason: &'static str },
     }
 }
@@ -109,10 +110,11 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Poll::Ready(Ok(match self.project() {
-            FutureProjection::Served { future, guard } => {
+            FutureProjection::Served { future, guard, is_connect } => {
                 let mut response = ready!(future.poll(cx))?;
                 if let Some(activity) = guard {
-                    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                    let status = response.status();
+                    if status == StatusCode::SWITCHING_PROTOCOLS || *is_connect && status.is_success() {
                         activity.upgraded.store(true, Relaxed);
                     } else if activity.draining.load(Relaxed) {
                         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -21,7 +21,8 @@ const TRUST_VARIABLES: [&str; 4] =
 pub struct Launch {
     pub program: PathBuf,
     pub args: Vec<OsString>,
-    /// Includes `PATH`. The caller adds `HOME` and what the contract names. May hold proxy passwords.
+    /// Includes `PATH`. The caller adds `HOME` and what the contract names. A build's may hold the
+    /// host's passwords, which must not reach a tenant.
     pub env: Vec<(String, String)>,
     /// Files and folders that exist and that a sandbox must show at the same paths, besides the system's.
     pub read_only_paths: Vec<PathBuf>,

@@ -11,6 +11,7 @@ pub mod specialize;
 mod toolchain;
 
 pub use builtin::run_builtin;
+pub use index_settings::{NPM_SCOPES_VARIABLE, files_with_passwords};
 pub use kind::{Kind, RUNTIME_ANNOTATION};
 pub use launch::{Launch, Servers};
 

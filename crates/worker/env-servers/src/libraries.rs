@@ -19,20 +19,18 @@ const LINES_IN_ERROR: usize = 10;
 const MAX_OUTPUT: u64 = 16 << 20;
 
 impl Servers {
-    /// Installs the kind's libraries unless they are there, giving `progress` each line of output.
+    /// Installs the kind's libraries with `build` unless they are there, giving `progress` each line of output.
     /// Concurrent callers wait for one installation. A failed or cancelled one leaves nothing behind.
     pub async fn install_libraries(
         &self,
         kind: Kind,
+        build: &Launch,
         mut progress: impl FnMut(&str) + Send,
     ) -> Result<(), Error> {
         let fail = |cause: String| Error::Libraries { kind, cause };
         let servers = self.clone();
-        let plan = tokio::task::spawn_blocking(move || match servers.libraries(kind)? {
-            Some((target, list)) if !target.is_dir() => Ok(Some((target, list, servers.build_launch(kind)?))),
-            _ => Ok(None),
-        });
-        let Some((target, list, build)) = plan.await.map_err(|error| fail(error.to_string()))?? else {
+        let libraries = tokio::task::spawn_blocking(move || servers.libraries(kind));
+        let Some((target, list)) = libraries.await.map_err(|error| fail(error.to_string()))?? else {
             return Ok(());
         };
         let install = async {
@@ -48,7 +46,7 @@ impl Servers {
                 source.join(if kind == Kind::Node { "package.json" } else { "requirements.txt" }),
                 list,
             )?;
-            run_build(&build, scratch.path(), &source, &built, &mut progress).await?;
+            run_build(build, scratch.path(), &source, &built, &mut progress).await?;
             files::publish(&built, &target)
         };
         match tokio::time::timeout(INSTALL_TIMEOUT, install).await {

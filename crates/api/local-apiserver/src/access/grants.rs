@@ -109,7 +109,8 @@ impl Grants {
                 watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             })
         });
-        let grant = Grant { namespace, uid, expires, revoked: CancellationToken::new(), slots: slots.clone() };
+        let grant =
+            Grant { namespace, uid, expires, revoked: CancellationToken::new(), slots: slots.clone() };
         index.by_hash.insert(hash, Arc::new(grant));
     }
 
@@ -179,7 +180,8 @@ impl Grants {
         let mut statement = tx.rows().0.prepare_cached(sql)?;
         let hashes: Vec<Vec<u8>> =
             statement.query_map(params![namespace, name], |row| row.get(0))?.collect::<Result<_, _>>()?;
-        let (count, grants, emptied) = (hashes.len(), self.clone(), name.is_none().then(|| namespace.to_owned()));
+        let (count, grants, emptied) =
+            (hashes.len(), self.clone(), name.is_none().then(|| namespace.to_owned()));
         tx.after_commit(move || {
             let mut index = grants.0.write();
             for grant in hashes.iter().filter_map(|hash| index.by_hash.remove(hash)) {

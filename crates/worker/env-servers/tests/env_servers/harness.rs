@@ -27,7 +27,8 @@ fn an_unknown_builtin_server_is_refused() {
 /// Returns where they are.
 pub fn install_libraries(kind: Kind) -> String {
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    runtime.block_on(SERVERS.install_libraries(kind, |line| println!("{line}"))).unwrap();
+    let build = SERVERS.build_launch(kind).unwrap();
+    runtime.block_on(SERVERS.install_libraries(kind, &build, |line| println!("{line}"))).unwrap();
     SERVERS.launch(kind).unwrap().env.into_iter().find(|(name, _)| name == "MEITNER_LIBRARIES").unwrap().1
 }
 
