@@ -104,17 +104,6 @@ struct InCluster {
     election: Mutex<Option<Election>>,
 }
 
-fn use_rbac<'a, T: 'a>(namespace: &'a str) -> BoxFuture<'a, Result<T, ControlError>> {
-    let cure =
-        format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
-    Box::pin(async move {
-        Err(ControlError::new(
-            StatusCode::NOT_IMPLEMENTED,
-            format!("on a cluster, RBAC gives access: {cure}"),
-        ))
-    })
-}
-
 impl Mode for InCluster {
     fn add_subscribers(&self, tenancy: meitner_tenancy::Builder) -> meitner_tenancy::Builder {
         tenancy.subscriber(self.cluster.rights()).subscriber(self.cluster.exposure())
@@ -128,12 +117,13 @@ impl Mode for InCluster {
         Box::pin(tokio::time::sleep(MAX_STREAM_DURATION))
     }
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
-        use_rbac(namespace)
-    }
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
-        use_rbac(namespace)
+    fn issuer(&self, namespace: &str) -> Result<&meitner_local_apiserver::LocalApiServer, ControlError> {
+        let cure =
+            format!("kubectl create rolebinding NAME --namespace {namespace} --clusterrole edit --user USER");
+        Err(ControlError::new(
+            StatusCode::NOT_IMPLEMENTED,
+            format!("on a cluster, RBAC gives access: {cure}"),
+        ))
     }
 
     fn resign(&self) -> BoxFuture<'_, ()> {

@@ -156,12 +156,8 @@ impl Mode for Machine {
         Box::pin(self.0.revoked(headers))
     }
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>> {
-        Box::pin(async { Ok(self.0.issue_kubeconfig(namespace).await?) })
-    }
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>> {
-        Box::pin(async { Ok(self.0.revoke(namespace).await.map(drop)?) })
+    fn issuer(&self, _: &str) -> Result<&LocalApiServer, ControlError> {
+        Ok(&self.0)
     }
 
     fn resign(&self) -> BoxFuture<'_, ()> {

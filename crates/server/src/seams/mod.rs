@@ -62,9 +62,8 @@ pub trait Mode: Send + Sync + 'static {
     /// Resolves when a stream opened with these credentials must end.
     fn revoked(&self, headers: &HeaderMap) -> BoxFuture<'static, ()>;
 
-    fn issue_kubeconfig<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<String, ControlError>>;
-
-    fn revoke_kubeconfigs<'a>(&'a self, namespace: &'a str) -> BoxFuture<'a, Result<(), ControlError>>;
+    /// What issues and revokes kubeconfigs. The error says how to give access to `namespace` on a cluster.
+    fn issuer(&self, namespace: &str) -> Result<&meitner_local_apiserver::LocalApiServer, ControlError>;
 
     /// Gives up the lead or ends watches, once calls have drained.
     fn resign(&self) -> BoxFuture<'_, ()>;
