@@ -53,7 +53,7 @@ impl Mocks {
         for name in std::env::vars().map(|(name, _)| name).filter(|name| is_setting(name)).chain(pip) {
             setup = setup.env(&name, "");
         }
-        for name in ["SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"] {
+        for name in ["SSL_CERT_FILE", "PIP_CERT", "npm_config_cafile"] {
             setup = setup.env(name, &certificate);
         }
         let npmrc = setup.write("npmrc", "");
