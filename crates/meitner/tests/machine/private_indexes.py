@@ -1,4 +1,4 @@
-"""A package index for pip, npm and Go, and proxies in front of it, all on loopback and all wanting a password.
+"""A package index for pip, npm and Go, and proxies in front of it. All are on loopback and want a password.
 
 Run with a certificate and its key. Prints the ports as JSON. The proxies lead to this index and nowhere else.
 """
