@@ -57,6 +57,9 @@ pub struct Options {
     /// Match paths as they were sent, so that %2F is no slash
     #[arg(long, help_heading = "Routes")]
     pub use_encoded_path: bool,
+    /// The proxies, as addresses or CIDRs, whose Forwarded and X-Forwarded-* headers count
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', help_heading = "Routes")]
+    pub trusted_proxies: Vec<meitner_router::TrustedProxy>,
 
     /// Keep archives in s3://BUCKET/PREFIX, reached with the AWS_* variables, not in the data folder
     #[arg(long, value_name = "URL", help_heading = "Builds")]

@@ -9,7 +9,7 @@ use meitner_archives::{Archives, Guard, fission_storage};
 use meitner_builder::Builder;
 use meitner_executor::{Executor, Peers};
 use meitner_listener::{Listener, TowerToHyperService};
-use meitner_router::{Authentication, Public, Router};
+use meitner_router::{Authentication, Public, Router, SYSTEM_NAMESPACE, TenantRouter};
 use meitner_tenancy::Tenancy;
 use meitner_triggers::Triggers;
 use tokio::{
@@ -105,7 +105,13 @@ pub async fn serve(
     let pruning = platform.archives.clone().keep_pruned(seams.leadership);
     let run = async {
         platform.tenancy.ready().await;
+        platform.router.mark_started();
         let announcing = tokio::task::spawn_blocking(move || on_ready(&listening));
+        if !options.kubernetes
+            && let Err(error) = meitner_router::prune_claims(&platform.client, SYSTEM_NAMESPACE).await
+        {
+            tracing::warn!(%error, "cannot delete the claims of deleted namespaces; the next start tries again");
+        }
         let _ = tokio::join!(announcing, pruning, platform.metrics.keep_archives_counted(&platform.archives));
     };
     tokio::select! { () = run => (), () = platform.disk.keep_checked() => (), () = stop_signal() => () }
@@ -114,6 +120,8 @@ pub async fn serve(
     let stop = async {
         platform.stopping.cancel();
         callers.join_all().await;
+        let routers: Vec<_> = platform.tenancy.tenants().iter().map(TenantRouter::of).collect();
+        futures::future::join_all(routers.iter().map(|router| router.flush_claims())).await;
         // Only now: calls that are draining may need a cold start, and there may be no other replica.
         platform.mode.resign().await;
         drained.cancel();
@@ -173,6 +181,7 @@ fn assemble(
     let routing = meitner_router::Settings {
         domain: options.domain.clone(),
         shared_table: !options.no_shared_routes,
+        claims_namespace: seams.own_namespace.as_deref().unwrap_or(SYSTEM_NAMESPACE).to_owned(),
         use_encoded_path: options.use_encoded_path,
         default_limits: default_limits.clone(),
         spans: traces.clone().map(|traces| traces as _),
@@ -185,6 +194,7 @@ fn assemble(
     };
     let mut public = Public::new(router.clone());
     public.authentication = authentication()?;
+    public.trusted_proxies = options.trusted_proxies.as_slice().into();
     public.archives = Some(handler(fission_storage(archives.clone(), seams.storage_secret.clone())));
 
     let settings = meitner_tenancy::Settings {

@@ -29,6 +29,8 @@ domain: localhost
 # Whether triggers without a host share one table.
 sharedRoutes: true
 useEncodedPath: false
+# The addresses or CIDRs whose Forwarded and X-Forwarded-* headers count, such as an ingress controller's.
+trustedProxies: []
 # The Gateway, as NAME or NAMESPACE/NAME, of HTTPRoutes whose trigger names none.
 gatewayParent: ""
 # Annotation keys that triggers may put on an Ingress or HTTPRoute, besides the harmless ones built in.

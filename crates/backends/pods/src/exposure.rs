@@ -1,9 +1,10 @@
-//! Keeping an Ingress or HTTPRoute for each admitted trigger that asks for one.
+//! Keeping an Ingress or HTTPRoute for each trigger that asks for one, if the router allows it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use meitner_api_client::tolerate;
 use meitner_backend::{Problem, Reason};
+use meitner_dispatch::{ExposureVerdict, ExposureVerdicts};
 use meitner_resources::HttpTrigger;
 use meitner_tenancy::{Backoff, BoxError, Condition, Scope, Snapshot, Stage, Subscriber};
 use serde_json::Value;
@@ -118,7 +119,8 @@ impl Exposure {
                     break found.iter().map(|(kind, it)| (key(*kind, it), (*kind, Value::Null))).collect();
                 }
                 Err(problem) => {
-                    for trigger in triggers.iter().filter(|it| route::object(&self.0.settings, it).is_some())
+                    for trigger in
+                        triggers.iter().filter(|it| route::object(&self.0.settings, it, "").is_some())
                     {
                         scope.report(&**trigger, [refused(&problem)]);
                     }
@@ -126,13 +128,17 @@ impl Exposure {
                 }
             }
         };
+        let router = ExposureVerdicts::of(scope);
+        let mut changes = router.0.subscribe();
         loop {
-            let settled = Box::pin(self.reconcile(scope, &triggers, &mut written)).await;
+            let verdicts = changes.borrow_and_update().clone();
+            let settled = Box::pin(self.reconcile(scope, &triggers, &verdicts, &mut written)).await;
             if settled {
                 backoff.reset();
             }
             tokio::select! {
                 next = feed.next() => triggers = next,
+                _ = changes.changed() => {}
                 () = backoff.wait(), if !settled => {}
             }
         }
@@ -143,27 +149,33 @@ impl Exposure {
         &self,
         scope: &Scope,
         triggers: &Snapshot<HttpTrigger>,
+        verdicts: &BTreeMap<String, ExposureVerdict>,
         written: &mut Written,
     ) -> bool {
         let (api, mut wanted, mut settled) = (self.api(), BTreeSet::new(), true);
         for trigger in triggers.iter() {
-            let admission = trigger.status.condition("RouteAdmitted").filter(|it| it.status == "True");
-            let result = match (route::object(&self.0.settings, trigger), admission) {
+            let metadata = &trigger.metadata;
+            let verdict = metadata.name.as_ref().and_then(|name| verdicts.get(name));
+            let verdict = verdict.filter(|it| it.uid == metadata.uid && it.generation == metadata.generation);
+            let host = verdict.map(|it| it.default_host.as_deref());
+            let object = route::object(&self.0.settings, trigger, host.flatten().unwrap_or_default());
+            let result = match (object, host) {
                 (None, _) if trigger.status.condition(EXPOSED).is_none() => continue,
                 (None, _) => {
                     Err(Problem::new(Reason::NotRequested, "The trigger asks for no Ingress or HTTPRoute."))
                 }
                 (Some(Err(why)), _) => Err(Problem::new(Reason::InvalidIngressConfig, why)),
-                (Some(Ok(_)), None) => {
+                // The router has not checked this edit yet, so what it allowed before stays.
+                (Some(Ok((kind, object))), None) => {
+                    wanted.insert(key(kind, &object));
+                    continue;
+                }
+                (Some(Ok(_)), Some(None)) => {
                     Err(Problem::new(Reason::RouteNotAdmitted, "See the condition RouteAdmitted."))
                 }
-                (Some(Ok((kind, object))), Some(admission)) => {
+                (Some(Ok((kind, object))), Some(Some(_))) => {
                     let key = key(kind, &object);
                     wanted.insert(key.clone());
-                    // The router has not checked this edit yet, so what it admitted before stays.
-                    if admission.observed_generation < trigger.metadata.generation {
-                        continue;
-                    }
                     let message = format!("{} {}/{} leads to the router.", kind.kind, api.namespace, key.0);
                     let known = &mut written.entry(key).or_insert((kind, Value::Null)).1;
                     let result =

@@ -2,13 +2,14 @@
 
 use std::{any::TypeId, collections::HashMap, sync::Arc};
 
+use futures::stream::BoxStream;
 use kube::{Client, core::ApiResource};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{
     Leadership, Selector, Settings,
-    list_watch::Watches,
+    list_watch::{Step, Watches},
     store::{Decode, Store},
     tasks::Tasks,
 };
@@ -37,14 +38,25 @@ impl Context {
         })
     }
 
-    /// The cluster-wide watch of a kind. It starts on first use and runs until shutdown.
+    /// The cluster-wide watch of a kind.
     pub fn cluster_store(&self, kind: TypeId, resource: ApiResource, decode: Decode) -> Arc<Store> {
-        let start = || {
+        self.shared_store(kind, || {
             let steps = self.watches.start(&resource, None, Selector::all());
-            let store = Store::new(resource, decode);
+            (Store::new(resource, decode), steps)
+        })
+    }
+
+    /// A watch that all tenants share. It starts on first use and runs until shutdown.
+    pub fn shared_store(
+        &self,
+        key: TypeId,
+        open: impl FnOnce() -> (Arc<Store>, BoxStream<'static, Step>),
+    ) -> Arc<Store> {
+        let start = || {
+            let (store, steps) = open();
             self.tasks.spawn(Box::pin(store.clone().follow(steps)));
             store
         };
-        self.cluster_stores.lock().entry(kind).or_insert_with(start).clone()
+        self.cluster_stores.lock().entry(key).or_insert_with(start).clone()
     }
 }

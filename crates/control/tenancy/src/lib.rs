@@ -23,6 +23,7 @@ mod lifecycle;
 mod list_watch;
 mod manager;
 mod object;
+mod private_feed;
 mod record;
 mod registry;
 mod report;

@@ -31,7 +31,6 @@ async fn a_route_that_does_less_than_it_asks_says_so() {
     refused(shop.cli("route create --function hello --url /hello --method POST,GET").await, "already exists");
     assert_eq!(names(&shop, "route list").await, before);
 
-    // Age is counted in seconds, so either of two such routes may be the one that wins.
     let code = blog.code("python", &answering("blog"));
     blog.cli(&format!("fn create --name hello --env python --code {code} --url /hello")).await.ok();
     let mut warnings = String::new();

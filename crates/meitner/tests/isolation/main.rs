@@ -9,6 +9,7 @@ mod limits;
 mod neighbours;
 mod orphans;
 mod oversized;
+mod paths;
 
 use std::path::PathBuf;
 

@@ -5,6 +5,7 @@ mod body;
 mod connection;
 mod endpoint;
 mod error;
+mod exposure;
 mod invoker;
 
 use std::{sync::Arc, time::Duration};
@@ -13,6 +14,7 @@ pub use body::{Body, RequestBody, boxed_body};
 pub use connection::{Connection, Socket};
 pub use endpoint::{Address, Endpoint};
 pub use error::{InvokeError, Reason};
+pub use exposure::{ExposureVerdict, ExposureVerdicts};
 use futures::future::BoxFuture;
 pub use invoker::{Invocation, Invoker, Totals};
 use meitner_tenancy::Tenant;

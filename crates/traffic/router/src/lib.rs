@@ -3,12 +3,15 @@
 //! ```text
 //! let router = Router::new(settings, provider);
 //! let tenancy = Tenancy::builder(client, tenancy_settings).subscriber(router.clone()).start();
+//! tenancy.ready().await;
+//! router.mark_started();
 //! let public = Public::new(router);
 //! listener.serve(|peer| public.service(peer), stop).await;
 //! ```
 //!
 //! Everything about one tenant is reached through [`TenantRouter::of`].
 
+mod claims;
 mod cors;
 mod explain;
 mod matching;
@@ -23,6 +26,8 @@ mod upstream;
 
 use std::sync::Arc;
 
+use claims::ClaimClock;
+pub use claims::prune_claims;
 pub use explain::Explanation;
 use matching::Tables;
 pub use matching::{PathKind, Template, TemplateError};
@@ -30,9 +35,14 @@ use meitner_dispatch::{Body, InvokeError, Provider, Reason, RequestBody};
 use meitner_limits::Limits;
 use meitner_tenancy::BoxError;
 pub use metrics::{CallCount, LATENCY_BOUNDS, Metrics, SeriesMetrics};
-pub use public::{Authentication, Handler, Public, PublicService};
+pub use public::{Authentication, Handler, Public, PublicService, TrustedProxy};
 pub use tenant::{RouteStatus, Serving, TenantRouter};
+use tokio::sync::Semaphore;
 pub use trace::{RequestSpan, SpanSink, TraceContext};
+
+/// Holds the claims where the server has no namespace of its own. It can never be a tenant.
+pub const SYSTEM_NAMESPACE: &str = "kube-system";
+const CLAIM_WRITES_AT_ONCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -40,6 +50,8 @@ pub struct Settings {
     pub domain: String,
     /// Whether hosts that no tenant owns are answered from the routes of all tenants.
     pub shared_table: bool,
+    /// Where the claims on paths in the shared table are stored. No tenant may be able to write there.
+    pub claims_namespace: String,
     /// Match paths as they were sent, so that `%2F` is no slash.
     pub use_encoded_path: bool,
     pub default_limits: Limits,
@@ -51,6 +63,7 @@ impl Default for Settings {
         Self {
             domain: "localhost".into(),
             shared_table: true,
+            claims_namespace: SYSTEM_NAMESPACE.into(),
             use_encoded_path: false,
             default_limits: Limits::default(),
             spans: None,
@@ -66,12 +79,21 @@ struct Core {
     settings: Settings,
     provider: Arc<dyn Provider>,
     tables: Tables<route::Action>,
+    clock: Arc<ClaimClock>,
+    claim_writes: Arc<Semaphore>,
 }
 
 impl Router {
     pub fn new(settings: Settings, provider: Arc<dyn Provider>) -> Self {
         let tables = Tables::new(&settings.domain, settings.shared_table);
-        Self(Arc::new(Core { settings, provider, tables }))
+        let (clock, claim_writes) =
+            (Arc::new(ClaimClock::new()), Arc::new(Semaphore::new(CLAIM_WRITES_AT_ONCE)));
+        Self(Arc::new(Core { settings, provider, tables, clock, claim_writes }))
+    }
+
+    /// Call it once the first tenants are loaded. Until then, routes that have no claim yet go by their age.
+    pub fn mark_started(&self) {
+        self.0.clock.mark_started();
     }
 
     /// The host name at which only this tenant's routes answer.

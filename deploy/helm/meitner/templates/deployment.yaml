@@ -75,6 +75,9 @@ spec:
             {{- if .Values.useEncodedPath }}
             - --use-encoded-path
             {{- end }}
+            {{- range .Values.trustedProxies }}
+            - {{ printf "--trusted-proxies=%s" . | quote }}
+            {{- end }}
             {{- with .Values.archives.s3.url }}
             - {{ printf "--archive-store=%s" . | quote }}
             {{- end }}

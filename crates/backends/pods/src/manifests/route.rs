@@ -31,7 +31,12 @@ const HARMLESS_ANNOTATIONS: [&str; 10] = [
 ];
 
 /// `None` if the trigger asks for no object, and an error if it may not have the one it asks for.
-pub(crate) fn object(settings: &Settings, trigger: &HttpTrigger) -> Option<Result<(Kind, Value), String>> {
+/// `default_host` stands in for no host or `*`, which would take the hosts of other applications.
+pub(crate) fn object(
+    settings: &Settings,
+    trigger: &HttpTrigger,
+    default_host: &str,
+) -> Option<Result<(Kind, Value), String>> {
     let spec = &trigger.spec;
     // Ingress controllers know nothing of templates.
     let own_path = trigger.path().split('{').next().unwrap_or_default();
@@ -39,20 +44,21 @@ pub(crate) fn object(settings: &Settings, trigger: &HttpTrigger) -> Option<Resul
         Some(config) if config.provider == "gateway" => {
             let parents =
                 config.gateway.iter().flat_map(|it| &it.parent_refs).map(|it| it.to_json()).collect();
-            (
-                HTTP_ROUTE,
-                &config.annotations,
-                http_route(settings, parents, &config.hostnames, or(&config.path, "/")),
-            )
+            let mut hosts: Vec<_> = trigger.exposed_hosts().collect();
+            if hosts.is_empty() {
+                hosts.push(default_host);
+            }
+            (HTTP_ROUTE, &config.annotations, http_route(settings, parents, &hosts, or(&config.path, "/")))
         }
         Some(config) => {
-            let host = config.hostnames.first().unwrap_or(&spec.host);
+            let host = trigger.exposed_hosts().next().unwrap_or(default_host);
             (INGRESS, &config.annotations, ingress(host, or(&config.path, own_path), &config.tls))
         }
         None if spec.create_ingress => {
             let config = &spec.ingress_config;
             let has_rule = !config.host.is_empty() && !config.path.is_empty();
-            let (host, path) = if has_rule { (&config.host, &*config.path) } else { (&spec.host, own_path) };
+            let host = trigger.exposed_hosts().next().filter(|_| has_rule).unwrap_or(default_host);
+            let path = if has_rule { &*config.path } else { own_path };
             // Fission's CLI repeats the trigger's path here.
             let path = if path == trigger.path() { own_path } else { path };
             (INGRESS, &config.annotations, ingress(host, path, &config.tls))
@@ -85,15 +91,9 @@ fn ingress(host: &str, path: &str, tls: &str) -> Result<Value, String> {
     }
     let backend = json!({"service": {"name": "router", "port": {"number": 80}}});
     let paths = json!([{"path": or(path, "/"), "pathType": "ImplementationSpecific", "backend": backend}]);
-    let mut spec = json!({"rules": [{"http": {"paths": paths}}]});
+    let mut spec = json!({"rules": [{"host": host, "http": {"paths": paths}}]});
     if !tls.is_empty() {
-        spec["tls"] = json!([{"secretName": tls}]);
-    }
-    if !matches!(host, "" | "*") {
-        spec["rules"][0]["host"] = host.into();
-        if let Some(tls) = spec.pointer_mut("/tls/0") {
-            tls["hosts"] = json!([host]);
-        }
+        spec["tls"] = json!([{"secretName": tls, "hosts": [host]}]);
     }
     Ok(spec)
 }
@@ -101,7 +101,7 @@ fn ingress(host: &str, path: &str, tls: &str) -> Result<Value, String> {
 fn http_route(
     settings: &Settings,
     mut parents: Vec<Value>,
-    hosts: &[String],
+    hosts: &[&str],
     path: &str,
 ) -> Result<Value, String> {
     if parents.is_empty() {
@@ -116,7 +116,6 @@ fn http_route(
         "matches": [{"path": {"type": "PathPrefix", "value": path}}],
         "backendRefs": [{"name": "router", "port": 80}],
     });
-    let hosts: Vec<_> = hosts.iter().filter(|host| *host != "*").collect();
     Ok(json!({"parentRefs": parents, "hostnames": hosts, "rules": [rule]}))
 }
 

@@ -223,7 +223,8 @@ fn long_names_are_cut_before_what_makes_them_unique() {
 fn exposed(more: Value) -> Option<Result<Value, String>> {
     let settings = Settings { gateway_parent: Some("edge/main".into()), ..Settings::default() };
     let trigger = resource("r", json!({"relativeurl": "/items/{id}", "functionref": {"name": "f"}}), more);
-    route::object(&settings, &trigger).map(|result| result.map(|(_, object)| object["spec"].clone()))
+    route::object(&settings, &trigger, "shop.localhost")
+        .map(|result| result.map(|(_, object)| object["spec"].clone()))
 }
 
 #[test]
@@ -236,6 +237,19 @@ fn a_trigger_gets_the_object_that_it_asks_for() {
     let route =
         exposed(json!({"createingress": true, "routeConfig": {"provider": "gateway"}})).unwrap().unwrap();
     assert_eq!(route["parentRefs"], json!([{"namespace": "edge", "name": "main"}]));
+}
+
+#[test]
+fn no_object_is_for_every_host() {
+    for hostnames in [json!([]), json!(["*"])] {
+        let config = |provider| json!({"routeConfig": {"provider": provider, "hostnames": hostnames}});
+        assert_eq!(exposed(config("ingress")).unwrap().unwrap()["rules"][0]["host"], "shop.localhost");
+        assert_eq!(exposed(config("gateway")).unwrap().unwrap()["hostnames"], json!(["shop.localhost"]));
+    }
+    for config in [json!({}), json!({"host": "*", "path": "/a"})] {
+        let ingress = exposed(json!({"createingress": true, "ingressconfig": config})).unwrap().unwrap();
+        assert_eq!(ingress["rules"][0]["host"], "shop.localhost");
+    }
 }
 
 #[test]

@@ -60,6 +60,10 @@ impl Hosts {
         Self { suffix, hasher: RandomState::new(), owners: ShardedMap::default(), registry: Mutex::default() }
     }
 
+    pub fn shared_address(&self) -> &str {
+        &self.suffix[1..]
+    }
+
     pub fn address_of(&self, tenant: &str) -> String {
         format!("{tenant}{}", self.suffix)
     }

@@ -5,6 +5,7 @@
 //! readers see the winner alone, however many tenants have `/hello`.
 
 use std::{
+    cmp::Ordering,
     collections::{BTreeMap, BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
     sync::Arc,
@@ -13,7 +14,7 @@ use std::{
 use http::Method;
 use parking_lot::Mutex;
 
-use super::{Rule, Segment, ShardedMap};
+use super::{Claim, Rule, Segment, ShardedMap};
 
 /// Deeper segments are left to the template, which bounds the work for one path.
 pub(super) const MAX_DEPTH: usize = 10;
@@ -27,10 +28,62 @@ pub(crate) struct TableId<'a> {
     pub host: Option<&'a str>,
 }
 
+/// A rule in one table, for one method. The lesser wins.
+pub(crate) struct Ranked<T> {
+    /// The same for all rules in a tenant's table.
+    claim: Claim,
+    pub rule: Arc<Rule<T>>,
+}
+
+impl<T> Ranked<T> {
+    fn new(table: TableId<'_>, rule: &Arc<Rule<T>>, method: &Method) -> Self {
+        let claim = if table.tenant.is_none() { rule.claim(method) } else { Claim::default() };
+        Self { claim, rule: Arc::clone(rule) }
+    }
+}
+
+impl<T> Clone for Ranked<T> {
+    fn clone(&self) -> Self {
+        Self { claim: self.claim, rule: Arc::clone(&self.rule) }
+    }
+}
+
+impl<T> Ord for Ranked<T> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let (own, others) = (&self.rule, &other.rule);
+        (self.claim, &own.tenant.name, own).cmp(&(other.claim, &others.tenant.name, others))
+    }
+}
+
+impl<T> PartialOrd for Ranked<T> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl<T> PartialEq for Ranked<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl<T> Eq for Ranked<T> {}
+
+/// What is looked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Query<'a> {
+    pub method: &'a Method,
+    pub path: &'a [u8],
+    /// Whether rules that take every path count.
+    pub catch_alls: bool,
+}
+
 /// The best rule so far, and whether one would have matched with another method.
 pub(crate) struct Search<T> {
-    pub best: Option<Arc<Rule<T>>>,
+    pub best: Option<Ranked<T>>,
     pub other_method: bool,
+    /// How many pairs of shape and method lay on the way, matching or not.
+    pub candidates: usize,
     /// By tenant, so that one cannot use up another's budget.
     spent: BTreeMap<u64, usize>,
 }
@@ -51,7 +104,7 @@ impl<T> Search<T> {
 
 struct View<T> {
     /// Best first.
-    winners: Box<[(Method, Arc<Rule<T>>)]>,
+    winners: Box<[(Method, Ranked<T>)]>,
     literal_children: bool,
     any_child: bool,
 }
@@ -65,13 +118,13 @@ struct Node<T> {
 /// The rules with one shape and method. Never empty.
 struct Candidates<T> {
     method: Method,
-    rules: BTreeSet<Arc<Rule<T>>>,
+    rules: BTreeSet<Ranked<T>>,
 }
 
 impl<T> Candidates<T> {
     fn is_for(&self, method: &Method, rule: &Rule<T>) -> bool {
         self.method == method
-            && self.rules.first().is_some_and(|first| first.template.same_shape(&rule.template))
+            && self.rules.first().is_some_and(|first| first.rule.template.same_shape(&rule.template))
     }
 }
 
@@ -92,22 +145,26 @@ impl<T> Index<T> {
         self.hasher.hash_one((parent, literal))
     }
 
-    pub fn search(&self, table: TableId<'_>, method: &Method, path: &[u8]) -> Search<T> {
-        let mut search = Search { best: None, other_method: false, spent: BTreeMap::new() };
-        self.visit(self.hasher.hash_one(table), path.strip_prefix(b"/"), (method, path), &mut search);
+    pub fn search(&self, table: TableId<'_>, query: Query<'_>) -> Search<T> {
+        let mut search = Search { best: None, other_method: false, candidates: 0, spent: BTreeMap::new() };
+        self.visit(self.hasher.hash_one(table), query.path.strip_prefix(b"/"), query, &mut search);
         search
     }
 
-    fn visit(&self, key: u64, rest: Option<&[u8]>, wanted: (&Method, &[u8]), search: &mut Search<T>) {
+    fn visit(&self, key: u64, rest: Option<&[u8]>, wanted: Query<'_>, search: &mut Search<T>) {
         let children = self.views.read(key, |view| {
-            for (method, rule) in &view.winners {
-                if search.best.as_ref().is_some_and(|best| best < rule) {
+            search.candidates += view.winners.len();
+            for (method, ranked) in &view.winners {
+                if search.best.as_ref().is_some_and(|best| best < ranked) {
                     break;
                 }
-                if method != wanted.0 {
-                    search.other_method = search.other_method || search.fits(rule, wanted.1);
-                } else if search.fits(rule, wanted.1) {
-                    search.best = Some(Arc::clone(rule));
+                if !wanted.catch_alls && ranked.rule.template.takes_every_path() {
+                    continue;
+                }
+                if method != wanted.method {
+                    search.other_method = search.other_method || search.fits(&ranked.rule, wanted.path);
+                } else if search.fits(&ranked.rule, wanted.path) {
+                    search.best = Some(ranked.clone());
                     break;
                 }
             }
@@ -137,7 +194,8 @@ impl<T> Index<T> {
         })
     }
 
-    pub fn insert(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) {
+    /// Returns whether the rule is the best of its shape for some method.
+    pub fn insert(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) -> bool {
         let mut nodes = self.nodes.lock();
         let empty = || Node { groups: Vec::new(), below: [0; 2] };
         let key = self.descend(table, rule, |key, branch| {
@@ -148,22 +206,27 @@ impl<T> Index<T> {
             }
         });
         let groups = &mut nodes.entry(key).or_insert_with(empty).groups;
+        let mut wins = false;
         for method in &rule.methods {
+            let ranked = Ranked::new(table, rule, method);
             let Some(candidates) = groups.iter_mut().find(|candidates| candidates.is_for(method, rule))
             else {
-                groups.push(Candidates { method: method.clone(), rules: [Arc::clone(rule)].into() });
+                groups.push(Candidates { method: method.clone(), rules: [ranked].into() });
+                wins = true;
                 continue;
             };
-            if let Some(previous) = candidates.rules.first().filter(|winner| rule < *winner) {
-                previous.tenant.status_changed.notify_one();
+            if let Some(previous) = candidates.rules.first().filter(|winner| ranked < **winner) {
+                previous.rule.tenant.notify_winner_changed();
+                wins = true;
             }
-            candidates.rules.insert(Arc::clone(rule));
+            candidates.rules.insert(ranked);
         }
         self.publish(&mut nodes, key);
+        wins
     }
 
-    /// The rule must be in the table.
-    pub fn remove(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) {
+    /// The rule must be in the table. Returns whether it was the best of its shape for some method.
+    pub fn remove(&self, table: TableId<'_>, rule: &Arc<Rule<T>>) -> bool {
         let mut nodes = self.nodes.lock();
         let key = self.descend(table, rule, |key, branch| {
             let Some(node) = nodes.get_mut(&key) else { return };
@@ -172,16 +235,21 @@ impl<T> Index<T> {
                 self.publish(&mut nodes, key);
             }
         });
-        let Some(node) = nodes.get_mut(&key) else { return };
+        let Some(node) = nodes.get_mut(&key) else { return false };
+        let mut won = false;
         node.groups.retain_mut(|candidates| {
-            if candidates.rules.remove(rule)
-                && let Some(next) = candidates.rules.first().filter(|next| rule < *next)
+            let ranked = Ranked::new(table, rule, &candidates.method);
+            if candidates.rules.remove(&ranked) && candidates.rules.first().is_none_or(|next| ranked < *next)
             {
-                next.tenant.status_changed.notify_one();
+                if let Some(next) = candidates.rules.first() {
+                    next.rule.tenant.notify_winner_changed();
+                }
+                won = true;
             }
             !candidates.rules.is_empty()
         });
         self.publish(&mut nodes, key);
+        won
     }
 
     fn publish(&self, nodes: &mut HashMap<u64, Node<T>>, key: u64) {
@@ -190,28 +258,22 @@ impl<T> Index<T> {
             nodes.remove(&key);
             return self.views.set(key, None);
         };
-        let winner = |candidates: &Candidates<T>| {
-            Some((candidates.method.clone(), Arc::clone(candidates.rules.first()?)))
-        };
+        let winner =
+            |candidates: &Candidates<T>| Some((candidates.method.clone(), candidates.rules.first()?.clone()));
         let mut winners: Box<[_]> = node.groups.iter().filter_map(winner).collect();
         winners.sort_by(|a, b| a.1.cmp(&b.1));
         let [literal_children, any_child] = node.below.map(|count| count > 0);
         self.views.set(key, Some(Arc::new(View { winners, literal_children, any_child })));
     }
 
-    /// The rule of the same shape that is served in this one's place for `method`.
-    pub fn conflicting(
-        &self,
-        table: TableId<'_>,
-        rule: &Arc<Rule<T>>,
-        method: &Method,
-    ) -> Option<Arc<Rule<T>>> {
-        let conflicting = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
-            let same = |other: &Rule<T>| other.template.same_shape(&rule.template);
-            let (_, winner) = view.winners.iter().find(|(served, other)| served == method && same(other))?;
-            (winner != rule).then(|| Arc::clone(winner))
+    /// The best of the rules with this one's shape and `method`.
+    pub fn best_of_shape(&self, table: TableId<'_>, rule: &Rule<T>, method: &Method) -> Option<Ranked<T>> {
+        let best = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
+            let same = |other: &Ranked<T>| other.rule.template.same_shape(&rule.template);
+            let (_, best) = view.winners.iter().find(|(served, other)| served == method && same(other))?;
+            Some(best.clone())
         });
-        conflicting.flatten()
+        best.flatten()
     }
 
     #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod hosts;
 mod index;
+mod overlaps;
 mod rule;
 mod sharded_map;
 mod template;
@@ -12,8 +13,9 @@ use std::sync::Arc;
 
 pub(crate) use hosts::{Hosts, Ownership, host_name};
 use http::Method;
-use index::{Index, TableId};
-pub(crate) use rule::{RouteTenant, Rule};
+use index::{Index, Query, Search, TableId};
+use overlaps::Overlaps;
+pub(crate) use rule::{Claim, RouteTenant, Rule};
 use sharded_map::ShardedMap;
 use template::Segment;
 pub use template::{PathKind, Template, TemplateError};
@@ -21,6 +23,7 @@ pub use template::{PathKind, Template, TemplateError};
 pub(crate) struct Tables<T> {
     pub hosts: Hosts,
     index: Index<T>,
+    overlaps: Overlaps,
     shared: bool,
 }
 
@@ -33,91 +36,140 @@ pub(crate) enum Found<T> {
 /// Whether a rule gets the requests that it asks for.
 pub(crate) enum RuleStatus<T> {
     Served,
+    /// It takes every path, so it is kept out of the shared table.
+    OwnHostsOnly,
     /// Its host is another tenant's.
     ForeignHost,
     /// Its host is nobody's, and there is no shared table.
     UngrantedHost,
-    /// Its host is nobody's, and it is the prefix `/`.
-    RootOnSharedHost,
+    /// Its host is nobody's, and it takes every path.
+    CatchAllOnSharedHost,
     /// A rule of the same tenant has this method.
     Conflict(Method, Arc<Rule<T>>),
-    /// Another tenant has this method in the shared table.
+    /// Another tenant has the earlier claim for this method in the shared table.
     Shadowed(Method),
 }
 
 impl<T> Tables<T> {
     pub fn new(domain: &str, shared: bool) -> Self {
-        Self { hosts: Hosts::new(domain), index: Index::default(), shared }
+        Self { hosts: Hosts::new(domain), index: Index::default(), overlaps: Overlaps::default(), shared }
     }
 
-    fn is_shared(&self, rule: &Rule<T>) -> bool {
-        self.shared && !rule.is_root()
+    /// A claim on every path would leave none for later tenants.
+    pub fn is_shared(&self, rule: &Rule<T>) -> bool {
+        self.shared && !rule.template.takes_every_path()
     }
 
     /// A rule is in its tenant's table and, if it is shared, in the shared one. Which is asked depends on the
     /// host's owner at the time of the request, so a change of owner moves no rule.
-    fn tables_of<'a>(&self, rule: &'a Rule<T>) -> impl Iterator<Item = TableId<'a>> {
-        let tenants = [Some(rule.tenant.id)].into_iter().chain(self.is_shared(rule).then_some(None));
-        tenants.map(|tenant| TableId { tenant, host: rule.host.as_deref() })
-    }
-
     pub fn insert(&self, rule: &Arc<Rule<T>>) {
-        self.tables_of(rule).for_each(|table| self.index.insert(table, rule));
-        rule.host.iter().for_each(|host| self.hosts.add_user(&rule.tenant, host));
+        let host = rule.host.as_deref();
+        self.index.insert(TableId { tenant: Some(rule.tenant.id), host }, rule);
+        if self.is_shared(rule) {
+            if self.index.insert(TableId { tenant: None, host }, rule) {
+                self.overlaps.notify_covered(rule);
+            }
+            self.overlaps.insert(rule);
+        }
+        rule.hosts().for_each(|host| self.hosts.add_user(&rule.tenant, host));
     }
 
     pub fn remove(&self, rule: &Arc<Rule<T>>) {
-        self.tables_of(rule).for_each(|table| self.index.remove(table, rule));
-        rule.host.iter().for_each(|host| self.hosts.remove_user(&rule.tenant, host));
+        let host = rule.host.as_deref();
+        if self.is_shared(rule) {
+            self.overlaps.remove(rule);
+            if self.index.remove(TableId { tenant: None, host }, rule) {
+                self.overlaps.notify_covered(rule);
+            }
+        }
+        self.index.remove(TableId { tenant: Some(rule.tenant.id), host }, rule);
+        rule.hosts().for_each(|host| self.hosts.remove_user(&rule.tenant, host));
     }
 
     /// `host` is as [`host_name`] gives it.
     pub fn find(&self, host: &str, method: &Method, path: &[u8]) -> Found<T> {
-        let tenant = match self.hosts.ownership(host) {
-            Ownership::Tenant(id) => Some(id),
-            Ownership::Unowned if self.shared => None,
-            Ownership::Unowned | Ownership::Reserved => return Found::Nothing,
-        };
-        let named = self.index.search(TableId { tenant, host: Some(host) }, method, path);
-        let plain = self.index.search(TableId { tenant, host: None }, method, path);
-        match (named.best, plain.best) {
-            // Naming a host that one was not given is no advantage over another tenant.
-            (Some(named), Some(plain)) if named.tenant.id != plain.tenant.id => Found::Rule(named.min(plain)),
-            (Some(rule), _) | (None, Some(rule)) => Found::Rule(rule),
-            (None, None) if named.other_method || plain.other_method => Found::OtherMethod,
-            (None, None) => Found::Nothing,
-        }
-    }
-
-    /// Whether the rule could answer at this host, or at hosts under this `*.` wildcard.
-    pub fn may_use(&self, rule: &Rule<T>, host: &str) -> bool {
         match self.hosts.ownership(host) {
-            Ownership::Tenant(id) => id == rule.tenant.id,
-            Ownership::Reserved => false,
-            Ownership::Unowned => self.is_shared(rule),
+            Ownership::Tenant(id) => self.find_own(id, host, Query { method, path, catch_alls: true }),
+            Ownership::Unowned if self.shared => {
+                self.find_shared(host, Query { method, path, catch_alls: false })
+            }
+            Ownership::Unowned | Ownership::Reserved => Found::Nothing,
         }
     }
 
-    /// How a rule in the tables fares for the given methods of its own.
-    pub fn status(&self, rule: &Arc<Rule<T>>, methods: &[Method]) -> RuleStatus<T> {
-        let host = rule.host.as_deref();
-        let in_shared_table = match host.map(|host| self.hosts.ownership(host)) {
+    /// Among the rules that name the host, and among those that name none.
+    fn search(&self, tenant: Option<u64>, host: &str, query: Query<'_>) -> [Search<T>; 2] {
+        [Some(host), None].map(|host| self.index.search(TableId { tenant, host }, query))
+    }
+
+    fn find_own(&self, tenant: u64, host: &str, query: Query<'_>) -> Found<T> {
+        let [named, plain] = self.search(Some(tenant), host, query);
+        match named.best.or(plain.best) {
+            Some(best) => Found::Rule(best.rule),
+            None if named.other_method || plain.other_method => Found::OtherMethod,
+            None => Found::Nothing,
+        }
+    }
+
+    /// The earliest claim that fits chooses the tenant, and that tenant's own order chooses the rule.
+    fn find_shared(&self, host: &str, query: Query<'_>) -> Found<T> {
+        let [named, plain] = self.search(None, host, query);
+        let Some(earliest) = named.best.into_iter().chain(plain.best).min() else {
+            return if named.other_method || plain.other_method {
+                Found::OtherMethod
+            } else {
+                Found::Nothing
+            };
+        };
+        // Mostly there is one shape on the way, and so nothing to choose from.
+        if named.candidates + plain.candidates > earliest.rule.methods.len()
+            && let Found::Rule(rule) = self.find_own(earliest.rule.tenant.id, host, query)
+        {
+            return Found::Rule(rule);
+        }
+        Found::Rule(earliest.rule)
+    }
+
+    /// Whether the tenant owns this host, or this `*.` wildcard.
+    pub fn owns(&self, tenant: &RouteTenant, host: &str) -> bool {
+        matches!(self.hosts.ownership(host), Ownership::Tenant(id) if id == tenant.id)
+    }
+
+    /// One of these methods of the rule for which another tenant has an earlier claim that covers its path.
+    /// The answer holds until [`RouteTenant::take_winner_changed`] is true.
+    pub fn shadowed(&self, rule: &Rule<T>, methods: &[Method]) -> Option<Method> {
+        let is_lost = |method: &&Method| {
+            let query = Query { method, path: rule.template.typical_path(), catch_alls: false };
+            let hosts = [Some(rule.host.as_deref().unwrap_or(self.hosts.shared_address())), None];
+            let rivals = hosts.into_iter().flat_map(|host| {
+                let table = TableId { tenant: None, host };
+                [self.index.best_of_shape(table, rule, method), self.index.search(table, query).best]
+            });
+            rivals.flatten().min().is_some_and(|earliest| earliest.rule.tenant.id != rule.tenant.id)
+        };
+        methods.iter().filter(|_| self.is_shared(rule)).find(is_lost).cloned()
+    }
+
+    /// How a rule in the tables fares for the given methods of its own, given what [`Self::shadowed`] said.
+    pub fn status(&self, rule: &Arc<Rule<T>>, methods: &[Method], shadowed: Option<Method>) -> RuleStatus<T> {
+        let (host, takes_every_path) = (rule.host.as_deref(), rule.template.takes_every_path());
+        let wants_shared_table = match host.map(|host| self.hosts.ownership(host)) {
             Some(Ownership::Tenant(id)) if id == rule.tenant.id => false,
             Some(Ownership::Tenant(_) | Ownership::Reserved) => return RuleStatus::ForeignHost,
             Some(Ownership::Unowned) if !self.shared => return RuleStatus::UngrantedHost,
-            Some(Ownership::Unowned) if rule.is_root() => return RuleStatus::RootOnSharedHost,
-            Some(Ownership::Unowned) | None => self.is_shared(rule),
+            Some(Ownership::Unowned) if takes_every_path => return RuleStatus::CatchAllOnSharedHost,
+            Some(Ownership::Unowned) | None => self.shared,
         };
-        let conflicting = |tenant| {
-            let table = TableId { tenant, host };
-            methods
-                .iter()
-                .find_map(|method| Some((method.clone(), self.index.conflicting(table, rule, method)?)))
-        };
-        if let Some((method, winner)) = conflicting(Some(rule.tenant.id)) {
-            return RuleStatus::Conflict(method, winner);
+        for method in methods {
+            let best = self.index.best_of_shape(TableId { tenant: Some(rule.tenant.id), host }, rule, method);
+            if let Some(best) = best.filter(|best| best.rule != *rule) {
+                return RuleStatus::Conflict(method.clone(), best.rule);
+            }
         }
-        let shadowed = in_shared_table.then(|| conflicting(None)).flatten();
-        shadowed.map_or(RuleStatus::Served, |(method, _)| RuleStatus::Shadowed(method))
+        match shadowed {
+            Some(method) if wants_shared_table => RuleStatus::Shadowed(method),
+            _ if wants_shared_table && takes_every_path => RuleStatus::OwnHostsOnly,
+            _ => RuleStatus::Served,
+        }
     }
 }

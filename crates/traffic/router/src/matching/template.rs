@@ -108,6 +108,9 @@ pub struct Template {
     regex: Option<Regex>,
     /// The size class of `regex`, or 0.
     regex_size: usize,
+    takes_every_path: bool,
+    /// Stands for all paths that it matches.
+    typical_path: Box<[u8]>,
 }
 
 impl Template {
@@ -139,7 +142,7 @@ impl Template {
         let (segments, decisive) = leading_segments(&shape, kind);
         let regex = if decisive { None } else { Some(compile_pieces(&pieces, kind, text.ends_with('/'))?) };
         let (regex, regex_size) = regex.map_or((None, 0), |(regex, size)| (Some(regex), size));
-        Ok(Self {
+        let mut template = Self {
             precedence: Precedence::of(&pieces, kind),
             kind,
             shape: shape.into(),
@@ -147,7 +150,40 @@ impl Template {
             segments: segments.into(),
             regex,
             regex_size,
-        })
+            takes_every_path: false,
+            typical_path: typical_path(&pieces, kind),
+        };
+        template.takes_every_path = template.matches_arbitrary_paths();
+        Ok(template)
+    }
+
+    /// Judges by example, as a catch-all has endless spellings: most letters, in a short path and a deep one.
+    fn matches_arbitrary_paths(&self) -> bool {
+        let matches = |letter: &char| {
+            let short = format!("/{letter}{letter}").repeat(2);
+            let deep = format!("/{}{}", letter.to_string().repeat(8), format!("/{letter}").repeat(40));
+            self.is_match(short.as_bytes()) && self.is_match(deep.as_bytes())
+        };
+        !matches!(self.segments.first(), Some(Segment::Literal(_)))
+            && ('a'..='z').filter(matches).count() > 13
+    }
+
+    /// Whether it matches paths whatever their text and depth, as the prefixes `/` and `/{name}` do.
+    pub(crate) fn takes_every_path(&self) -> bool {
+        self.takes_every_path
+    }
+
+    /// Whether it matches one path alone.
+    pub(crate) fn is_literal(&self) -> bool {
+        self.kind == PathKind::Exact && self.names.is_empty()
+    }
+
+    pub(crate) fn shape(&self) -> &str {
+        &self.shape
+    }
+
+    pub(crate) fn typical_path(&self) -> &[u8] {
+        &self.typical_path
     }
 
     pub fn kind(&self) -> PathKind {
@@ -216,6 +252,30 @@ impl Template {
             PathKind::Prefix => !self.shape.ends_with('/') || parts.next().is_some(),
         }
     }
+}
+
+/// A path that only a template which covers this one is likely to match too.
+fn typical_path(pieces: &[Piece<'_>], kind: PathKind) -> Box<[u8]> {
+    // No route spells it out.
+    const ANY: &str = "\u{1}";
+    const VALUES: [&str; 8] = ["\u{1}/\u{1}", ANY, "qzx", "907", "9070", "qz", "q", "9"];
+    let mut path = String::new();
+    for piece in pieces {
+        path += match *piece {
+            Piece::Text(text) => text,
+            Piece::Variable { pattern: None, .. } => ANY,
+            Piece::Variable { pattern: Some(pattern), .. } => {
+                let whole = compile(&format!("^(?:{})$", from_go_syntax(pattern)), MAX_COMPILED_BYTES);
+                let fits = |value: &&str| whole.as_ref().is_ok_and(|it| it.is_match(value.as_bytes()));
+                VALUES.into_iter().find(fits).unwrap_or(ANY)
+            }
+        };
+    }
+    if kind == PathKind::Prefix {
+        path.truncate(path.strip_suffix('/').unwrap_or(&path).len());
+        path += &format!("/{ANY}").repeat(super::index::MAX_DEPTH);
+    }
+    path.into_bytes().into()
 }
 
 fn split(text: &str) -> Result<Vec<Piece<'_>>, TemplateError> {
@@ -386,6 +446,23 @@ mod tests {
         assert_eq!(values(r"/{n:[\w-]{1,64}}", Exact, "/a-b").unwrap(), ["a-b"]);
         assert_eq!(values(r"/{n:[][&&]+}", Exact, "/[&]").unwrap(), ["[&]"]);
         assert_eq!(values(r"/{n:[[:alpha:]]\Q.+\E}", Exact, "/a.+").unwrap(), ["a.+"]);
+    }
+
+    #[test]
+    fn a_catch_all_is_known_in_any_spelling() {
+        let takes_all = |text: &str, kind| Template::parse(text, kind).unwrap().takes_every_path();
+        for text in ["/", "/{a}", "/{a}/", "/{a}/{b}", "/{p:.*}", "/{p:[^q]*}"] {
+            assert!(takes_all(text, Prefix), "{text}");
+        }
+        for text in ["/{p:.*}", "/{p:.+}", r"/{p:[\s\S]*}", "/{a}{b:.*}", "/{a}/{b:.*}", "/{p:[a-z/]+}"] {
+            assert!(takes_all(text, Exact), "{text}");
+        }
+        for text in ["/a", "/{a}/v1", "/{lang:[a-z]{2}}", "/{id:[0-9]+}", "/a{b}"] {
+            assert!(!takes_all(text, Prefix), "{text}");
+        }
+        for text in ["/", "/{code}", "/{a}/{b}", "/f/{p:.*}", "/{p:.*}.html"] {
+            assert!(!takes_all(text, Exact), "{text}");
+        }
     }
 
     #[test]

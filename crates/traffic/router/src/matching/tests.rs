@@ -13,9 +13,11 @@ fn rule(tenant: &Arc<RouteTenant>, created: i64, host: Option<&str>, path: &str,
         name: format!("r{created}").into(),
         created,
         host: host.map(Into::into),
+        exposed_hosts: Box::default(),
         path: path.into(),
         template: Template::parse(path, kind).unwrap(),
         methods: [Method::GET].into(),
+        claims: [Claim { since: 0, created }].into(),
         action: (),
     }
 }
@@ -49,20 +51,14 @@ fn naive_find(
 ) -> Result<String, u16> {
     let owner = if host == "given.example" { Some("t1") } else { host.strip_suffix(".localhost") };
     let visible = rules.iter().filter(|rule| {
-        owner.map_or(shared && !rule.is_root(), |owner| *rule.tenant.name == *owner)
+        owner.map_or(shared && !rule.template.takes_every_path(), |owner| *rule.tenant.name == *owner)
             && rule.host.as_deref().is_none_or(|named| named == host)
             && naive_match(&rule.path, path, rule.template.kind(), false)
     });
-    let order = |rule: &&TestRule| (rule.template.precedence(), rule.created);
-    let best = |named: bool| {
-        let fitting =
-            visible.clone().filter(|rule| rule.host.is_some() == named && rule.methods.contains(method));
-        fitting.min_by_key(order)
-    };
-    let winner = match (best(true), best(false)) {
-        (Some(a), Some(b)) if a.tenant.name != b.tenant.name => [a, b].into_iter().min_by_key(order),
-        (a, b) => a.or(b),
-    };
+    let fitting = visible.clone().filter(|rule| rule.methods.contains(method));
+    let earliest = fitting.clone().min_by_key(|rule| (rule.claim(method), &rule.tenant.name));
+    let own = fitting.filter(|rule| earliest.is_some_and(|earliest| earliest.tenant.id == rule.tenant.id));
+    let winner = own.min_by_key(|rule| (rule.host.is_none(), rule.template.precedence(), rule.created));
     winner.map(|rule| rule.name.to_string()).ok_or(if visible.count() > 0 { 405 } else { 404 })
 }
 
@@ -86,6 +82,7 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
         let claims = [(0, "t0.localhost"), (1, "t1.localhost"), (1, "given.example")];
         claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&tenants[*who], host, true));
         let mut rules: Vec<TestRule> = Vec::new();
+        let mut claimed = std::collections::BTreeMap::new();
         for step in 0..40 {
             if !rules.is_empty() && random.u8(..4) == 0 {
                 tables.remove(&rules.swap_remove(random.usize(..rules.len())));
@@ -97,6 +94,11 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
             let created = random.i64(0..50) * 100 + step;
             let mut new = rule(&tenants[random.usize(..3)], created, host, &path, kind);
             new.methods = methods.iter().filter(|_| random.u8(..3) > 0).cloned().collect();
+            let mut claim = |method: &Method| {
+                let key = (new.tenant.id, host, kind, new.template.shape().to_owned(), method.to_string());
+                *claimed.entry(key).or_insert_with(|| Claim { since: random.u64(..20), created: 0 })
+            };
+            new.claims = new.methods.iter().map(&mut claim).collect();
             if !new.methods.is_empty() {
                 rules.push(Arc::new(new));
                 tables.insert(&rules[rules.len() - 1]);
@@ -119,7 +121,7 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
         }
         rules.iter().for_each(|rule| tables.remove(rule));
         claims.iter().for_each(|(who, host)| tables.hosts.set_claim(&tenants[*who], host, false));
-        assert!(tables.index.is_empty() && tables.hosts.is_empty());
+        assert!(tables.index.is_empty() && tables.overlaps.is_empty() && tables.hosts.is_empty());
     }
     assert!(outcomes.len() == 3 && outcomes.values().all(|count| *count > 300), "{outcomes:?}");
 }
@@ -132,7 +134,7 @@ fn of_many_tenants_with_one_path_readers_see_the_winner_and_only_the_next_winner
     let rules: Vec<TestRule> = (0..10_000).map(hello).collect();
     rules.iter().for_each(|rule| tables.insert(rule));
     assert_eq!(tables.index.visible_rules(), 10_000 + 1, "one in each tenant's table, one in the shared");
-    assert!(matches!(tables.status(&rules[1], &[Method::GET]), RuleStatus::Shadowed(_)));
+    assert_eq!(tables.shadowed(&rules[1], &[Method::GET]), Some(Method::GET));
 
     tables.remove(&rules[0]);
     let told = rules.iter().filter(|rule| rule.tenant.status_changed.notified().now_or_never().is_some());

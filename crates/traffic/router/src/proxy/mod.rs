@@ -33,7 +33,7 @@ pub(crate) struct Call<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum CallSource<'a> {
-    Public { peer: &'a str, host: &'a str, template: &'a Template, matched: &'a [u8] },
+    Public { peer: &'a str, peer_is_proxy: bool, host: &'a str, template: &'a Template, matched: &'a [u8] },
     InProcess,
 }
 

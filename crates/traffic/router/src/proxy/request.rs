@@ -115,6 +115,7 @@ pub(super) fn upload(
     push(&mut head, &[b" HTTP/1.1\r\nHost: ", if host.is_empty() { b"localhost" } else { host }, b"\r\n"]);
 
     let is_public = matches!(call.source, CallSource::Public { .. });
+    let is_trusted = !matches!(call.source, CallSource::Public { peer_is_proxy: false, .. });
     let mut connection = parts.headers.get_all(header::CONNECTION).iter();
     let names_fields = connection.any(|value| !value.as_bytes().eq_ignore_ascii_case(b"keep-alive"));
     let (mut forwarded, mut forwarded_for) = (false, Vec::new());
@@ -125,6 +126,7 @@ pub(super) fn upload(
             "host" | "content-length" | "expect" | "x-forwarded-prefix" => false,
             "traceparent" => add.span.is_none(),
             _ if is_hop_by_hop(name) || names_fields && connection_names(&parts.headers, name) => false,
+            _ if !is_trusted && (name == "forwarded" || field_of("forwarded", name).is_some()) => false,
             "x-forwarded-for" if is_public => {
                 push(&mut forwarded_for, &[value.as_bytes(), b", "]);
                 false

@@ -1,6 +1,7 @@
 //! The service of the public listener.
 
 mod auth;
+mod proxies;
 
 use std::{
     convert::Infallible,
@@ -16,6 +17,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
 use meitner_dispatch::boxed_body;
+pub use proxies::TrustedProxy;
 use serde_json::json;
 
 use crate::{
@@ -62,18 +64,21 @@ pub struct Public {
     pub is_ready: Arc<dyn Fn() -> bool + Send + Sync>,
     /// Takes `/v1/archive` on hosts that no tenant owns.
     pub archives: Option<Handler>,
+    /// The peers whose `Forwarded` and `X-Forwarded-*` headers count.
+    pub trusted_proxies: Arc<[TrustedProxy]>,
 }
 
 impl Public {
     pub fn new(router: Router) -> Self {
-        let (unrouted, authentication, archives) = Default::default();
-        Self { router, unrouted, authentication, is_ready: Arc::new(|| true), archives }
+        let (unrouted, authentication, archives, trusted_proxies) = Default::default();
+        Self { router, unrouted, authentication, is_ready: Arc::new(|| true), archives, trusted_proxies }
     }
 
     pub fn service(&self, peer: SocketAddr) -> PublicService {
         PublicService(Arc::new(PublicConnection {
             public: self.clone(),
             peer: peer.ip().to_canonical().to_string(),
+            peer_is_proxy: self.trusted_proxies.iter().any(|proxy| proxy.contains(peer.ip())),
         }))
     }
 
@@ -123,10 +128,23 @@ impl Public {
             return None;
         }
         let asked = Method::from_bytes(parts.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD)?.as_bytes());
-        asked.into_iter().chain([Method::OPTIONS]).find_map(|method| {
-            let Found::Rule(route) = self.router.0.tables.find(host, &method, path) else { return None };
-            Some(route.action.cors.as_ref()?.preflight(&parts.headers))
-        })
+        let find = |method: Method| match self.router.0.tables.find(host, &method, path) {
+            Found::Rule(route) => Some((route.claim(&method), route)),
+            _ => None,
+        };
+        let (mut real, options) = (asked.ok().and_then(find), find(Method::OPTIONS));
+        // One tenant's route must neither take another's preflights nor open another's route to browsers.
+        if let (Some((real_claim, route)), Some((options_claim, other))) = (&real, &options)
+            && route.tenant.id != other.tenant.id
+        {
+            if options_claim < real_claim && other.action.declared_methods.contains(&Method::OPTIONS) {
+                real = None;
+            } else if route.action.cors.is_none() {
+                return Some(method_not_allowed());
+            }
+        }
+        let mut routes = real.into_iter().chain(options);
+        routes.find_map(|(_, route)| Some(route.action.cors.as_ref()?.preflight(&parts.headers)))
     }
 }
 
@@ -144,6 +162,7 @@ pub struct PublicService(Arc<PublicConnection>);
 struct PublicConnection {
     public: Public,
     peer: String,
+    peer_is_proxy: bool,
 }
 
 impl<B> hyper::service::Service<Request<B>> for PublicService
@@ -205,6 +224,7 @@ impl PublicConnection {
         let cors = route.action.cors.as_ref().map(|cors| (cors, cors.allowed_origin(&parts.headers)));
         let source = CallSource::Public {
             peer: &self.peer,
+            peer_is_proxy: self.peer_is_proxy,
             host: sent_host,
             template: &route.template,
             matched: &path,

@@ -48,9 +48,11 @@ pub(super) fn compile(
         name: trigger.metadata.name.as_deref().unwrap_or_default().into(),
         created: created(&trigger.metadata),
         host: Some(&*trigger.spec.host).filter(|host| !host.is_empty()).map(Into::into),
+        exposed_hosts: trigger.exposed_hosts().map(Into::into).collect(),
         path: trigger.path().into(),
         template,
         methods: declared_methods.iter().cloned().chain(options).collect(),
+        claims: Box::default(),
         action: Action {
             declared_methods,
             keep_prefix: trigger.spec.keep_prefix,

@@ -26,10 +26,14 @@ impl RouteCondition {
         Self::refused("InvalidSpec", message)
     }
 
-    /// The route answers, but only an admitted one gets its Ingress or HTTPRoute.
-    pub fn not_exposed(host: &str) -> Self {
-        let message =
-            format!("No Ingress or HTTPRoute is made, as the host {host} is not this tenant's to use.");
+    /// For a route that answers, but asks for an Ingress or HTTPRoute at a host that is not its tenant's.
+    pub fn not_exposed(self, host: &str, own_address: &str) -> Self {
+        let mut message = format!(
+            "No Ingress or HTTPRoute is made, as this tenant does not own the host {host}. Use {own_address}, or ask an administrator to add it to meitner/hosts."
+        );
+        if !self.is_admitted() {
+            message = format!("{message} {}", self.message);
+        }
         Self { reason: "HostNotOwned", message: message.into(), live: true }
     }
 
@@ -49,6 +53,11 @@ impl RouteCondition {
         let grant = format_args!("Remove spec.host and use {own_address}, or ask an administrator");
         match status {
             RuleStatus::Served => Self { reason: Self::ADMITTED, message: "The route is served.".into(), live: true },
+            RuleStatus::OwnHostsOnly => Self {
+                reason: Self::ADMITTED,
+                message: format!("The route takes every path, so it is served only at its tenant's hosts, such as {own_address}.").into(),
+                live: true,
+            },
             RuleStatus::ForeignHost => Self::refused(
                 "HostNotOwned",
                 format!("The host {} is not this tenant's to use. {grant}.", host.unwrap_or_default()),
@@ -57,9 +66,9 @@ impl RouteCondition {
                 "HostNotOwned",
                 format!("This server answers only hosts that a tenant owns. {grant} to add it to meitner/hosts."),
             ),
-            RuleStatus::RootOnSharedHost => Self::refused(
+            RuleStatus::CatchAllOnSharedHost => Self::refused(
                 "HostNotOwned",
-                format!("The prefix / answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
+                format!("A route that takes every path answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
             ),
             RuleStatus::Conflict(method, winner) => Self::refused(
                 "RouteConflict",
@@ -72,7 +81,7 @@ impl RouteCondition {
             RuleStatus::Shadowed(method) => Self {
                 reason: "RouteConflict",
                 message: format!(
-                    "Another tenant answers {method} for this path on the shared address. This route answers at {own_address}."
+                    "Another tenant answers {method} for this path on the shared address, as it claimed the path first. This route answers at {own_address}."
                 )
                 .into(),
                 live: true,

@@ -104,6 +104,14 @@ impl TenantRouter {
         self.table.lock().as_ref().map(Table::hosts).unwrap_or_default()
     }
 
+    /// Waits, for a bounded time, until its claims on paths would survive a stop.
+    pub async fn flush_claims(&self) {
+        let writer = self.table.lock().as_ref().and_then(|table| table.claim_writer.clone());
+        if let Some(writer) = writer {
+            writer.flush().await;
+        }
+    }
+
     /// The routes whose path fits, served or not.
     pub(crate) fn routes_for(&self, path: &[u8]) -> Vec<RouteStatus> {
         let fitting =

@@ -1,9 +1,13 @@
 //! One tenant's share of the route tables. Dropping it withdraws that share.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use arc_swap::ArcSwap;
-use meitner_dispatch::Functions;
+use http::Method;
+use meitner_dispatch::{ExposureVerdict, ExposureVerdicts, Functions};
 use meitner_resources::{Function, HttpTrigger};
 use meitner_tenancy::Snapshot;
 
@@ -14,7 +18,8 @@ use super::{
 };
 use crate::{
     Core,
-    matching::RouteTenant,
+    claims::{ClaimKey, ClaimSet, ClaimWriter, Claims},
+    matching::{Claim, RouteTenant},
     route::{CallConfig, FunctionHandle, Route},
 };
 
@@ -50,6 +55,12 @@ pub(super) struct Table {
     entries: HashMap<String, Entry>,
     /// The host names and wildcards that it asked for.
     hosts: Vec<String>,
+    pub claims: Claims,
+    /// `None` if there is no shared table.
+    pub claim_writer: Option<ClaimWriter>,
+    /// Whether routes came or went since the claims were last handed to the writer.
+    claims_changed: bool,
+    verdicts: Arc<ExposureVerdicts>,
 }
 
 struct Entry {
@@ -57,6 +68,10 @@ struct Entry {
     route: Result<Arc<Route>, RouteCondition>,
     /// Which of its functions existed when it was compiled.
     found: Vec<bool>,
+    /// What each of the route's claims is for.
+    claim_keys: Box<[ClaimKey]>,
+    /// A method that another tenant answers in the shared table.
+    shadowed: Option<Method>,
     reported: Option<RouteCondition>,
 }
 
@@ -77,6 +92,11 @@ impl Entry {
             Err(condition) if condition.reason == TOO_MANY_REGEXES => !regex_allowed,
             Err(_) => self.found == found(trigger, handles),
         }
+    }
+
+    fn claims(&self) -> impl Iterator<Item = (ClaimKey, Claim)> {
+        let claims = self.route.iter().flat_map(|route| route.claims.iter().copied());
+        self.claim_keys.iter().copied().zip(claims)
     }
 
     fn is_scanned(&self) -> bool {
@@ -101,10 +121,19 @@ impl Entry {
 }
 
 impl Table {
-    pub fn new(core: Arc<Core>, tracker: Arc<RequestTracker>) -> Self {
+    pub fn new(
+        core: Arc<Core>,
+        tracker: Arc<RequestTracker>,
+        stored: Arc<ClaimSet>,
+        claim_writer: Option<ClaimWriter>,
+    ) -> Self {
         let tenant = RouteTenant::new(tracker.scope.name(), created(&tracker.scope.namespace().borrow()));
         let provider = core.provider.functions(&tracker.scope);
         Self {
+            claims: Claims::new(Arc::clone(&core.clock), tracker.scope.leadership(), stored),
+            claim_writer,
+            claims_changed: true,
+            verdicts: ExposureVerdicts::of(&tracker.scope),
             core,
             tracker,
             tenant,
@@ -120,6 +149,10 @@ impl Table {
         self.claim_hosts();
         self.reconcile_functions(functions);
         let complete = self.reconcile_triggers(triggers);
+        if complete && std::mem::take(&mut self.claims_changed) {
+            let held = self.claims.retain(self.entries.values().flat_map(Entry::claims).collect());
+            self.claim_writer.iter().for_each(|writer| writer.store(held));
+        }
         self.tracker.counters.retain(|trigger, function| {
             let names = |trigger: &Arc<HttpTrigger>| trigger.spec.function_ref.names().contains(&function);
             self.handles.contains_key(function)
@@ -181,6 +214,7 @@ impl Table {
             let name = trigger.metadata.name.as_deref().unwrap_or_default();
             if let Some(entry) = self.entries.get_mut(name)
                 && entry.is_current(trigger, &self.handles, regex_routes < MAX_REGEX_ROUTES)
+                && !entry.claims().any(|(key, claim)| self.claims.is_outdated(&key, &claim))
             {
                 if entry.trigger.metadata.generation != trigger.metadata.generation {
                     entry.reported = None;
@@ -195,19 +229,27 @@ impl Table {
             let old = self.entries.remove(name);
             regex_routes -= usize::from(old.as_ref().is_some_and(Entry::is_scanned));
             outdated.extend(old);
-            let route = compile(trigger, &self.tenant, &self.handles).and_then(|route| {
+            let mut claim_keys = Box::<[ClaimKey]>::default();
+            let route = compile(trigger, &self.tenant, &self.handles).and_then(|mut route| {
                 if route.template.is_scanned() && regex_routes >= MAX_REGEX_ROUTES {
                     let message = format!("A tenant may have {MAX_REGEX_ROUTES} routes with a regex or over 10 segments. Use fewer, plain {{name}} segments.");
                     return Err(RouteCondition::refused(TOO_MANY_REGEXES, message));
                 }
                 regex_routes += usize::from(route.template.is_scanned());
+                if tables.is_shared(&route) {
+                    let key = |method| ClaimKey::new(route.host.as_deref(), &route.template, method);
+                    claim_keys = route.methods.iter().map(key).collect();
+                    route.claims = claim_keys.iter().map(|key| self.claims.claim(*key, route.created)).collect();
+                }
                 Ok(Arc::new(route))
             });
             route.iter().for_each(|route| tables.insert(route));
             let found = found(trigger, &self.handles);
-            self.entries
-                .insert(name.into(), Entry { trigger: Arc::clone(trigger), route, found, reported: None });
+            let trigger = Arc::clone(trigger);
+            let entry = Entry { trigger, route, found, claim_keys, shadowed: None, reported: None };
+            self.entries.insert(name.into(), entry);
         }
+        self.claims_changed |= compiles > 0 || !outdated.is_empty();
         outdated.iter().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
         // An edit that gave up a regex may have made room for a route that this pass had gone by.
         let waits =
@@ -218,25 +260,41 @@ impl Table {
     fn report(&mut self, triggers: &Snapshot<HttpTrigger>) {
         let (tables, scope) = (&self.core.tables, &self.tracker.scope);
         let own_address = tables.hosts.address_of(&self.tenant.name);
-        for entry in self.entries.values_mut() {
-            let condition = entry.route.as_ref().map_or_else(RouteCondition::clone, |route| {
-                RouteCondition::of(
-                    tables.status(route, &route.action.declared_methods),
-                    route.host.as_deref(),
-                    &own_address,
-                )
-            });
-            let is_forbidden =
-                |host: &&str| entry.route.as_ref().is_ok_and(|route| !tables.may_use(route, host));
-            let condition = match entry.trigger.exposed_hosts().find(is_forbidden) {
-                Some(host) if condition.is_admitted() => RouteCondition::not_exposed(host),
-                _ => condition,
+        let (winner_changed, mut verdicts) = (self.tenant.take_winner_changed(), BTreeMap::new());
+        for (name, entry) in &mut self.entries {
+            let mut condition = match &entry.route {
+                Ok(route) => {
+                    let methods = &route.action.declared_methods;
+                    if winner_changed || entry.reported.is_none() {
+                        entry.shadowed = tables.shadowed(route, methods);
+                    }
+                    let status = tables.status(route, methods, entry.shadowed.clone());
+                    RouteCondition::of(status, route.host.as_deref(), &own_address)
+                }
+                Err(condition) => condition.clone(),
             };
+            let HttpTrigger { metadata, spec, .. } = &*entry.trigger;
+            if spec.create_ingress || spec.route_config.is_some() {
+                let mut default_host = None;
+                if let Some(route) = entry.route.as_ref().ok().filter(|_| condition.live) {
+                    match route.hosts().find(|host| !tables.owns(&self.tenant, host)) {
+                        Some(host) => condition = condition.not_exposed(host, &own_address),
+                        None => default_host = Some(route.host.as_deref().unwrap_or(&own_address).to_owned()),
+                    }
+                }
+                let (uid, generation) = (metadata.uid.clone(), metadata.generation);
+                verdicts.insert(name.clone(), ExposureVerdict { uid, generation, default_host });
+            }
             if entry.reported.as_ref() != Some(&condition) {
                 scope.report(&*entry.trigger, condition.conditions());
                 entry.reported = Some(condition);
             }
         }
+        self.verdicts.0.send_if_modified(|known| {
+            let changed = *known != verdicts;
+            *known = verdicts;
+            changed
+        });
         for object in triggers.undecodable() {
             scope.report_undecodable(object, RouteCondition::invalid_spec(object.error.clone()).conditions());
         }

@@ -7,7 +7,7 @@ use http::Request;
 use http_body_util::BodyExt;
 use kube::api::Patch;
 use meitner_dispatch::{Body, Invoker, Totals};
-use meitner_router::{RequestSpan, Settings, SpanSink, TraceContext};
+use meitner_router::{RequestSpan, Settings, SpanSink, TraceContext, TrustedProxy};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -37,7 +37,7 @@ async fn a_function_gets_fissions_headers_and_no_forged_ones() {
         ("x-fission-params-userid", "a b%0D%0Ac"),
         ("x-fission-full-url", "/u/a%20b%0D%0Ac?q=%2F"),
         ("x-fission-request-id", "mine"),
-        ("x-forwarded-for", "192.0.2.1, 127.0.0.1"),
+        ("x-forwarded-for", "127.0.0.1"),
         ("forwarded", "host=localhost:8888;"),
         ("x-forwarded-host", "localhost:8888"),
         ("authorization", "Basic abc"),
@@ -76,9 +76,40 @@ async fn prefixes_are_trimmed_and_never_expose_specialize() {
     }
 }
 
+async fn behind(proxy: &str) -> World {
+    let proxies = [proxy.parse::<TrustedProxy>().unwrap()];
+    World::with(Settings::default(), Duration::ZERO, |public| public.trusted_proxies = proxies.into()).await
+}
+
+#[tokio::test]
+async fn only_a_trusted_proxy_can_say_where_a_request_came_from() {
+    let sent = [
+        "Forwarded: for=192.0.2.1;proto=https",
+        "X-Forwarded-For: 192.0.2.1",
+        "X-Forwarded-Host: a.example",
+        "X-Forwarded-Proto: https",
+        "X-Forwarded-Port: 443",
+        "X-Forwarded-User: admin",
+        "X_Forwarded_For: forged",
+    ];
+    let own = ["host=localhost:8888;", "127.0.0.1", "localhost:8888", "http", "", ""];
+    let relayed = ["for=192.0.2.1;proto=https", "192.0.2.1, 127.0.0.1", "a.example", "https", "443", "admin"];
+    for (world, expected) in
+        [(World::new().await, own), (behind("10.0.0.0/8").await, own), (behind("127.0.0.1").await, relayed)]
+    {
+        world.echo("shop", "f").await;
+        world.route("shop", "f", json!({"relativeurl": "/f"})).await;
+        let seen = world.echoed("GET /f", &sent).await;
+        let names = sent.map(|field| field.split_once(':').unwrap().0.to_lowercase());
+        assert_eq!(names[..6].iter().map(|name| seen.field(name)).collect::<Vec<_>>(), expected);
+        assert_eq!(seen.head.contains("192.0.2.1"), expected == relayed, "{}", seen.head);
+        assert!(!seen.head.contains("forged"), "{}", seen.head);
+    }
+}
+
 #[tokio::test]
 async fn a_function_can_rebuild_the_callers_url() {
-    let world = World::new().await;
+    let world = behind("127.0.0.0/8").await;
     world.echo("shop", "f").await;
     let to_f = json!({"type": "name", "name": "f"});
     world.route("shop", "f", json!({"prefix": "/api"})).await;

@@ -1,5 +1,6 @@
 #![allow(clippy::unwrap_used)]
 
+mod claims;
 mod faults;
 mod forwarding;
 mod own_paths;

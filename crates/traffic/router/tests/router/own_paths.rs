@@ -20,18 +20,29 @@ async fn no_route_takes_the_built_in_paths() {
     assert_eq!(world.ask("GET /", &[]).await.status(), 200);
     world.echo("shop", "f").await;
     world.route("shop", "f", json!({"relativeurl": "/{all:.*}"})).await;
-    assert_eq!(world.ask("GET /router-healthz", &[]).await.body, "ok\n");
-    assert!(world.ask("GET /_version", &[]).await.json()["Build"]["Version"].is_string());
+    assert_eq!(world.ask("GET shop.localhost/router-healthz", &[]).await.body, "ok\n");
+    assert!(world.ask("GET shop.localhost/_version", &[]).await.json()["Build"]["Version"].is_string());
     assert_eq!(
-        [world.who("GET /readyz").await, world.who("GET /fission-function/shop/f").await],
+        [
+            world.who("GET shop.localhost/readyz").await,
+            world.who("GET shop.localhost/fission-function/shop/f").await
+        ],
         ["503", "404"]
     );
     assert_eq!(
-        world.ask("GET /fission-function/shop/f", &["X-Fission-Auth-Signature: 00"]).await.status(),
+        world
+            .ask("GET shop.localhost/fission-function/shop/f", &["X-Fission-Auth-Signature: 00"])
+            .await
+            .status(),
         404
     );
+    let archive = json!({"relativeurl": "/v1/archive", "functionref": {"type": "name", "name": "f"}});
+    world.route("shop", "archive", archive).await;
     assert_eq!(world.ask("GET /v1/archive?id=1", &[]).await.body, "handled");
-    assert_eq!([world.who("GET /").await, world.who("GET shop.localhost/v1/archive").await], ["f", "f"]);
+    assert_eq!(
+        [world.who("GET shop.localhost/").await, world.who("GET shop.localhost/v1/archive").await],
+        ["f", "f"]
+    );
 }
 
 #[tokio::test]

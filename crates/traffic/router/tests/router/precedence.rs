@@ -27,7 +27,7 @@ async fn the_route_that_spells_out_more_of_the_path_wins() {
         ("/api/v1/u/7", "f-users"),
         ("/files/a/b", "b-files"),
     ] {
-        assert_eq!(world.who(&format!("GET {path}")).await, winner, "{path}");
+        assert_eq!(world.who(&format!("GET shop.localhost{path}")).await, winner, "{path}");
     }
     let renamed = json!({"prefix": "/api/{a_longer_name}", "functionref": {"type": "name", "name": "a-all"}});
     assert_eq!(world.route("shop", "i-renamed", renamed).await.reason, "RouteConflict");
@@ -67,18 +67,18 @@ async fn the_root_prefix_answers_on_its_tenants_hosts_alone() {
 #[tokio::test]
 async fn an_older_url_keeps_its_paths_unless_it_takes_every_path() {
     let world = World::new().await;
-    // Oldest first, and by tenant and name within one second.
-    for (tenant, name, field, path) in [
-        ("default", "a-all", "relativeurl", "/{p:.*}"),
-        ("default", "b-files", "relativeurl", "/files/{p:.*}"),
-        ("default", "c-three", "relativeurl", "/{a}/{b}/{c}"),
-        ("shop", "d-two", "relativeurl", "/{a}/{b}"),
-        ("shop", "e-docs", "relativeurl", "/docs/{p:.*}"),
-        ("shop", "f-any", "prefix", "/{a}/long-name"),
-        ("shop", "g-api", "prefix", "/api"),
+    // Oldest first, and by name within one second.
+    for (name, field, path) in [
+        ("a-all", "relativeurl", "/{p:.*}"),
+        ("b-files", "relativeurl", "/files/{p:.*}"),
+        ("c-three", "relativeurl", "/{a}/{b}/{c}"),
+        ("d-two", "relativeurl", "/{a}/{b}"),
+        ("e-docs", "relativeurl", "/docs/{p:.*}"),
+        ("f-any", "prefix", "/{a}/long-name"),
+        ("g-api", "prefix", "/api"),
     ] {
-        world.echo(tenant, name).await;
-        assert!(world.route(tenant, name, json!({field: path})).await.admitted, "{name}");
+        world.echo("shop", name).await;
+        assert!(world.route("shop", name, json!({field: path})).await.admitted, "{name}");
     }
     for (path, winner) in [
         ("/files/x", "b-files"),
@@ -89,6 +89,6 @@ async fn an_older_url_keeps_its_paths_unless_it_takes_every_path() {
         ("/api", "g-api"),
         ("/other", "a-all"),
     ] {
-        assert_eq!(world.who(&format!("GET {path}")).await, winner, "{path}");
+        assert_eq!(world.who(&format!("GET shop.localhost{path}")).await, winner, "{path}");
     }
 }

@@ -27,7 +27,6 @@ async fn condition(world: &World, tenant: &str, route: &str, reason: &str) -> St
     message.unwrap()
 }
 
-/// `shop` was made first and sorts first, so its routes win whether or not a second has passed.
 async fn two_tenants(world: World) -> World {
     world.add_tenant("wiki").await;
     for (tenant, function) in [("shop", "cart"), ("wiki", "page")] {

@@ -12,6 +12,7 @@ use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind, Patch},
 };
+use meitner_api_client::ApiClient;
 use meitner_dispatch::{
     Address, Endpoint, Functions, Instances, Invocation, Invoker, Lease, Lender, Outcome, Provider, Refusal,
     Totals,
@@ -19,7 +20,7 @@ use meitner_dispatch::{
 use meitner_local_apiserver::LocalApiServer;
 use meitner_resources::{Function, HttpTrigger};
 use meitner_router::{Public, RouteStatus, Router, Settings, TenantRouter};
-use meitner_tenancy::{Tenancy, Tenant};
+use meitner_tenancy::{Leadership, Tenancy, Tenant};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
@@ -113,7 +114,8 @@ pub struct World {
     apiserver: LocalApiServer,
     pools: Pools,
     address: SocketAddr,
-    tasks: Mutex<JoinSet<()>>,
+    /// Shared with its replicas.
+    tasks: Arc<Mutex<JoinSet<()>>>,
     pub tenancy: Tenancy,
     pub router: Router,
 }
@@ -129,18 +131,58 @@ impl World {
         drain_deadline: Duration,
         adjust: impl FnOnce(&mut Public),
     ) -> Self {
-        let (apiserver, pools) = (LocalApiServer::temporary().unwrap(), Pools::default());
+        let shared = (LocalApiServer::temporary().unwrap(), Pools::default(), Arc::default());
+        let world = Self::start_on(shared, settings, drain_deadline, Leadership::always(), adjust).await;
+        world.add_tenant("shop").await;
+        world
+    }
+
+    async fn start_on(
+        (apiserver, pools, tasks): (LocalApiServer, Pools, Arc<Mutex<JoinSet<()>>>),
+        settings: Settings,
+        drain_deadline: Duration,
+        leadership: Leadership,
+        adjust: impl FnOnce(&mut Public),
+    ) -> Self {
         let router = Router::new(settings, Arc::new(pools.clone()));
-        let settings = meitner_tenancy::Settings { drain_deadline, event_source: None, ..Default::default() };
-        let tenancy = Tenancy::builder(apiserver.client(), settings).subscriber(router.clone()).start();
+        let settings = meitner_tenancy::Settings {
+            drain_deadline,
+            ready_deadline: Duration::from_secs(60),
+            event_source: None,
+            ..Default::default()
+        };
+        let builder = Tenancy::builder(apiserver.client(), settings).leadership(leadership);
+        let tenancy = builder.subscriber(router.clone()).start();
+        tenancy.ready().await;
+        router.mark_started();
         let mut public = Public::new(router.clone());
         adjust(&mut public);
         let listener = meitner_listener::bind(([127, 0, 0, 1], 0).into(), "a test").unwrap();
-        let (address, mut tasks) = (listener.local_addr(), JoinSet::new());
-        tasks.spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));
-        let world = Self { apiserver, pools, address, tasks: tasks.into(), tenancy, router };
-        world.add_tenant("shop").await;
-        world
+        let address = listener.local_addr();
+        tasks.lock().spawn(listener.serve(move |peer| public.service(peer), std::future::pending()));
+        Self { apiserver, pools, address, tasks, tenancy, router }
+    }
+
+    /// Another server on the same resources, with default settings.
+    pub async fn replica(&self, leadership: Leadership) -> Self {
+        let shared = (self.apiserver.clone(), self.pools.clone(), self.tasks.clone());
+        Self::start_on(shared, Settings::default(), Duration::from_secs(600), leadership, |_| ()).await
+    }
+
+    pub async fn until_claims_are_stored(&self) {
+        for tenant in self.tenancy.tenants() {
+            TenantRouter::of(&tenant).flush_claims().await;
+        }
+    }
+
+    pub async fn restart(self) -> Self {
+        self.until_claims_are_stored().await;
+        self.tenancy.shutdown().await;
+        self.replica(Leadership::always()).await
+    }
+
+    pub fn api(&self) -> ApiClient {
+        ApiClient::new(self.apiserver.client(), Duration::from_secs(60))
     }
 
     fn namespaces(&self) -> Api<DynamicObject> {
