@@ -161,13 +161,3 @@ pub async fn explain(
     }
     Ok(Json(Explanation { matched: explanation.route.is_some(), lines }))
 }
-
-pub async fn issue_credentials(access: Authorized) -> Result<String, ControlError> {
-    access.require_operator()?;
-    Ok(access.platform.mode.issuer(&access.namespace)?.issue_kubeconfig(&access.namespace).await?)
-}
-
-pub async fn revoke_credentials(access: Authorized) -> Result<(), ControlError> {
-    access.require_operator()?;
-    Ok(access.platform.mode.issuer(&access.namespace)?.revoke(&access.namespace).await.map(drop)?)
-}

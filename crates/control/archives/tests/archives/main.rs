@@ -4,7 +4,11 @@
 
 mod fission;
 mod images;
+mod orphans;
+mod retention;
 mod s3;
+mod shares;
 mod store;
+mod unscoped;
 mod urls;
 mod world;

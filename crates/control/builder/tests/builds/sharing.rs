@@ -25,6 +25,25 @@ async fn a_long_queue_delays_another_tenant_by_one_turn() {
 }
 
 #[tokio::test]
+async fn five_builds_that_sleep_leave_slots_for_other_tenants() {
+    let world = World::new();
+    let (shop, blog, _server) = (world.tenant("shop").await, world.tenant("blog").await, world.serve());
+    for name in ["a", "b", "c"] {
+        shop.source_package(name, &format!("hold {name}")).await;
+        shop.reaches(name, "running", "BuildRunning").await;
+    }
+    for name in ["d", "e"] {
+        shop.source_package(name, &format!("hold {name}")).await;
+        shop.reaches(name, "pending", "BuildPending").await;
+    }
+    blog.probe("post").await;
+    world.fake_backend.release("hold a");
+    shop.reaches("d", "running", "BuildRunning").await;
+    blog.probe("page").await;
+    assert!(!world.fake_backend.has_seen("start shop hold e"));
+}
+
+#[tokio::test]
 async fn max_builds_applies_as_it_changes_and_use_is_reported() {
     let world = World::new();
     let shop = world.tenant("shop").await;
@@ -66,4 +85,18 @@ async fn a_result_past_the_quota_fails_the_build() {
     let package = shop.reaches("app", "failed", "ArchiveTooLarge").await;
     assert!(package.status.build_log.contains("meitner/max-archive-bytes"));
     until("no file is left", async || world.archives.scratch().read_dir().unwrap().count() == 0).await;
+}
+
+#[tokio::test]
+async fn an_upload_without_a_namespace_is_counted_as_soon_as_a_package_names_it() {
+    let world = World::new();
+    let (shop, server) = (world.tenant("shop").await, world.serve());
+    let (id, unclaimed) = ("7".repeat(64), world.folder.path().join("archives/v1/_/unclaimed"));
+    std::fs::create_dir_all(&unclaimed).unwrap();
+    std::fs::write(unclaimed.join(format!("_.{id}")), "code").unwrap();
+    let url = format!("http://storagesvc.meitner/v1/archive?id={id}");
+    shop.package("app", json!({"deployment": {"type": "url", "url": url}})).await;
+    shop.reaches("app", "none", "NoBuildRequired").await;
+    let stored = world.archives.store(&server.tenant("shop").unwrap()).list().await.unwrap();
+    assert_eq!((stored.len(), unclaimed.read_dir().unwrap().count()), (1, 0));
 }
