@@ -1,7 +1,7 @@
 //! Archives and build logs.
 
 use axum::{
-    Json,
+    Extension, Json,
     body::Body,
     extract::{Query, State},
     http::{Method, StatusCode},
@@ -71,7 +71,7 @@ pub struct OrphanQuery {
 
 pub async fn orphans(
     State(platform): Shared,
-    principal: Principal,
+    Extension(principal): Extension<Principal>,
     method: Method,
     Query(query): Query<OrphanQuery>,
 ) -> JsonResult<Vec<Orphans>> {
