@@ -32,7 +32,14 @@ pub fn command() -> Command {
     let placement =
         ["function-namespace", "builder-namespace"].map(|flag| text(flag, "Not supported").hide(true));
     let limits = Limit::ALL.map(|limit| {
-        text(limit.name(), "A number, `unlimited`, or `default` for the server's").value_name("N")
+        let help = match limit {
+            Limit::ArchiveBytes | Limit::Memory => {
+                "A size such as 2Gi, `unlimited`, or `default` for the server's"
+            }
+            Limit::Cpu => "Cores, such as 1.5 or 500m, `unlimited`, or `default` for the server's",
+            _ => "A number, `unlimited`, or `default` for the server's",
+        };
+        text(limit.name(), help).value_name("N")
     });
     group("tenant", &[], "Namespaces whose functions run").subcommands([
         named("enable", "Make a namespace a tenant, creating it if need be")

@@ -15,11 +15,22 @@ pub enum Limit {
     RequestsPerSecond,
     Builds,
     ArchiveBytes,
+    /// In bytes, for all of a tenant's instances and builds together.
+    Memory,
+    /// In millicores, likewise.
+    Cpu,
 }
 
 impl Limit {
-    pub const ALL: [Self; 5] =
-        [Self::Instances, Self::InFlight, Self::RequestsPerSecond, Self::Builds, Self::ArchiveBytes];
+    pub const ALL: [Self; 7] = [
+        Self::Instances,
+        Self::InFlight,
+        Self::RequestsPerSecond,
+        Self::Builds,
+        Self::ArchiveBytes,
+        Self::Memory,
+        Self::Cpu,
+    ];
 
     pub fn annotation(self) -> &'static str {
         match self {
@@ -28,6 +39,8 @@ impl Limit {
             Self::RequestsPerSecond => "meitner/max-requests-per-second",
             Self::Builds => "meitner/max-builds",
             Self::ArchiveBytes => "meitner/max-archive-bytes",
+            Self::Memory => "meitner/max-memory",
+            Self::Cpu => "meitner/max-cpu",
         }
     }
 
@@ -42,16 +55,49 @@ impl Limit {
         if value == "unlimited" {
             return Ok(None);
         }
-        let (digits, unit) = value.split_at(value.find(|c: char| !c.is_ascii_digit()).unwrap_or(value.len()));
+        let end = value.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(value.len());
+        let (number, unit) = value.split_at(end);
         let (scale, cure) = match self {
-            Self::ArchiveBytes => {
+            Self::ArchiveBytes | Self::Memory => {
                 (byte_unit(unit.trim()), "use a size such as 500Mi or 2G, or \"unlimited\"")
+            }
+            Self::Cpu => {
+                (cpu_unit(unit.trim()), "use a number of cores such as 2, 1.5 or 500m, or \"unlimited\"")
             }
             _ => (unit.is_empty().then_some(1), "use a whole number such as 20, or \"unlimited\""),
         };
-        let number =
-            digits.parse::<u64>().ok().zip(scale).and_then(|(count, scale)| count.checked_mul(scale));
+        let number = scale.and_then(|scale| scaled(number, scale));
         number.map(Some).ok_or_else(|| InvalidLimit::new(self.annotation(), text, cure))
+    }
+
+    /// Writes a value so that both [`Self::parse`] and Kubernetes read it back: `512Mi`, `1500m`, `20`.
+    pub fn format(self, value: u64) -> String {
+        let units: &[(&str, u64)] = match self {
+            Self::ArchiveBytes | Self::Memory => &[("Gi", 1 << 30), ("Mi", 1 << 20), ("Ki", 1 << 10)],
+            Self::Cpu => &[("", 1000), ("m", 1)],
+            _ => &[],
+        };
+        let exact = units.iter().find(|(_, scale)| value > 0 && value.is_multiple_of(*scale));
+        exact.map_or_else(|| value.to_string(), |(unit, scale)| format!("{}{unit}", value / scale))
+    }
+}
+
+/// `number` times `scale`, rounded up as Kubernetes does. The smallest unit has no fractions.
+fn scaled(number: &str, scale: u64) -> Option<u64> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if scale == 1 && whole != number {
+        return None;
+    }
+    let digits = format!("{whole}{fraction}").parse::<u128>().ok()?;
+    let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    digits.checked_mul(scale.into())?.div_ceil(divisor).try_into().ok()
+}
+
+fn cpu_unit(unit: &str) -> Option<u64> {
+    match unit {
+        "" => Some(1000),
+        "m" => Some(1),
+        _ => None,
     }
 }
 
@@ -163,6 +209,25 @@ mod tests {
             assert!(Limit::Builds.parse(bad).is_err(), "{bad}");
         }
         assert!(Limit::ArchiveBytes.parse("99999999999Ti").is_err());
+    }
+
+    #[test]
+    fn memory_and_cores_are_written_as_in_kubernetes() {
+        for (limit, text, value, written) in [
+            (Limit::Cpu, "500m", 500, "500m"),
+            (Limit::Cpu, "1.5", 1500, "1500m"),
+            (Limit::Cpu, "2", 2000, "2"),
+            (Limit::Cpu, ".0001", 1, "1m"),
+            (Limit::Cpu, "0", 0, "0"),
+            (Limit::Memory, "1.5Gi", 1536 << 20, "1536Mi"),
+            (Limit::Memory, "1k", 1000, "1000"),
+        ] {
+            assert_eq!((limit.parse(text), limit.format(value).as_str()), (Ok(Some(value)), written));
+            assert_eq!(limit.parse(written), Ok(Some(value)));
+        }
+        for bad in ["", ".", "m", "1.2.3", "1.5m", "-1", "1Gi", "1e3", "99999999999999999"] {
+            assert!(Limit::Cpu.parse(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]
