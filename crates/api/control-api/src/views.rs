@@ -25,6 +25,9 @@ pub struct TenantView {
     pub subscribers: Vec<SubscriberView>,
     pub limits: Vec<LimitView>,
     pub hosts: Vec<String>,
+    /// The value of `meitner/egress` that is in force.
+    #[serde(default)]
+    pub egress: String,
     /// Why an annotation's value is not the one in force.
     pub problems: Vec<String>,
     pub events: Vec<EventView>,

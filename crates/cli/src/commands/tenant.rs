@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
 use http::Method;
 use meitner_control_api::TenantView;
-use meitner_limits::{HOSTS_ANNOTATION, Limit, parse_hosts};
+use meitner_limits::{EGRESS_ANNOTATION, Egress, HOSTS_ANNOTATION, Limit, parse_hosts};
 use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
 
@@ -51,7 +51,12 @@ pub fn command() -> Command {
         verb("list", "List the tenants", [output_format()]),
         named("set", "Change its limits")
             .args(limits)
-            .arg(text("hosts", "The hosts that it owns, with commas; `default` for none")),
+            .arg(text("hosts", "The hosts that it owns, with commas; `default` for none"))
+            .arg(text(
+                "egress",
+                "All that its code may reach beyond the default, as HOST:PORT or CIDR, with commas; \
+                 `none` closes all else, and `default` removes the grants",
+            )),
         named("kubeconfig", "Print, list or revoke credentials for this namespace alone (one machine)")
             .args(credentials::flags()),
     ])
@@ -212,28 +217,32 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
         }
         annotations.insert(limit.annotation().to_owned(), value.into());
     }
+    let mut changed = Vec::from_iter((!annotations.is_empty()).then_some("limits"));
     if let Some(hosts) = given("hosts") {
+        changed.push("hosts");
         hosts.as_deref().map(parse_hosts).transpose()?;
         annotations.insert(HOSTS_ANNOTATION.to_owned(), hosts.into());
     }
-    let changed = match (annotations.len(), annotations.contains_key(HOSTS_ANNOTATION)) {
-        (0, _) => bail!("give a limit to change, such as --max-instances 20"),
-        (_, false) => "limits",
-        (1, true) => "hosts",
-        (_, true) => "limits and hosts",
-    };
+    let mut egress = None;
+    if let Some(text) = given("egress") {
+        egress = Some(Egress::parse(text.as_deref().unwrap_or_default())?.to_string());
+        annotations.insert(EGRESS_ANNOTATION.to_owned(), text.into());
+        changed.push("egress");
+    }
+    ensure!(!changed.is_empty(), "give a limit to change, such as --max-instances 20");
     let patch = json!({"metadata": {"annotations": annotations}});
     session.api().await?.patch(&namespace_path(name), &patch).await?;
     let in_force = |tenant: TenantView| {
-        expected
-            .iter()
-            .all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
+        egress.as_ref().is_none_or(|egress| *egress == tenant.egress)
+            && expected
+                .iter()
+                .all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
     };
     let mut poller = Poller::new(WAIT_TIMEOUT);
     while !view(session, name).await?.is_none_or(in_force) {
         ensure!(poller.wait().await, "the limits are stored, but the server has not taken them up");
     }
-    say!("{changed} of '{name}' changed");
+    say!("{} of '{name}' changed", changed.join(" and "));
     Ok(())
 }
 
@@ -258,7 +267,8 @@ fn print_status(format: &str, tenant: &TenantView) -> Result<()> {
         return Ok(());
     }
     say!("Tenant {} is {} ({})", tenant.name, tenant.phase, tenant.sources.join(", "));
-    say!("Hosts: {}\n", printable(&tenant.hosts.join(", ")));
+    say!("Hosts: {}", printable(&tenant.hosts.join(", ")));
+    say!("Egress: {}\n", if tenant.egress.is_empty() { "default" } else { &tenant.egress });
     let subscribers = tenant
         .subscribers
         .iter()

@@ -1,11 +1,14 @@
 //! What one tenant may use, read from its Namespace's annotations, and fair sharing among tenants.
 
 mod bucket;
+mod egress;
 mod fair_share;
+mod own_address;
 mod share;
 mod tenant;
 mod values;
 
+pub use egress::{EGRESS_ANNOTATION, Egress, Grant, METADATA, Refusal, resolves_to};
 pub use fair_share::{FairShare, Permit};
 pub use share::headroom;
 pub use tenant::{Admission, LimitChanges, OverLimit, TenantLimits};

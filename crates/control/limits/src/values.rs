@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::{EGRESS_ANNOTATION, Egress};
+
 /// Comma-separated host names that only this tenant's routes may use.
 pub const HOSTS_ANNOTATION: &str = "meitner/hosts";
 
@@ -125,7 +127,7 @@ pub struct InvalidLimit {
 }
 
 impl InvalidLimit {
-    fn new(annotation: &'static str, value: &str, cure: &'static str) -> Self {
+    pub(crate) fn new(annotation: &'static str, value: &str, cure: &'static str) -> Self {
         Self { annotation, value: value.chars().take(80).collect(), cure }
     }
 }
@@ -159,6 +161,7 @@ pub struct Limits {
     numbers: [Option<u64>; Limit::ALL.len()],
     /// A host has one owner, so the server's defaults grant none.
     pub hosts: Vec<String>,
+    pub egress: Egress,
 }
 
 impl Limits {
@@ -184,6 +187,11 @@ impl Limits {
         }
         if let Some(text) = annotations.get(HOSTS_ANNOTATION) {
             next.hosts = parse_hosts(text).map_err(&mut keep).unwrap_or_else(|()| self.hosts.clone());
+        }
+        if let Some(text) = annotations.get(EGRESS_ANNOTATION) {
+            next.egress = Egress::parse(text).map_err(&mut keep).unwrap_or_else(|()| self.egress.clone());
+            // A mistyped grant must not open the network, also after a restart.
+            next.egress.closed |= Egress::asks_to_close(text);
         }
         let known = Limit::ALL.map(Limit::annotation);
         let unknown = |key: &&String| key.starts_with("meitner/max") && !known.contains(&key.as_str());
@@ -228,6 +236,13 @@ mod tests {
         for bad in ["", ".", "m", "1.2.3", "1.5m", "-1", "1Gi", "1e3", "99999999999999999"] {
             assert!(Limit::Cpu.parse(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_mistyped_grant_leaves_the_network_closed() {
+        let annotations = [(EGRESS_ANNOTATION.to_owned(), "none,db".to_owned())].into();
+        let (limits, problems) = Limits::default().updated(&annotations, &Limits::default());
+        assert_eq!((limits.egress, problems.len()), (Egress { closed: true, grants: Vec::new() }, 1));
     }
 
     #[test]

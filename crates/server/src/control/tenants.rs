@@ -68,6 +68,7 @@ fn view(platform: &Platform, record: Record) -> TenantView {
         subscribers: record.subscribers.into_iter().map(subscriber).collect(),
         limits: Vec::new(),
         hosts: vec![platform.router.address_of(&record.name)],
+        egress: String::new(),
         problems: Vec::new(),
         events: record.events.into_iter().map(event).collect(),
         name: record.name,
@@ -80,6 +81,7 @@ fn view(platform: &Platform, record: Record) -> TenantView {
         let (mut granted, refused) = TenantRouter::of(&tenant).hosts();
         granted.retain(|host| !view.hosts.contains(host));
         view.hosts.extend(granted);
+        view.egress = limits.current().egress.to_string();
         view.problems = limits.problems();
         view.problems.extend(refused.iter().map(|host| {
             format!("{HOSTS_ANNOTATION}: {host} is not granted, because it is another namespace's.")
