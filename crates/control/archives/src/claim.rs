@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use crate::{
     ArchiveError, ArchiveId, Archives, NamespaceStore,
     backend::Entry,
-    layout::{ARCHIVES, Folder, NO_NAMESPACE},
+    layout::{ARCHIVES, Folder, NO_NAMESPACE, claimed_mark},
 };
 
 impl NamespaceStore {
@@ -23,7 +23,9 @@ impl NamespaceStore {
         } else if let Some((key, size)) = archives.find(&Folder::unclaimed(), id).await? {
             self.copy_in(&key, id, Some(size)).await?;
             backend.delete(&key).await
-        } else if let Some((key, _)) = archives.find(&Folder::legacy(), id).await? {
+        } else if let Some((key, _)) = archives.find(&Folder::legacy(), id).await?
+            && backend.size(&claimed_mark(id)).await?.is_none()
+        {
             // It worked before the upgrade, so no limit refuses it.
             self.copy_in(&key, id, None).await
         } else if let Some((key, size)) = self.applied_elsewhere(id).await? {
@@ -77,6 +79,7 @@ impl Archives {
 
     /// Claims for the Packages that no builder has just seen: those outside tenants, and those from before an
     /// upgrade. The latter's archives go to every namespace that names them, and are then closed to others.
+    /// The originals stay until the operator purges them.
     pub(crate) async fn claim_all(&self) -> Result<(), ArchiveError> {
         let waiting = self.0.backend.list(&format!("{ARCHIVES}/{NO_NAMESPACE}")).await?;
         if waiting.is_empty() {
@@ -91,8 +94,8 @@ impl Archives {
                 is_named = true;
                 has_failed |= claim.await.is_err();
             }
-            if is_named && !has_failed {
-                self.0.backend.delete(&entry.key).await?;
+            if is_named && !has_failed && self.0.backend.size(&claimed_mark(&id)).await?.is_none() {
+                self.0.backend.touch(&claimed_mark(&id)).await?;
             }
         }
         Ok(())

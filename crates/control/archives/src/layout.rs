@@ -8,6 +8,7 @@
 //! | `v1/_/_/ID` | One to release 0.1, which any number of namespaces may have used |
 //! | `marks/v1/NAMESPACE/UID/cluster.UID` | Nothing. The namespace was seen in that cluster |
 //! | `marks/v1/NAMESPACE/UID/unused.FILE` | Nothing. No pass has found the archive needed since this was written |
+//! | `marks/claimed/v1/ID` | Nothing. `v1/_/_/ID` went to all namespaces that named it, and is closed to others |
 
 use std::{collections::BTreeMap, fmt};
 
@@ -67,6 +68,10 @@ impl Folder {
     pub fn unused_mark(&self, entry: &Entry) -> String {
         format!("{MARKS}/{self}/unused.{}", entry.name())
     }
+}
+
+pub fn claimed_mark(id: &ArchiveId) -> String {
+    format!("marks/claimed/v1/{id}")
 }
 
 impl fmt::Display for Folder {

@@ -1,13 +1,13 @@
 //! Archives whose namespace is gone, or has a new UID. Only the operator passes them on.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use meitner_control_api::Orphans;
 
 use crate::{
     ArchiveError, ArchiveId, Archives,
     backend::Entry,
-    layout::{ARCHIVES, Folder, NO_NAMESPACE},
+    layout::{ARCHIVES, Folder, NO_NAMESPACE, claimed_mark},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,13 +56,16 @@ impl Archives {
         if action == OrphanAction::List {
             (report.archives, report.bytes) = (entries.len(), entries.iter().map(|it| it.size).sum());
         }
+        if action == OrphanAction::Attach && folder.namespace == NO_NAMESPACE {
+            return self.attach_legacy(entries, report).await;
+        }
         let needed = match action {
             OrphanAction::Purge { force: true } => HashSet::new(),
             _ => self.needed(folder).await?,
         };
         for entry in entries {
             match (action, folder.id(entry).filter(|id| needed.contains(id))) {
-                (OrphanAction::Attach, Some(id)) if folder.namespace != NO_NAMESPACE => {
+                (OrphanAction::Attach, Some(id)) => {
                     // No limit refuses it, since it takes no more space than before.
                     self.namespace_store(&folder.namespace).await?.copy_in(&entry.key, &id, None).await?;
                 }
@@ -73,11 +76,42 @@ impl Archives {
                 }
             }
             self.0.backend.delete(&entry.key).await?;
+            if let Some(id) = folder.id(entry).filter(|_| folder.namespace == NO_NAMESPACE) {
+                self.0.backend.delete(&claimed_mark(&id)).await?;
+            }
             report.archives += 1;
             report.bytes += entry.size;
         }
         self.0.backend.remove_if_empty(&folder.prefix()).await;
         Ok(())
+    }
+
+    /// Copies them, since they belong to no one namespace.
+    async fn attach_legacy(&self, entries: &[Entry], report: &mut Orphans) -> Result<(), ArchiveError> {
+        let lacking = self.lacking_unscoped().await?;
+        for entry in entries {
+            let Some(id) = Folder::legacy().id(entry) else { continue };
+            let Some(namespaces) = lacking.get(&id) else { continue };
+            for namespace in namespaces {
+                self.namespace_store(namespace).await?.copy_in(&entry.key, &id, None).await?;
+            }
+            report.archives += 1;
+            report.bytes += entry.size;
+        }
+        Ok(())
+    }
+
+    /// For each upload without a namespace, those that name it and hold no copy.
+    async fn lacking_unscoped(&self) -> Result<HashMap<ArchiveId, HashSet<String>>, ArchiveError> {
+        let mut lacking = HashMap::<_, HashSet<_>>::new();
+        for reference in self.references(None).await?.into_iter().filter(|it| it.id.namespace.is_none()) {
+            if let Some(folder) = self.current_folder(&reference.namespace).await?
+                && self.find(&folder, &reference.id).await?.is_none()
+            {
+                lacking.entry(reference.id).or_default().insert(reference.namespace);
+            }
+        }
+        Ok(lacking)
     }
 
     pub(crate) async fn is_orphaned(&self, folder: &Folder) -> Result<bool, ArchiveError> {
@@ -88,7 +122,7 @@ impl Archives {
     /// What Packages name, and may have to get from this folder.
     pub(crate) async fn needed(&self, folder: &Folder) -> Result<HashSet<ArchiveId>, ArchiveError> {
         if folder.namespace == NO_NAMESPACE {
-            return Ok(self.references(None).await?.into_iter().map(|it| it.id).collect());
+            return Ok(self.lacking_unscoped().await?.into_keys().collect());
         }
         let Some(current) = self.current_folder(&folder.namespace).await? else { return Ok(HashSet::new()) };
         let mut needed: HashSet<_> =

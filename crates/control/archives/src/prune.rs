@@ -48,6 +48,8 @@ impl Archives {
         for folder in self.folders(ARCHIVES).await?.into_keys() {
             marks.entry(folder).or_default();
         }
+        // Only the operator deletes these.
+        marks.remove(&Folder::legacy());
         if marks.is_empty() {
             return Ok(0);
         }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// For each folder: its namespace, the archives acted on, those still needed, and whether the rest expire.
-async fn act(world: &World, namespace: Option<&str>, action: OrphanAction) -> Vec<String> {
+pub async fn act(world: &World, namespace: Option<&str>, action: OrphanAction) -> Vec<String> {
     let all = world.archives.orphans(namespace, action).await.unwrap();
     assert!(all.iter().all(|it| it.problem.is_none()), "{all:?}");
     all.iter().map(|it| format!("{} {} {} {}", it.namespace, it.archives, it.needed, it.expires)).collect()

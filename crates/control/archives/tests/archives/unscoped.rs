@@ -1,6 +1,6 @@
 //! Uploads that Fission's CLI signs with the key that has no namespace.
 
-use meitner_archives::{ArchiveError, ArchiveId};
+use meitner_archives::{ArchiveError, ArchiveId, OrphanAction};
 use meitner_backend::{CodeStore, Reason};
 use meitner_resources::Archive;
 use reqwest::Method;
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{
     fission::FissionCli,
+    orphans::act,
     retention::DAY,
     world::{World, read, sha256},
 };
@@ -98,5 +99,21 @@ async fn an_upload_to_the_last_release_goes_to_all_that_name_it_and_nobody_else(
     }
     let later = world.namespace("later", json!({})).await;
     world.package("later", "app", "source", &id).await;
-    assert!(read(&later, &id).await.is_err());
+    for _ in 0..3 {
+        assert!(read(&later, &id).await.is_err());
+        world.age(DAY);
+        assert_eq!(world.archives.prune(DAY).await.unwrap(), 0);
+    }
+
+    // Only the operator passes the original on, or deletes it.
+    let (original, purge) = (folder.join(id.to_string()), OrphanAction::Purge { force: false });
+    assert_eq!(act(&world, None, purge).await, ["_ 0 1 false"]);
+    assert_eq!(act(&world, None, OrphanAction::Attach).await, ["_ 1 0 false"]);
+    assert_eq!(act(&world, None, OrphanAction::List).await, ["_ 1 0 false"]);
+    assert_eq!(std::fs::read(&original).unwrap(), b"code");
+    assert_eq!(act(&world, None, purge).await, ["_ 1 0 false"]);
+    assert!(!original.exists());
+    for store in stores.iter().chain([&later]) {
+        assert_eq!(read(store, &id).await.unwrap(), b"code");
+    }
 }
