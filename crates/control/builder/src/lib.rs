@@ -30,13 +30,20 @@ pub struct Settings {
     pub default_limits: Limits,
     /// Over all tenants.
     pub concurrent_builds: usize,
+    /// Further builds, each of a tenant that would otherwise have none running.
+    pub reserved_builds: usize,
     /// For one build, from when it leaves the queue.
     pub deadline: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { default_limits: Limits::default(), concurrent_builds: 5, deadline: Duration::from_secs(1800) }
+        Self {
+            default_limits: Limits::default(),
+            concurrent_builds: 5,
+            reserved_builds: 15,
+            deadline: Duration::from_secs(1800),
+        }
     }
 }
 
@@ -47,6 +54,7 @@ pub struct Builder {
     archives: Archives,
     settings: Settings,
     build_permits: FairShare,
+    reserved_permits: FairShare,
     api_permits: FairShare,
     measuring: Arc<Semaphore>,
 }
@@ -57,6 +65,7 @@ impl Builder {
             backend,
             archives,
             build_permits: FairShare::capped(settings.concurrent_builds.max(1)),
+            reserved_permits: FairShare::new(settings.reserved_builds),
             api_permits: FairShare::new(API_CALLS_AT_ONCE),
             measuring: Arc::new(Semaphore::new(MEASUREMENTS_AT_ONCE)),
             settings,
@@ -110,7 +119,7 @@ impl Subscriber for Builder {
             api: PackageStore::new(&scope, self.api_permits.clone()),
             archives: self.archives.clone(),
             builders: self.backend.builders(&scope),
-            slots: BuildSlots::new(limits.clone(), self.build_permits.clone()),
+            slots: BuildSlots::new(limits.clone(), self.build_permits.clone(), self.reserved_permits.clone()),
             limits,
             logs: scope.shared(Logs::default),
             deadline: self.settings.deadline,

@@ -9,6 +9,8 @@ use tokio::sync::{Mutex, watch};
 pub struct BuildSlots {
     limits: Arc<TenantLimits>,
     shared: FairShare,
+    /// Only for a tenant with no build running, so that others' slow builds do not keep it waiting.
+    reserved: FairShare,
     queue: Mutex<()>,
     taken: watch::Sender<u64>,
 }
@@ -19,8 +21,8 @@ pub struct BuildSlot<'a> {
 }
 
 impl BuildSlots {
-    pub fn new(limits: Arc<TenantLimits>, shared: FairShare) -> Self {
-        Self { limits, shared, queue: Mutex::default(), taken: watch::Sender::default() }
+    pub fn new(limits: Arc<TenantLimits>, shared: FairShare, reserved: FairShare) -> Self {
+        Self { limits, shared, reserved, queue: Mutex::default(), taken: watch::Sender::default() }
     }
 
     pub async fn take(&self, tenant: &str) -> BuildSlot<'_> {
@@ -28,7 +30,15 @@ impl BuildSlots {
         let (mut taken, mut limit_changes) = (self.taken.subscribe(), self.limits.changes());
         loop {
             if self.is_under_limit() {
-                let permit = self.shared.acquire(tenant).await;
+                let reserved = async {
+                    drop(taken.wait_for(|&taken| taken == 0).await);
+                    self.reserved.acquire(tenant).await
+                };
+                let permit = tokio::select! {
+                    biased;
+                    permit = self.shared.acquire(tenant) => permit,
+                    permit = reserved => permit,
+                };
                 // The limit may have been lowered during the wait.
                 if self.is_under_limit() {
                     self.count(1);

@@ -11,8 +11,10 @@ use crate::world::{World, until};
 async fn a_long_queue_delays_another_tenant_by_one_turn() {
     let world = World::new();
     let (shop, blog) = (world.tenant("shop").await, world.tenant("blog").await);
-    let _server =
-        world.serve_with(Settings { concurrent_builds: 1, ..Settings::default() }, Leadership::always());
+    let _server = world.serve_with(
+        Settings { concurrent_builds: 1, reserved_builds: 0, ..Settings::default() },
+        Leadership::always(),
+    );
     shop.source_package("first", "hold").await;
     world.saw("start shop hold").await;
     for (space, name) in [(&shop, "a"), (&shop, "b"), (&shop, "c"), (&blog, "post")] {
@@ -41,6 +43,27 @@ async fn five_builds_that_sleep_leave_slots_for_other_tenants() {
     shop.reaches("d", "running", "BuildRunning").await;
     blog.probe("page").await;
     assert!(!world.fake_backend.has_seen("start shop hold e"));
+}
+
+#[tokio::test]
+async fn a_tenant_with_no_build_running_builds_while_others_hold_all_slots() {
+    let (world, mut tenants) = (World::new(), Vec::new());
+    let _server = world.serve();
+    for (name, builds) in [("a", 3), ("b", 1), ("c", 1), ("d", 1), ("e", 1)] {
+        let tenant = world.tenant(name).await;
+        for number in 0..builds {
+            let package = format!("{name}{number}");
+            tenant.source_package(&package, &format!("hold {package}")).await;
+            tenant.reaches(&package, "running", "BuildRunning").await;
+        }
+        tenant.source_package("next", &format!("next of {name}")).await;
+        tenant.reaches("next", "pending", "BuildPending").await;
+        tenants.push(tenant);
+    }
+    world.tenant("late").await.probe("post").await;
+    world.fake_backend.release("hold e0");
+    tenants[4].built("next").await;
+    assert_eq!(world.fake_backend.started().iter().filter(|it| it.starts_with("next")).count(), 1);
 }
 
 #[tokio::test]
