@@ -66,6 +66,12 @@ FILES = {
         {f"example.test/greeting@v1.0.0/{name}": text for name, text in GO_FILES.items()}
     ),
     "/account": b"private",
+    # Artifactory gives out the caller's settings for npm, with the password.
+    "/npm/auth": LOGIN,
+    "/npm/auth/team": LOGIN,
+    "/npm/profile": b'{"password": "%s"}' % LOGIN,
+    "/simple/profile/": b"<p>%s</p>" % LOGIN,
+    "/go/auth": LOGIN,
 }
 
 
@@ -95,6 +101,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, page.encode(), "text/html")
         elif path == f"/files/{WHEEL_NAME}":
             self.answer(302, b"", to=f"/stored/{WHEEL_NAME}")
+        elif path == "/npm/login":
+            self.answer(302, b"", to="/npm/auth/team")
         elif path in ("/npm/greeting", "/team/@team/greeting"):
             name = path.split("/", 2)[2]
             login = "" if is_open else "me:open%40sesame@"

@@ -185,12 +185,34 @@ async fn a_wrong_password_an_unknown_certificate_and_an_unreadable_url_are_expla
         ("wrong-sesame", true, "PIP_INDEX_URL refused the credentials"),
         ("open%40sesame", false, "invalid peer certificate"),
         ("open/sesame", true, "percent-encode"),
+        ("1/sesame", true, "percent-encode"),
     ] {
         let (mocks, mut setup) = Mocks::start().await;
         setup.env.retain(|(name, _)| is_trusted || !name.contains("CERT"));
         let setup = setup.env("PIP_INDEX_URL", mocks.index("/simple").replace("open%40sesame", password));
         let log = build(&setup.start().await, "python", &files, "failed").await;
         assert!(log.contains(expected), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn pages_of_an_index_that_show_the_password_are_not_passed_on() {
+    let (mocks, mut setup) = Mocks::start().await;
+    let indexes = [
+        ("node", "npm_config_registry", "/npm", "auth auth/team auth%2fteam profile login"),
+        ("python", "PIP_INDEX_URL", "/simple", "profile/"),
+        ("go", "GOPROXY", "/go", "auth"),
+    ];
+    for (_, variable, path, _) in indexes {
+        setup = setup.env(variable, mocks.index(path));
+    }
+    let platform = setup.start().await;
+    for (language, variable, _, paths) in indexes {
+        let script = format!(
+            "#!/bin/sh\nset -e\nfor path in {paths}; do curl -q -sSL \"${variable}/$path\"; done\ncp -R . \"$DEPLOY_PKG\"\n"
+        );
+        let log = build(&platform, language, &[("run", &script), ("other", "")], "succeeded").await;
+        assert!(log.contains("may read only") || log.contains("<!DOCTYPE html>"), "{log}");
     }
 }
 

@@ -17,7 +17,8 @@ use url::Url;
 
 use super::{
     Body, BoxError, Reporter,
-    links::{Links, is_package},
+    links::Links,
+    paths::Content,
     random,
     settings::{Role, Upstream, Variables, proxy_for},
     text,
@@ -29,6 +30,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// An index that mirrors another may first have to fetch a large file.
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_PAGE_MIB: usize = 64;
+const ONLY_PACKAGES: &str = "a build may read only the index's packages, and the files that they link to";
 
 pub struct Index {
     links: Links,
@@ -73,13 +75,10 @@ impl Index {
         if !matches!(request.method, Method::GET | Method::HEAD) {
             return text(StatusCode::METHOD_NOT_ALLOWED, "a build may only read from the server's index");
         }
-        let Some(url) = self.links.resolve(path) else {
-            return text(
-                StatusCode::NOT_FOUND,
-                "a build may read only the index, and the files that it links to",
-            );
+        let Some((url, content)) = self.links.resolve(path) else {
+            return text(StatusCode::NOT_FOUND, ONLY_PACKAGES);
         };
-        let answer = self.fetch(request, url, path.starts_with("link/")).await;
+        let answer = self.fetch(request, url, content).await;
         answer.unwrap_or_else(|error| self.reporter.failed(&*error))
     }
 
@@ -87,7 +86,7 @@ impl Index {
         self: &Arc<Self>,
         request: &Parts,
         url: Url,
-        is_link: bool,
+        content: Content,
     ) -> Result<Response<Body>, BoxError> {
         let mut outgoing = self.client.request(request.method.clone(), url.clone());
         if let Some(login) = &self.links.index.login {
@@ -105,20 +104,18 @@ impl Index {
             response.headers_mut().extend(only(&head.headers, [RETRY_AFTER]));
             if let Some(next) = head.headers.get(LOCATION).and_then(|next| url.join(next.to_str().ok()?).ok())
             {
-                response.headers_mut().insert(LOCATION, self.links.translate(next).try_into()?);
+                response.headers_mut().insert(LOCATION, self.links.translate(next, content).try_into()?);
             }
             return Ok(response);
         }
         let kind = head.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-        let kind = kind.to_ascii_lowercase();
-        let (is_page, is_json) = match self.links.index.role {
-            Role::PipIndex => (kind.contains("html") || kind.contains("json"), kind.contains("json")),
-            // npm reads a package's document as JSON, whatever its type.
-            Role::NpmIndex => (!is_link || kind.contains("json"), true),
-            _ => (false, false),
-        };
-        let (body, headers) = if is_page && !is_package(&url) && request.method == Method::GET {
-            (self.rewrite(url, body, is_json).await?, only(&head.headers, [CONTENT_TYPE]))
+        // npm reads a package's document as JSON, whatever its type.
+        let is_json = self.links.index.role == Role::NpmIndex || kind.to_ascii_lowercase().contains("json");
+        let (body, headers) = if content == Content::Page && request.method == Method::GET {
+            let Some(page) = self.rewrite(url, body, is_json).await? else {
+                return Ok(text(StatusCode::NOT_FOUND, ONLY_PACKAGES));
+            };
+            (page, only(&head.headers, [CONTENT_TYPE]))
         } else {
             let body = body.map_err(BoxError::from).boxed_unsync();
             (body, only(&head.headers, [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING]))
@@ -133,7 +130,7 @@ impl Index {
         url: Url,
         body: reqwest::Body,
         is_json: bool,
-    ) -> Result<Body, BoxError> {
+    ) -> Result<Option<Body>, BoxError> {
         let permit = self.pages.clone().acquire_owned().await?;
         let page = match Limited::new(body, MAX_PAGE_MIB << 20).collect().await {
             Err(error) if error.is::<LengthLimitError>() => {
@@ -143,10 +140,10 @@ impl Index {
         };
         let index = self.clone();
         let rewrite = move || {
-            let text = index.links.rewrite(&url, &String::from_utf8_lossy(&page), is_json);
-            Bytes::from_owner(Page { text, _permit: permit })
+            let text = index.links.rewrite(&url, &String::from_utf8_lossy(&page), is_json)?;
+            Some(Bytes::from_owner(Page { text, _permit: permit }))
         };
-        Ok(whole(crate::blocking(rewrite).await?))
+        Ok(crate::blocking(rewrite).await?.map(whole))
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod index;
 mod links;
+mod paths;
 mod proxy;
 mod settings;
 mod tls;

@@ -102,22 +102,50 @@ pub fn have_credentials(variables: &Variables) -> Result<bool, String> {
         let Some(role) = Role::of(name) else { continue };
         let unreadable = || {
             format!(
-                "the server's {name} seems to hold a password, but is no http, https or socks5 URL; the operator \
-                 must percent-encode the password's special characters and restart the server"
+                "the server's {name} seems to hold a password, but cannot be read as an http, https or socks5 URL; \
+                 the operator must percent-encode the password's special characters (/ as %2F) and any @ in the \
+                 path (as %40), and restart the server"
             )
         };
-        for url in value.split(role.separators()).filter_map(|word| role.parse(word)) {
+        for word in value.split(role.separators()) {
+            let Some(url) = role.parse(word) else {
+                // Neither a folder nor a scope, so the rest of a password with a space.
+                if word.contains('@') && !word.starts_with(['/', '.', '@']) {
+                    return Err(unreadable());
+                }
+                continue;
+            };
             let mut url = url.map_err(|_| unreadable())?;
             let has_login = Login::take(&mut url).is_some();
-            // An index's path may have one, as for npm's scopes.
-            let tail = if role == Role::Proxy { Position::BeforePath } else { Position::AfterPath };
-            if url[tail..].contains('@') || has_login && !role.knows(url.scheme()) {
+            if may_end_login_late(role, word, &url) || has_login && !role.knows(url.scheme()) {
                 return Err(unreadable());
             }
             found |= has_login;
         }
     }
     Ok(found)
+}
+
+/// A `/`, `?` or `#` in a password ends the URL's host early, and leaves the rest of the password after it.
+/// An index's path may have an `@` too, as in `/@scope` and `/feed@Release`, so one passes if it leaves no doubt.
+fn may_end_login_late(role: Role, word: &str, url: &Url) -> bool {
+    let after_scheme = word.split_once("://").map_or(word, |(_, rest)| rest);
+    let (authority, tail) = after_scheme.split_once(['/', '\\', '?', '#']).unwrap_or((after_scheme, ""));
+    if !tail.contains('@') {
+        return false;
+    }
+    let has_port = authority.rsplit('@').next().is_some_and(|host| host.contains(':'));
+    let is_surely_a_host = match url.host() {
+        Some(Host::Domain(name)) => name == "localhost" || name.contains('.') && !has_port,
+        // The parser also takes a plain number for an address.
+        Some(address) => authority.contains(&address.to_string()),
+        None => url.scheme() == "file",
+    };
+    let mut after_signs = tail.split('@').skip(1).filter_map(|rest| rest.split('/').next());
+    role == Role::Proxy
+        || !is_surely_a_host
+        || url[Position::AfterPath..].contains('@')
+        || after_signs.any(|name| name == "localhost" || name.contains(['.', ':']))
 }
 
 /// Points the variables at the relay, and gives what it must serve. That is every proxy, with credentials or
@@ -210,7 +238,11 @@ mod tests {
     fn every_form_of_a_password_is_replaced_and_the_rest_stays() {
         for (name, value, expected) in [
             ("PIP_INDEX_URL", "https://u:p%40w@h/simple/", "http://R/s/0/index/simple/"),
-            ("PIP_EXTRA_INDEX_URL", "https://a/x@y  https://token@h", "https://a/x@y  http://R/s/0/index/"),
+            (
+                "PIP_EXTRA_INDEX_URL",
+                "https://a.b/x@y  https://token@h",
+                "https://a.b/x@y  http://R/s/0/index/",
+            ),
             ("PIP_FIND_LINKS", "/wheels@2 http://:p@w@h/w?a=b", "/wheels@2 http://R/s/0/index/w"),
             ("npm_config_@a:registry", "https://u:pw@h/npm/", "http://R/s/0/index/npm/"),
             (NPM_SCOPES_VARIABLE, "@a:registry https://u:pw@h/", "@a:registry http://R/s/0/index/"),
@@ -223,6 +255,7 @@ mod tests {
             ("https_proxy", "u:pw@h:3128", "http://0:s@R"),
             ("ALL_PROXY", "socks5h://u:pw@h", "http://0:s@R"),
             ("npm_config_https_proxy", "https://u:pw@h", "http://0:s@R"),
+            ("npm_config_registry", "http://u:pw@127.0.0.1:2/@a/", "http://R/s/0/index/@a/"),
             ("no_proxy", "a,b", "a,b"),
         ] {
             assert_eq!(redirected(name, value).unwrap(), expected);
@@ -234,6 +267,12 @@ mod tests {
         for (name, value) in [
             ("PIP_INDEX_URL", "https://u:sesame/1@h/simple"),
             ("PIP_INDEX_URL", "https://u:1#sesame@h/simple"),
+            ("PIP_INDEX_URL", "https://u:1/sesame@h/simple"),
+            ("PIP_INDEX_URL", "https://u.v:/sesame/@h/simple"),
+            ("PIP_INDEX_URL", "https://u:p@w/sesame@h/simple"),
+            ("PIP_INDEX_URL", "https://u:1 sesame@h/simple"),
+            ("npm_config_registry", "https://to.ken/sesame@h.test/"),
+            ("GOPROXY", "https://12/sesame@h"),
             ("PIP_INDEX_URL", "ftp://u:sesame@h"),
             ("GOPROXY", "https://u:sesame,1@h"),
             ("HTTP_PROXY", "http://u:1/sesame@h"),
