@@ -55,6 +55,11 @@ pub fn paint(colour: &str, text: &str, stream: &impl IsTerminal) -> String {
     if wanted { format!("\x1b[{colour}m{text}\x1b[0m") } else { text.to_owned() }
 }
 
+/// Such as `12Mi`, rounded up, or `-` for what is not counted.
+pub fn mebibytes(bytes: Option<u64>) -> String {
+    bytes.map_or("-".to_owned(), |bytes| format!("{}Mi", bytes.div_ceil(1 << 20)))
+}
+
 /// Spells out control characters, so that a tenant's text cannot drive the terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());

@@ -78,6 +78,8 @@ def _enter(request: dict[str, Any], descriptors: list[int]) -> None:
     os.umask(0o022)
     for cgroup in request["cgroups"]:
         os.write(descriptors[cgroup], b"0")
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb") as score:
+        score.write(b"1000")
     _join(request["namespaces"], descriptors)
     if (user := request["user"]) is not None:
         os.setgroups([])

@@ -11,6 +11,7 @@
 
 mod api;
 mod calls;
+mod cgroup;
 mod command;
 mod languages;
 mod latch;
@@ -25,6 +26,7 @@ mod wait;
 
 pub use api::{Api, is_ready, path};
 pub use calls::{Answer, Router};
+pub use cgroup::{SmallCgroup, has_systemd};
 pub use command::Output;
 pub use languages::LANGUAGES;
 pub use latch::Latch;

@@ -30,6 +30,8 @@ pub struct Setup {
     pub args: Vec<String>,
     /// The server's own variables.
     pub env: Vec<(String, OsString)>,
+    /// A command that takes the server's after it, and becomes the server.
+    pub(crate) launcher: Vec<OsString>,
     pub(crate) scratch: PathBuf,
     folder: TempDir,
     _binary_folder: TempDir,
@@ -53,6 +55,7 @@ impl Setup {
             data_dir,
             args: Vec::new(),
             env: Vec::new(),
+            launcher: Vec::new(),
             scratch,
             folder,
             _binary_folder: binary_folder,
@@ -120,8 +123,11 @@ impl Setup {
 
     /// `meitner serve`, for a test of a start that fails.
     pub fn serve_command(&self) -> Command {
-        let mut command = self.command(&self.binary);
+        let words: Vec<&OsStr> =
+            self.launcher.iter().map(AsRef::as_ref).chain([self.binary.as_os_str()]).collect();
+        let mut command = self.command(words[0]);
         command
+            .args(&words[1..])
             .arg("serve")
             .arg("--data-dir")
             .arg(&self.data_dir)

@@ -96,6 +96,18 @@ pub struct InstanceView {
     pub state: InstanceState,
     pub in_flight: usize,
     pub age_seconds: u64,
+    /// Counted on one machine with cgroups.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<UsageView>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UsageView {
+    /// Without page cache.
+    pub memory_bytes: u64,
+    /// Since the instance's start.
+    pub cpu_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

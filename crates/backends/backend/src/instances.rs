@@ -68,8 +68,21 @@ pub trait Instance: Send + Sync + 'static {
         Duration::ZERO
     }
 
+    /// `None` where the backend does not count it. May block.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
+
     /// Ends it at once, and returns when it is gone.
     fn stop(&self) -> BoxFuture<'_, ()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Without page cache.
+    pub memory_bytes: u64,
+    /// Since its start.
+    pub cpu_time: Duration,
 }
 
 /// What warm instances are made from.

@@ -12,7 +12,7 @@ pub use builds::{BuildBackend, BuildJob, TenantBuilders};
 pub use cluster::{Cluster, Discovered, Found, RevisionId};
 pub use code::{Code, CodeStore, TenantCode};
 pub use deployments::{Deployment, DeploymentState, Restart, Workload};
-pub use instances::{Backend, Claim, Files, Instance, Template, TenantBackend};
+pub use instances::{Backend, Claim, Files, Instance, Template, TenantBackend, Usage};
 pub use logs::{LogLine, LogQuery};
 pub use problem::{Problem, Reason};
 

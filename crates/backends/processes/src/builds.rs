@@ -21,11 +21,12 @@ use tokio::sync::RwLock;
 
 use crate::{
     blocking,
+    cgroups::{ProgramGroup, ProgramLimits, Shortage, TenantShare},
     container::Container,
     folders::{self, Scratch},
     machine::Machine,
     machine_problem,
-    process::{Spawn, describe},
+    process::{Ending, Spawn, describe},
     relay::Relay,
 };
 
@@ -41,6 +42,7 @@ const STOCK_SCRIPTS: [&str; 3] = ["build", "/build", "/usr/local/bin/build"];
 pub struct Builders {
     machine: Arc<Machine>,
     namespace: String,
+    share: Arc<TenantShare>,
     owner: u64,
     /// The builds' `HOME`, which holds the package managers' caches.
     home: PathBuf,
@@ -49,24 +51,24 @@ pub struct Builders {
 }
 
 impl Builders {
-    pub fn new(machine: Arc<Machine>, namespace: &str, namespace_uid: &str) -> Self {
+    pub fn new(machine: Arc<Machine>, share: Arc<TenantShare>, namespace_uid: &str) -> Self {
+        let namespace = share.namespace.clone();
         // What root wrote with the sandbox off, the sandbox's user could not use.
         let user = machine.user().map(|user| format!("_{user}")).unwrap_or_default();
         let name = format!("{namespace}_{namespace_uid}{user}").replace('/', "_");
         let home = machine.build_caches.join(name);
-        Self {
-            machine,
-            namespace: namespace.to_owned(),
-            owner: fastrand::u64(..),
-            home,
-            home_in_use: Arc::default(),
-        }
+        Self { machine, namespace, share, owner: fastrand::u64(..), home, home_in_use: Arc::default() }
     }
 
     /// Also returns the source's enclosing folder.
-    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Exit, PathBuf), Problem> {
+    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Ending, PathBuf), Problem> {
         let command = build_command::split(&job.command).map_err(build_failed)?;
-        let (mut plan, _relay) = self.plan(job, command.clone(), folder).await?;
+        let container = Container::of_builder(&job.environment)?;
+        let Container { memory_bytes, millicores, .. } = container;
+        let limits = ProgramLimits { memory_bytes, millicores, processes: MAX_PROCESSES };
+        let cgroup = self.machine.admit(&self.share, folder, limits).await?;
+        let (mut plan, _relay) =
+            self.plan(job, command.clone(), folder, &container, cgroup.as_deref()).await?;
         let in_use = self.home_in_use.clone().read_owned().await;
         let (machine, own, home, source) =
             (self.machine.clone(), folder.clone(), self.home.clone(), job.source.clone());
@@ -85,8 +87,13 @@ impl Builders {
             let _held = &in_use;
             log(line);
         });
-        let process =
-            self.machine.supervisors.spawn(Spawn { plan, folder: folder.clone(), owner: self.owner, output });
+        let process = self.machine.supervisors.spawn(Spawn {
+            plan,
+            folder: folder.clone(),
+            cgroup,
+            owner: self.owner,
+            output,
+        });
         Ok((process.ended().await, enclosing))
     }
 
@@ -96,10 +103,11 @@ impl Builders {
         job: &BuildJob,
         (program, arguments): (String, Vec<String>),
         folder: &Scratch,
+        container: &Container,
+        cgroup: Option<&ProgramGroup>,
     ) -> Result<(Plan, Option<Relay>), Problem> {
-        let container = Container::of_builder(&job.environment)?;
         let (launch, relay) = self.machine.build_launch(container.kind, job.log.clone()).await?;
-        let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, &container);
+        let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, container, cgroup);
         if !STOCK_SCRIPTS.contains(&program.as_str()) {
             plan.program = program.into();
             plan.arguments.clear();
@@ -127,11 +135,13 @@ impl Builders {
         Ok((plan, relay))
     }
 
-    fn exit_problem(&self, job: &BuildJob, exit: &Exit) -> Problem {
-        let limit = Container::of_builder(&job.environment).ok().and_then(|it| it.memory_bytes);
-        let problem = build_failed(format!("the build command {:?} {}", job.command, describe(exit, limit)));
-        if *exit != Exit::OutOfMemory || limit.is_none() {
-            return problem;
+    fn exit_problem(&self, job: &BuildJob, Ending { exit, shortage }: &Ending) -> Problem {
+        let problem =
+            build_failed(format!("the build command {:?} {}", job.command, describe(exit, *shortage)));
+        match shortage {
+            None => return problem,
+            Some(Shortage::Own(_)) => {}
+            Some(other) => return other.with_tenants_cure(problem, &self.namespace),
         }
         problem.continued(". Raise resources.limits.memory of the builder's container").cured_by(format!(
             "kubectl edit environment -n {}  {}",
@@ -158,10 +168,10 @@ impl Builders {
 impl TenantBuilders for Builders {
     async fn build(&self, job: BuildJob) -> Result<(), Problem> {
         let folder = Arc::new(Scratch::within(&self.machine.run));
-        let (exit, enclosing) = self.run(&job, &folder).await?;
+        let (ending, enclosing) = self.run(&job, &folder).await?;
         self.trim_home().await.map_err(machine_problem)?;
-        if exit != Exit::Exited(0) {
-            return Err(self.exit_problem(&job, &exit));
+        if ending.exit != Exit::Exited(0) {
+            return Err(self.exit_problem(&job, &ending));
         }
         let keep_archive = job.environment.spec.keep_archive;
         let packed = blocking(move || {
@@ -172,7 +182,8 @@ impl TenantBuilders for Builders {
     }
 
     async fn stop_all(&self) -> Result<(), Problem> {
-        self.machine.supervisors.stop(&self.namespace, Some(self.owner)).await;
+        let stop = self.machine.supervisors.stop(&self.namespace, Some(self.owner));
+        self.share.unthrottled(self.machine.cgroups.as_ref(), stop).await;
         // Moving it away is quick, and the removal goes on in the background.
         if let Ok(_alone) = self.home_in_use.try_write() {
             let discarded = Scratch::within(&self.machine.run);

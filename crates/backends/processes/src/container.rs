@@ -2,13 +2,27 @@
 
 use meitner_backend::{Problem, Reason};
 use meitner_env_servers::{Kind, RUNTIME_ANNOTATION};
-use meitner_resources::Environment;
+use meitner_resources::{Environment, Resources};
 use serde_json::Value;
 
 pub struct Container {
     pub kind: Kind,
     pub memory_bytes: Option<u64>,
+    pub millicores: Option<u64>,
     variables: Vec<(String, Source)>,
+}
+
+/// The limits that a Function sets itself.
+pub struct Allowance {
+    pub memory_bytes: Option<u64>,
+    pub millicores: Option<u64>,
+}
+
+impl Allowance {
+    pub fn of(resources: &Resources) -> Result<Self, Problem> {
+        let limit = |name| resources.limits.get(name).map_or("0", |quantity| &quantity.0);
+        Ok(Self { memory_bytes: memory_limit(limit("memory"))?, millicores: cpu_limit(limit("cpu"))? })
+    }
 }
 
 enum Source {
@@ -29,6 +43,9 @@ impl Container {
         )?;
         if let Some(limit) = environment.spec.resources.limits.get("memory") {
             container.memory_bytes = memory_limit(&limit.0)?;
+        }
+        if let Some(limit) = environment.spec.resources.limits.get("cpu") {
+            container.millicores = cpu_limit(&limit.0)?;
         }
         Ok(container)
     }
@@ -64,7 +81,7 @@ impl Container {
             environment.metadata.annotations.as_ref().and_then(|all| all.get(RUNTIME_ANNOTATION));
         let kind = Kind::for_environment(image, annotation.map(String::as_str))
             .map_err(|message| Problem::new(Reason::UnknownImage, message))?;
-        let mut result = Self { kind, memory_bytes: None, variables: Vec::new() };
+        let mut result = Self { kind, memory_bytes: None, millicores: None, variables: Vec::new() };
         let in_pod =
             podspec.iter().flat_map(|pod| items(&pod["containers"])).filter(|one| one["name"] == name_in_pod);
         for settings in container.iter().chain(in_pod) {
@@ -76,6 +93,9 @@ impl Container {
             }
             if let Some(limit) = text(&settings["resources"]["limits"]["memory"]) {
                 result.memory_bytes = memory_limit(&limit)?;
+            }
+            if let Some(limit) = text(&settings["resources"]["limits"]["cpu"]) {
+                result.millicores = cpu_limit(&limit)?;
             }
         }
         Ok(result)
@@ -115,18 +135,35 @@ fn needs_cluster(what: &str) -> Problem {
     Problem::new(Reason::NeedsCluster, format!("{what} needs a cluster; {cure}"))
 }
 
-/// Reads a Kubernetes quantity. Zero means no limit.
-fn memory_limit(quantity: &str) -> Result<Option<u64>, Problem> {
+/// Reads a Kubernetes quantity.
+fn amount(quantity: &str) -> Option<f64> {
     let binary =
         ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..).map(|(unit, n)| (unit, 1024f64.powi(n)));
     let decimal = ["m", "", "k", "M", "G", "T", "P", "E"]
         .into_iter()
         .zip(-1..)
         .map(|(unit, n)| (unit, 1000f64.powi(n)));
-    let bytes = binary
+    binary
         .chain(decimal)
-        .find_map(|(unit, factor)| Some(quantity.trim().strip_suffix(unit)?.parse::<f64>().ok()? * factor));
-    match bytes {
+        .find_map(|(unit, factor)| Some(quantity.trim().strip_suffix(unit)?.parse::<f64>().ok()? * factor))
+}
+
+/// In millicores. Zero means no limit.
+fn cpu_limit(quantity: &str) -> Result<Option<u64>, Problem> {
+    match amount(quantity) {
+        Some(0.0) => Ok(None),
+        Some(cores) if cores > 0.0 && cores.is_finite() => Ok(Some(((cores * 1000.0).round() as u64).max(1))),
+        _ => {
+            let message =
+                format!("the CPU limit {quantity:?} is not a number of cores; write it like 500m or 2");
+            Err(Problem::new(Reason::Invalid, message))
+        }
+    }
+}
+
+/// Zero means no limit.
+fn memory_limit(quantity: &str) -> Result<Option<u64>, Problem> {
+    match amount(quantity) {
         Some(0.0) => Ok(None),
         Some(bytes) if bytes >= 4_194_304.0 && bytes.is_finite() => Ok(Some((bytes as u64).min(1 << 60))),
         _ => {
@@ -153,6 +190,17 @@ mod tests {
         assert_eq!(memory_limit("0"), Ok(None));
         for text in ["128m", "-1Gi", "lots", "inf", "NaN", ""] {
             assert!(memory_limit(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn cpu_limits_are_quantities() {
+        assert_eq!(
+            ["250m", "1.5", "2", "0"].map(|it| cpu_limit(it).unwrap()),
+            [Some(250), Some(1500), Some(2000), None]
+        );
+        for text in ["-1", "many", "inf", "NaN", ""] {
+            assert!(cpu_limit(text).is_err(), "{text}");
         }
     }
 

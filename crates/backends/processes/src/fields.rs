@@ -3,12 +3,15 @@
 use meitner_resources::{Environment, ExecutorType, Function, Violation};
 use serde_json::Value;
 
+use crate::machine::Machine;
+
 const IGNORED: &str = "has no effect without a cluster; remove it";
+const NOT_ENFORCED: &str = "has no effect, since this server lacks the sandbox or cgroups; its log says at the start how to get them";
 /// The least time that a busy instance gets to finish, in seconds.
 const DRAIN: i64 = 360;
 /// Fission's CLI writes this into every function.
 const USUAL_CPU_TARGET: i64 = 80;
-const MEMORY: &str = "resources.limits.memory";
+const LIMITS: &str = "resources.limits";
 
 /// Below `spec`. Each covers what is below it. Some have no effect on a cluster either, and are reported as such.
 const OF_ENVIRONMENT: &[&str] = &[
@@ -43,34 +46,63 @@ const OF_FUNCTION: &[&str] = &[
     "InvokeStrategy.ExecutionStrategy.SpecializationTimeout",
 ];
 
-pub fn ignored_in_environment(environment: &Environment, is_sandboxed: bool) -> Vec<Violation> {
+/// The keys of `resources.limits` that this machine can enforce.
+#[derive(Clone, Copy)]
+pub struct Enforced {
+    of_environment: &'static [&'static str],
+    of_function: &'static [&'static str],
+}
+
+impl Enforced {
+    pub fn on(machine: &Machine) -> Self {
+        let (of_environment, of_function): (&[&str], &[&str]) = match &machine.cgroups {
+            Some(tree) if tree.has_cpu() => (&["memory", "cpu"], &["memory", "cpu"]),
+            Some(_) => (&["memory"], &["memory"]),
+            // A resource limit stands in, but only from a process's start.
+            None if machine.isolation.is_sandboxed() => (&["memory"], &[]),
+            None => (&[], &[]),
+        };
+        Self { of_environment, of_function }
+    }
+}
+
+/// The key, if `field` is a limit that a machine with cgroups enforces.
+fn limit_named(field: &str) -> Option<&'static str> {
+    ["memory", "cpu"].into_iter().find(|key| field.ends_with(&format!("{LIMITS}.{key}")))
+}
+
+pub fn ignored_in_environment(environment: &Environment, enforced: Enforced) -> Vec<Violation> {
     let (spec, name) = (environment.to_json()["spec"].take(), environment.metadata.name.as_deref());
     let mut honored: Vec<_> = OF_ENVIRONMENT.iter().map(|path| format!("spec.{path}")).collect();
     if environment.spec.termination_grace_period <= DRAIN {
         honored.push("spec.terminationGracePeriod".to_owned());
     }
-    honored.extend(is_sandboxed.then(|| format!("spec.{MEMORY}")));
+    honored.extend(enforced.of_environment.iter().map(|key| format!("spec.{LIMITS}.{key}")));
     for (part, main) in [("runtime", name.unwrap_or_default()), ("builder", "builder")] {
         let in_pod = spec[part]["podspec"]["containers"].as_array().into_iter().flatten().enumerate();
         let in_pod = in_pod.filter(|(_, it)| it["name"] == main);
         let in_pod = in_pod.map(|(index, it)| (format!("podspec.containers[{index}]"), it));
-        let is_overridden = part == "runtime" && environment.spec.resources.limits.contains_key("memory");
+        let is_overridden =
+            |key: &str| part == "runtime" && environment.spec.resources.limits.contains_key(key);
         for (path, container) in in_pod.chain([("container".to_owned(), &spec[part]["container"])]) {
-            let memory = (is_sandboxed && !is_overridden).then_some(MEMORY);
+            let limits = enforced.of_environment.iter().filter(|key| !is_overridden(key));
+            honored.extend(limits.map(|key| format!("spec.{part}.{path}.{LIMITS}.{key}")));
             let image = (container["image"] == spec[part]["image"]).then_some("image");
-            let fields = OF_CONTAINER.iter().copied().chain(memory).chain(image);
+            let fields = OF_CONTAINER.iter().copied().chain(image);
             honored.extend(fields.map(|field| format!("spec.{part}.{path}.{field}")));
         }
     }
-    let explain = |field: &str| match field {
-        _ if !field.ends_with(MEMORY) => IGNORED,
-        _ if is_sandboxed => "has no effect here, since spec.resources.limits.memory wins; remove it",
-        _ => "has no effect, since this server runs code without the sandbox; remove it",
+    let explain = |field: &str| match limit_named(field) {
+        None => IGNORED.to_owned(),
+        Some(key) if enforced.of_environment.contains(&key) => {
+            format!("has no effect here, since spec.{LIMITS}.{key} wins; remove it")
+        }
+        Some(_) => NOT_ENFORCED.to_owned(),
     };
     ignored(&spec, &honored).into_iter().map(|field| Violation::new(&field, explain(&field))).collect()
 }
 
-pub fn ignored_in_function(function: &Function) -> Vec<Violation> {
+pub fn ignored_in_function(function: &Function, enforced: Enforced) -> Vec<Violation> {
     // It is refused as a whole.
     if function.executor_type() == ExecutorType::Container {
         return Vec::new();
@@ -79,12 +111,14 @@ pub fn ignored_in_function(function: &Function) -> Vec<Violation> {
     if function.strategy().target_cpu_percent == USUAL_CPU_TARGET {
         honored.push("spec.InvokeStrategy.ExecutionStrategy.TargetCPUPercent".to_owned());
     }
-    let (namespace, environment) = (function.namespace(), function.environment_name());
-    let explain = |field: &str| match field.ends_with(MEMORY) {
-        true => format!(
-            "has no effect without a cluster; use `meitner env update -n {namespace} --name {environment} --maxmemory MIB`"
-        ),
-        false => IGNORED.to_owned(),
+    honored.extend(enforced.of_function.iter().map(|key| format!("spec.{LIMITS}.{key}")));
+    let explain = |field: &str| match field
+        .strip_prefix("spec.")
+        .filter(|it| it.starts_with(LIMITS))
+        .and_then(limit_named)
+    {
+        Some(_) => NOT_ENFORCED,
+        None => IGNORED,
     };
     let fields = ignored(&function.to_json()["spec"], &honored);
     fields.into_iter().map(|field| Violation::new(&field, explain(&field))).collect()

@@ -9,8 +9,14 @@ use meitner_resources::{Environment, Function, Violation};
 use parking_lot::Mutex;
 
 use crate::{
-    code_cache::CodeCache, container::Container, fields, instance::ProcessInstance, logs::LogStore,
-    machine::Machine, zygote::ZygoteSlot,
+    cgroups::TenantShare,
+    code_cache::CodeCache,
+    container::Container,
+    fields::{self, Enforced},
+    instance::ProcessInstance,
+    logs::LogStore,
+    machine::Machine,
+    zygote::ZygoteSlot,
 };
 
 pub struct Functions(pub Arc<TenantState>);
@@ -19,6 +25,7 @@ pub struct Functions(pub Arc<TenantState>);
 pub struct TenantState {
     pub machine: Arc<Machine>,
     pub namespace: String,
+    pub share: Arc<TenantShare>,
     pub owner: u64,
     pub code: CodeCache,
     pub logs: Arc<LogStore>,
@@ -26,10 +33,18 @@ pub struct TenantState {
 }
 
 impl Functions {
-    pub fn new(machine: Arc<Machine>, namespace: &str) -> Self {
-        let (code, namespace) = (CodeCache::within(&machine.run), namespace.to_owned());
+    pub fn new(machine: Arc<Machine>, share: Arc<TenantShare>) -> Self {
+        let (code, namespace) = (CodeCache::within(&machine.run), share.namespace.clone());
         let (logs, zygote) = Default::default();
-        Self(Arc::new(TenantState { machine, namespace, owner: fastrand::u64(..), code, logs, zygote }))
+        Self(Arc::new(TenantState {
+            machine,
+            namespace,
+            share,
+            owner: fastrand::u64(..),
+            code,
+            logs,
+            zygote,
+        }))
     }
 }
 
@@ -40,11 +55,11 @@ impl TenantBackend for Functions {
     }
 
     fn ignored_in_environment(&self, environment: &Environment) -> Vec<Violation> {
-        fields::ignored_in_environment(environment, self.0.machine.isolation.is_sandboxed())
+        fields::ignored_in_environment(environment, Enforced::on(&self.0.machine))
     }
 
     fn ignored_in_function(&self, function: &Function) -> Vec<Violation> {
-        fields::ignored_in_function(function)
+        fields::ignored_in_function(function, Enforced::on(&self.0.machine))
     }
 
     async fn start(&self, template: Template, _progress: Progress) -> Result<Arc<dyn Instance>, Problem> {
@@ -64,7 +79,8 @@ impl TenantBackend for Functions {
     }
 
     async fn stop_all(&self) -> Result<(), Problem> {
-        self.0.machine.supervisors.stop(&self.0.namespace, Some(self.0.owner)).await;
+        let TenantState { machine, namespace, share, owner, .. } = &*self.0;
+        share.unthrottled(machine.cgroups.as_ref(), machine.supervisors.stop(namespace, Some(*owner))).await;
         self.0.code.clear();
         Ok(())
     }

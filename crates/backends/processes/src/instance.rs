@@ -4,30 +4,31 @@ use std::{
     fs, io,
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use meitner_backend::{Claim, Instance, Problem, Progress, Reason};
+use meitner_backend::{Claim, Instance, Problem, Progress, Reason, Usage};
 use meitner_dispatch::Address;
 use meitner_env_servers::specialize::{Load, SpecializeError, specialize};
 use meitner_env_servers::{Kind, MISSING_LIBRARY_HEADER, SOCKET_VARIABLE};
 use meitner_packaging::place::USERFUNC;
-use meitner_resources::Environment;
+use meitner_resources::{Environment, Function};
 use meitner_sandbox::protocol::{Exit, Placement};
 use tokio::{net::UnixStream, time::timeout};
 
 use crate::{
     blocking,
+    cgroups::{ProgramGroup, ProgramLimits, Shortage},
     code_cache::CachedCode,
-    container::Container,
+    container::{Allowance, Container},
     folders::{self, Scratch},
     functions::TenantState,
     logs::InstanceLog,
     machine_problem,
-    process::{Process, Spawn, describe},
+    process::{Ending, Process, Spawn, describe},
     zygote::{self, ZygoteSlot},
 };
 
@@ -48,7 +49,11 @@ pub struct ProcessInstance {
     tenant: Arc<TenantState>,
     environment: Arc<Environment>,
     kind: Kind,
-    memory_bytes: Option<u64>,
+    /// The Environment's limit, which holds from the load on, so that the start is quick.
+    millicores: Option<u64>,
+    cgroup: Weak<ProgramGroup>,
+    /// The loaded function's name, if its own memory limit holds.
+    limited_by: Arc<OnceLock<String>>,
     /// As the server sees it.
     root: PathBuf,
     socket: PathBuf,
@@ -63,15 +68,18 @@ impl ProcessInstance {
         let container = Container::of_runtime(&environment)?;
         let kind = container.kind;
         let launch = machine.launch(move |servers| servers.launch(kind)).await?;
+        let folder = Arc::new(Scratch::within(&machine.run));
+        let (memory_bytes, processes) = (container.memory_bytes, machine.settings.instance_processes);
+        let limits = ProgramLimits { memory_bytes, millicores: None, processes };
+        let cgroup = machine.admit(&tenant.share, &folder, limits).await?;
         let (mut _zygote_slot, mut zygote) = (None, None);
         if kind == Kind::Python && zygote::can_fork(&tenant, &launch, container.variable_names()) {
-            let joined = ZygoteSlot::join(&tenant, &launch).await;
+            let joined = ZygoteSlot::join(&tenant, &launch, cgroup.as_ref().map(|it| &it.tenant)).await;
             (_zygote_slot, zygote) = (Some(joined.0), joined.1);
         }
-        let folder = Arc::new(Scratch::within(&machine.run));
         let name = format!("{}-{}", environment.name(), &folder.id[..10]);
 
-        let mut plan = machine.plan(&name, &tenant.namespace, &folder, launch, &container);
+        let mut plan = machine.plan(&name, &tenant.namespace, &folder, launch, &container, cgroup.as_deref());
         let root = match &mut plan.confinement {
             Some(confinement) => {
                 confinement.writable.push((folder.path.join(HANDOVER), Path::new("/").join(HANDOVER)));
@@ -101,8 +109,9 @@ impl ProcessInstance {
         let log = Arc::new(InstanceLog::new(tenant.logs.clone(), name.clone()));
         let writer = log.clone();
         let output = Arc::new(move |line: &str| writer.write(line));
-        let process =
-            machine.supervisors.spawn(Spawn { plan, folder: folder.clone(), owner: tenant.owner, output });
+        let job = Spawn { plan, folder: folder.clone(), cgroup, owner: tenant.owner, output };
+        let cgroup = job.cgroup.as_ref().map(Arc::downgrade).unwrap_or_default();
+        let process = machine.supervisors.spawn(job);
         let socket = machine.short_run.join(&folder.id).join(SOCKET);
         let instance = Self {
             name,
@@ -110,7 +119,9 @@ impl ProcessInstance {
             tenant,
             environment,
             kind,
-            memory_bytes: container.memory_bytes,
+            millicores: container.millicores,
+            cgroup,
+            limited_by: Arc::default(),
             root,
             socket,
             log,
@@ -136,6 +147,20 @@ impl ProcessInstance {
         moved.map_err(|error| {
             Problem::new(Reason::StartFailed, format!("the instance gave no usable socket: {error}"))
         })
+    }
+
+    /// The function's own limits win over the Environment's.
+    async fn apply_limits(&self, function: &Function) -> Result<(), Problem> {
+        let Some(cgroup) = self.cgroup.upgrade() else { return Ok(()) };
+        let own = Allowance::of(&function.spec.resources).map_err(|invalid| load_failed(invalid.message))?;
+        let (memory_bytes, millicores) = (own.memory_bytes, own.millicores.or(self.millicores));
+        if memory_bytes.is_some() {
+            self.limited_by.get_or_init(|| function.name().to_owned());
+        } else if millicores.is_none() {
+            return Ok(());
+        }
+        let changed = blocking(move || cgroup.change_limits(memory_bytes, millicores)).await;
+        changed.flatten().map_err(machine_problem)
     }
 
     /// Returns where the code lies on the host.
@@ -170,7 +195,13 @@ impl ProcessInstance {
 
     async fn lost(&self) -> Problem {
         self.process.stop().await;
-        Problem { reason: Reason::InstanceLost, ..self.ended().await }
+        match self.ended().await {
+            // The next instance would meet the same limit.
+            cause if cause.reason == Reason::OutOfMemory && self.limited_by.get().is_some() => {
+                cause.while_loading()
+            }
+            cause => Problem { reason: Reason::InstanceLost, ..cause },
+        }
     }
 }
 
@@ -188,6 +219,7 @@ impl Instance for ProcessInstance {
         if !self.log.claim(claim.function.name()) {
             return Err(Problem::new(Reason::InstanceLost, "the instance already holds a function"));
         }
+        self.apply_limits(&claim.function).await?;
         let code = self.place(claim).await?;
         let mut answer = self.specialize(claim, code).await?;
         if matches!(&answer, Err(SpecializeError::Refused { headers, .. }) if headers.contains_key(MISSING_LIBRARY_HEADER))
@@ -207,13 +239,15 @@ impl Instance for ProcessInstance {
     }
 
     fn ended(&self) -> BoxFuture<'static, Problem> {
-        let (exit, log, limit) = (self.process.ended(), self.log.clone(), self.memory_bytes);
-        let environment = self.environment.clone();
+        let (ending, log) = (self.process.ended(), self.log.clone());
+        let (environment, limited_by) = (self.environment.clone(), self.limited_by.clone());
         Box::pin(async move {
-            let exit = exit.await;
-            let message = with_last_lines(&describe(&exit, limit), &log);
+            let Ending { exit, shortage } = ending.await;
+            let message = with_last_lines(&describe(&exit, shortage), &log);
+            if let Some(shortage) = shortage {
+                return out_of_memory(message, shortage, &environment, limited_by.get());
+            }
             match exit {
-                Exit::OutOfMemory => out_of_memory(message, &environment, limit),
                 Exit::Exited(_) | Exit::Signalled(_) => Problem::new(Reason::Crashed, message),
                 Exit::NotStarted(_) | Exit::Stopped => Problem::new(Reason::InstanceLost, message),
             }
@@ -222,6 +256,10 @@ impl Instance for ProcessInstance {
 
     fn ending_lag(&self) -> Duration {
         ENDING_LAG
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        Some(self.cgroup.upgrade()?.usage())
     }
 
     fn stop(&self) -> BoxFuture<'_, ()> {
@@ -233,12 +271,17 @@ fn load_failed(message: String) -> Problem {
     Problem::new(Reason::LoadFailed, message)
 }
 
-fn out_of_memory(message: String, environment: &Environment, limit: Option<u64>) -> Problem {
-    let problem = Problem::new(Reason::OutOfMemory, message);
-    let Some(bytes) = limit else { return problem.continued(". Use less, or ask the operator for more") };
-    let (namespace, name) = (environment.namespace(), environment.name());
+fn out_of_memory(
+    message: String,
+    shortage: Shortage,
+    environment: &Environment,
+    function: Option<&String>,
+) -> Problem {
+    let (problem, namespace) = (Problem::new(Reason::OutOfMemory, message), environment.namespace());
+    let Shortage::Own(bytes) = shortage else { return shortage.with_tenants_cure(problem, namespace) };
+    let (kind, name) = function.map_or(("env", environment.name()), |name| ("fn", name));
     let command =
-        format!("meitner env update -n {namespace} --name {name} --maxmemory {}", (bytes >> 20) * 2);
+        format!("meitner {kind} update -n {namespace} --name {name} --maxmemory {}", (bytes >> 20) * 2);
     problem.continued(". Use less, or raise the limit").cured_by(command)
 }
 

@@ -24,7 +24,7 @@ use meitner_env_servers::Servers;
 use meitner_tenancy::Scope;
 pub use settings::{Isolation, SandboxMode, Settings};
 
-use crate::{builds::Builders, functions::Functions, machine::Machine};
+use crate::{builds::Builders, cgroups::TenantShare, functions::Functions, machine::Machine};
 
 const LOG_EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -49,21 +49,35 @@ impl Processes {
         self.0.supervisors.count()
     }
 
-    /// As [`Backend::for_tenant`] with no scope, so logs are evicted by size but never expire.
+    /// As [`Backend::for_tenant`] with no scope, so it has no limits but its share, and logs never expire.
     pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantBackend> {
-        Arc::new(Functions::new(self.0.clone(), namespace))
+        Arc::new(Functions::new(self.0.clone(), Arc::new(TenantShare::without_limits(namespace))))
     }
 
     /// As [`BuildBackend::builders`] with no scope.
     pub fn builders_of(&self, namespace: &str, namespace_uid: &str) -> Arc<dyn TenantBuilders> {
-        Arc::new(Builders::new(self.0.clone(), namespace, namespace_uid))
+        Arc::new(Builders::new(
+            self.0.clone(),
+            Arc::new(TenantShare::without_limits(namespace)),
+            namespace_uid,
+        ))
     }
 }
 
 #[async_trait]
 impl Backend for Processes {
     async fn for_tenant(&self, scope: &Scope) -> Result<Arc<dyn TenantBackend>, Problem> {
-        let functions = Functions::new(self.0.clone(), scope.name());
+        let share = TenantShare::of(scope, &self.0.settings.default_limits);
+        if let Some(limits) = share.limits.as_ref().filter(|_| self.0.cgroups.is_some()) {
+            let (mut changes, machine) = (limits.changes(), self.0.clone());
+            scope.spawn(async move {
+                while let Some(tree) = &machine.cgroups {
+                    changes.next().await;
+                    tree.wake();
+                }
+            });
+        }
+        let functions = Functions::new(self.0.clone(), share);
         let logs = Arc::downgrade(&functions.0.logs);
         scope.spawn(async move {
             while logs.upgrade().map(|logs| logs.expire()).is_some() {
@@ -81,7 +95,8 @@ impl Backend for Processes {
 
 impl BuildBackend for Processes {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
-        self.builders_of(scope.name(), scope.uid())
+        let share = TenantShare::of(scope, &self.0.settings.default_limits);
+        Arc::new(Builders::new(self.0.clone(), share, scope.uid()))
     }
 }
 

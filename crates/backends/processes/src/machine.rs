@@ -11,10 +11,11 @@ use std::{
 
 use meitner_backend::{Problem, Progress, Reason};
 use meitner_env_servers::{Kind, Launch, Servers, files_with_passwords};
-use meitner_sandbox::protocol::{CgroupParent, Confinement, Exit, Plan};
+use meitner_sandbox::protocol::{Confinement, Exit, Plan};
 
 use crate::{
-    Isolation, SandboxMode, Settings, blocking, cgroups,
+    Isolation, SandboxMode, Settings, blocking,
+    cgroups::{ProgramGroup, ProgramLimits, TenantShare, Tree},
     container::Container,
     folders::{self, Scratch},
     machine_problem,
@@ -38,7 +39,7 @@ pub struct Machine {
     /// Another name for `run` that is short enough for a socket's path.
     pub short_run: PathBuf,
     pub build_caches: PathBuf,
-    cgroups: Vec<CgroupParent>,
+    pub cgroups: Option<Tree>,
     _keeps_short_run: Box<dyn Send + Sync>,
 }
 
@@ -90,6 +91,18 @@ impl Machine {
         installed.map_err(|error| missing(error.to_string()))
     }
 
+    /// The cgroup for an instance or a build, where there are cgroups. Refuses a tenant that has no room.
+    pub async fn admit(
+        self: &Arc<Self>,
+        tenant: &Arc<TenantShare>,
+        folder: &Scratch,
+        limits: ProgramLimits,
+    ) -> Result<Option<Arc<ProgramGroup>>, Problem> {
+        let (machine, tenant, id) = (self.clone(), tenant.clone(), folder.id.clone());
+        let admit = move || machine.cgroups.as_ref().map(|tree| tenant.admit(tree, &id, limits)).transpose();
+        blocking(admit).await.map_err(machine_problem)?
+    }
+
     /// The part of a plan that instances and builds have in common.
     pub fn plan(
         &self,
@@ -98,9 +111,10 @@ impl Machine {
         folder: &Scratch,
         launch: Launch,
         container: &Container,
+        cgroup: Option<&ProgramGroup>,
     ) -> Plan {
         let confinement = self.isolation.is_sandboxed().then(|| {
-            let mut base = self.confinement(folder);
+            let mut base = self.confinement(cgroup);
             base.hidden.extend(files_with_passwords(&launch.read_only_paths));
             Confinement { readable: launch.read_only_paths, memory_bytes: container.memory_bytes, ..base }
         });
@@ -111,18 +125,18 @@ impl Machine {
             program: launch.program,
             arguments: launch.args.iter().map(|argument| argument.to_string_lossy().into_owned()).collect(),
             variables: launch.env.into_iter().chain(container.variables(name, namespace)).collect(),
+            supervisor_cgroups: cgroup.map(|it| it.tenant.supervisor_join_files()).unwrap_or_default(),
             confinement,
             ..Plan::default()
         }
     }
 
-    fn confinement(&self, folder: &Scratch) -> Confinement {
+    fn confinement(&self, cgroup: Option<&ProgramGroup>) -> Confinement {
         Confinement {
             hidden: self.settings.hidden.iter().chain([&self.settings.data_dir]).cloned().collect(),
             user: rustix::process::geteuid().is_root().then_some(self.settings.user),
             processes: self.settings.instance_processes,
-            cgroups: self.cgroups.clone(),
-            cgroup_name: cgroups::name(&folder.id),
+            cgroups: cgroup.map(ProgramGroup::join_files).unwrap_or_default(),
             ..Confinement::default()
         }
     }
@@ -155,44 +169,48 @@ impl Machine {
             run,
             short_run,
             build_caches,
-            cgroups: Vec::new(),
+            cgroups: None,
             _keeps_short_run,
         })
     }
 
     async fn find_isolation(&mut self) -> io::Result<Isolation> {
-        let mut lacking = match self.probe().await {
+        let mut lacking = match self.probe(None).await {
             Ok(lacking) => lacking,
             Err(why) => return Ok(Isolation::Unavailable { why }),
         };
-        let with_cgroups = match blocking(cgroups::parents).await? {
-            Ok(parents) => {
-                self.cgroups = parents;
-                self.probe().await
-            }
+        let tried = match blocking(Tree::create).await? {
+            Ok(tree) => self.probe(Some(&tree)).await.map(|_| tree),
             Err(why) => Err(why),
         };
-        if let Err(why) = with_cgroups {
-            self.cgroups.clear();
-            lacking
-                .push(format!("cgroups ({why}): a memory limit holds for each process, not for their sum"));
+        match tried {
+            Ok(tree) => lacking.extend(self.cgroups.insert(tree).lack_of_cpu()),
+            Err(why) => lacking.push(format!(
+                "cgroups ({why}): a tenant can take the others' memory, processes and processor time"
+            )),
         }
         Ok(Isolation::Sandboxed { lacking })
     }
 
     /// Runs an empty script in a real sandbox.
-    async fn probe(&self) -> Result<Vec<String>, String> {
+    async fn probe(&self, cgroups: Option<&Tree>) -> Result<Vec<String>, String> {
         let folder = Arc::new(Scratch::within(&self.run));
+        let (tenant, memory_bytes) = (Arc::new(TenantShare::without_limits("probe")), Some(64 << 20));
+        let limits = ProgramLimits { memory_bytes, millicores: Some(1000), processes: 16 };
+        let cgroup = cgroups.map(|tree| tenant.admit(tree, &folder.id, limits)).transpose();
+        let cgroup = cgroup.map_err(|problem| problem.cause())?;
         let plan = Plan {
             name: "probe".to_owned(),
             folder: folder.path.clone(),
             program: "/bin/sh".into(),
             arguments: vec!["-c".to_owned(), ":".to_owned()],
             working_folder: "/".into(),
-            confinement: Some(Confinement { memory_bytes: Some(64 << 20), ..self.confinement(&folder) }),
+            supervisor_cgroups: cgroup.iter().flat_map(|it| it.tenant.supervisor_join_files()).collect(),
+            confinement: Some(Confinement { memory_bytes, ..self.confinement(cgroup.as_deref()) }),
             ..Plan::default()
         };
-        let process = self.supervisors.spawn(Spawn { plan, folder, owner: 0, output: Arc::new(|_| ()) });
+        let process =
+            self.supervisors.spawn(Spawn { plan, folder, cgroup, owner: 0, output: Arc::new(|_| ()) });
         let status = tokio::time::timeout(PROBE_TIMEOUT, process.until(|_| false)).await;
         let status = status.map_err(|_| format!("a trial did not end within {PROBE_TIMEOUT:?}"))?;
         match status.exit.unwrap_or(Exit::Stopped) {

@@ -24,7 +24,13 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{blocking, folders, folders::Scratch, output::read_lines};
+use crate::{
+    blocking,
+    cgroups::{ProgramGroup, Shortage},
+    folders,
+    folders::Scratch,
+    output::read_lines,
+};
 
 /// How long a supervisor that was told to stop gets before it is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,12 +44,21 @@ pub struct Status {
     pub placed: Option<Result<(), String>>,
     /// Set once no process is left and all output has been read.
     pub exit: Option<Exit>,
+    /// Set with `exit` if that came from a lack of memory.
+    pub shortage: Option<Shortage>,
+}
+
+pub struct Ending {
+    pub exit: Exit,
+    pub shortage: Option<Shortage>,
 }
 
 pub struct Spawn {
     pub plan: Plan,
     /// The plan's folder, kept until the processes are gone.
     pub folder: Arc<Scratch>,
+    /// The plan's cgroup, likewise.
+    pub cgroup: Option<Arc<ProgramGroup>>,
     /// Tells apart those who start processes in one namespace.
     pub owner: u64,
     pub output: Progress,
@@ -80,9 +95,12 @@ impl Process {
         }
     }
 
-    pub fn ended(&self) -> impl Future<Output = Exit> + use<> {
+    pub fn ended(&self) -> impl Future<Output = Ending> + use<> {
         let status = self.until(|_| false);
-        async { status.await.exit.unwrap_or(Exit::Stopped) }
+        async {
+            let Status { exit, shortage, .. } = status.await;
+            Ending { exit: exit.unwrap_or(Exit::Stopped), shortage }
+        }
     }
 
     /// `None` if the process ended first.
@@ -98,17 +116,16 @@ impl Process {
 }
 
 /// Completes a sentence that starts with the program.
-pub fn describe(exit: &Exit, memory_bytes: Option<u64>) -> String {
+pub fn describe(exit: &Exit, shortage: Option<Shortage>) -> String {
+    if let Some(shortage) = shortage {
+        return format!("ran out of memory {}", shortage.limit());
+    }
     match exit {
         Exit::NotStarted(why) => format!("could not start: {why}"),
         Exit::Exited(code) => format!("exited with code {code}"),
         Exit::Signalled(signal) => match signal_name(*signal) {
             Some(name) => format!("was killed by signal {signal} ({name})"),
             None => format!("was killed by signal {signal}"),
-        },
-        Exit::OutOfMemory => match memory_bytes {
-            Some(bytes) => format!("ran out of memory at its limit of {} MiB", bytes >> 20),
-            None => "was killed because the machine ran out of memory".to_owned(),
         },
         Exit::Stopped => "was stopped".to_owned(),
     }
@@ -158,10 +175,15 @@ impl Supervisors {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(async move {
+            let cgroup = job.cgroup.clone();
             let exit = follow(program, job, taken, &status, stop).await;
-            running.lock().remove(&key);
             let exit = exit.unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
-            status.send_modify(|status| status.exit = Some(exit));
+            let shortage = match cgroup.filter(|_| exit != Exit::Exited(0)) {
+                Some(cgroup) => blocking(move || cgroup.shortage()).await.unwrap_or_default(),
+                None => None,
+            };
+            running.lock().remove(&key);
+            status.send_modify(|status| (status.exit, status.shortage) = (Some(exit), shortage));
         });
         Process { _stop: control.stop.clone().drop_guard(), control, commands }
     }

@@ -2,6 +2,8 @@
 
 use std::{fmt, path::PathBuf};
 
+use meitner_limits::Limits;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SandboxMode {
     /// Use the sandbox if the system has one.
@@ -23,6 +25,8 @@ pub struct Settings {
     pub hidden: Vec<PathBuf>,
     /// The user and group ID that code runs as when the server is root. No account should have it.
     pub user: u32,
+    /// The limits of tenants that set none.
+    pub default_limits: Limits,
     /// Processes and threads of one instance.
     pub instance_processes: u64,
     /// Unpacked code that no instance uses, for each tenant.
@@ -41,6 +45,7 @@ impl Settings {
             supervisor: None,
             hidden: std::env::home_dir().into_iter().filter(|home| !system.contains(home)).collect(),
             user: 65_123,
+            default_limits: Limits::default(),
             instance_processes: 512,
             idle_code_bytes: 2 << 30,
             build_cache_bytes: 4 << 30,

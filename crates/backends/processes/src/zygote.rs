@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use crate::{
+    cgroups::TenantGroup,
     folders::Scratch,
     functions::TenantState,
     process::{Process, Spawn},
@@ -66,7 +67,11 @@ pub fn can_fork<'a>(
 
 impl ZygoteSlot {
     /// Adds an instance, which must hold the slot. Also returns the socket of the zygote to fork it.
-    pub async fn join(tenant: &TenantState, launch: &Launch) -> (Arc<Self>, Option<PathBuf>) {
+    pub async fn join(
+        tenant: &TenantState,
+        launch: &Launch,
+        cgroup: Option<&Arc<TenantGroup>>,
+    ) -> (Arc<Self>, Option<PathBuf>) {
         let slot = {
             let mut known = tenant.zygote.lock();
             let Some(slot) = Weak::upgrade(&known) else {
@@ -76,26 +81,31 @@ impl ZygoteSlot {
             };
             slot
         };
-        let zygote = slot.zygote(tenant, launch);
+        let zygote = slot.zygote(tenant, launch, cgroup);
         let status = timeout(START_TIMEOUT, zygote.process.until(|status| status.listening)).await;
         let listens = status.is_ok_and(|status| status.exit.is_none());
         (slot, listens.then(|| zygote.folder.path.join(SOCKET)))
     }
 
     /// One that never came up is not tried again: this Python cannot be a zygote.
-    fn zygote(&self, tenant: &TenantState, launch: &Launch) -> Arc<Zygote> {
+    fn zygote(
+        &self,
+        tenant: &TenantState,
+        launch: &Launch,
+        cgroup: Option<&Arc<TenantGroup>>,
+    ) -> Arc<Zygote> {
         let mut zygote = self.zygote.lock();
         zygote.take_if(|zygote| {
             let status = zygote.process.status();
             status.listening && status.exit.is_some()
         });
-        Arc::clone(zygote.get_or_insert_with(|| Arc::new(Zygote::start(tenant, launch))))
+        Arc::clone(zygote.get_or_insert_with(|| Arc::new(Zygote::start(tenant, launch, cgroup.cloned()))))
     }
 }
 
 impl Zygote {
     /// It runs outside the sandbox, so it is given nothing that the tenant wrote.
-    fn start(tenant: &TenantState, launch: &Launch) -> Self {
+    fn start(tenant: &TenantState, launch: &Launch, cgroup: Option<Arc<TenantGroup>>) -> Self {
         let folder = Arc::new(Scratch::within(&tenant.machine.run));
         let arguments = launch.args.iter().map(|argument| argument.to_string_lossy().into_owned());
         // Without a home, Python would look the server's user up, and forks would inherit what that read.
@@ -109,13 +119,16 @@ impl Zygote {
             arguments: arguments.chain([ZYGOTE_FLAG.to_owned()]).collect(),
             variables: launch.env.iter().cloned().chain(own).collect(),
             working_folder: folder.path.clone(),
+            supervisor_cgroups: cgroup.iter().flat_map(|it| it.supervisor_join_files()).collect(),
             ..Plan::default()
         };
         let namespace = tenant.namespace.clone();
+        // The output's reader lasts as long as the processes do.
         let output = Arc::new(move |line: &str| {
+            let _held = &cgroup;
             tracing::warn!(tenant = namespace, line, "output of the Python zygote");
         });
-        let job = Spawn { plan, folder: folder.clone(), owner: tenant.owner, output };
+        let job = Spawn { plan, folder: folder.clone(), cgroup: None, owner: tenant.owner, output };
         Self { process: tenant.machine.supervisors.spawn(job), folder }
     }
 }

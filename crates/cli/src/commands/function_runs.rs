@@ -168,10 +168,20 @@ pub fn print_instances<'a>(functions: impl Iterator<Item = (&'a str, &'a Vec<Ins
     let rows = functions.flat_map(|(function, instances)| {
         instances.iter().map(move |it| {
             let (in_flight, age) = (it.in_flight.to_string(), format!("{}s", it.age_seconds));
-            vec![it.name.clone(), function.to_owned(), format!("{:?}", it.state), in_flight, age]
+            let memory = output::mebibytes(it.usage.map(|usage| usage.memory_bytes));
+            let cpu_time = it.usage.map_or("-".to_owned(), |usage| format!("{:.2}s", usage.cpu_seconds));
+            vec![
+                it.name.clone(),
+                function.to_owned(),
+                format!("{:?}", it.state),
+                in_flight,
+                age,
+                memory,
+                cpu_time,
+            ]
         })
     });
-    output::table(&["NAME", "FUNCTION", "STATE", "IN_FLIGHT", "AGE"], rows);
+    output::table(&["NAME", "FUNCTION", "STATE", "IN_FLIGHT", "AGE", "MEMORY", "CPU_TIME"], rows);
 }
 
 pub async fn pods(session: &Session<'_>) -> Result<()> {

@@ -89,7 +89,9 @@ pub fn set_for_code(flags: Flags, function: &mut Function) -> Result<()> {
 pub fn warn_of_unused(flags: Flags, function: &Function) {
     if function.executor_type() == ExecutorType::PoolMgr {
         if let Some(flag) = flags.first_given(&["mincpu", "maxcpu", "minmemory", "maxmemory"]) {
-            warn!("--{flag} has no effect on a poolmgr function; set it on the environment");
+            warn!(
+                "on a cluster, --{flag} has no effect on a poolmgr function; there, set it on the environment"
+            );
         }
     } else if let Some(flag) = flags.first_given(&["concurrency", "requestsperpod", "onceonly", "retainpods"])
     {

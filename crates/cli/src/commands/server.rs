@@ -161,6 +161,16 @@ async fn sample(session: &Session<'_>) -> Result<Sample> {
     Ok(sample)
 }
 
+/// Of the instances in both samples: a new one's time includes that of its start, which may be long past.
+fn cpu_seconds_between(before: &FunctionActivity, now: &FunctionActivity) -> Option<f64> {
+    let earlier: BTreeMap<_, _> =
+        before.instances.iter().filter_map(|it| Some((&it.name, it.usage?))).collect();
+    now.instances.iter().try_fold(0.0, |sum, it| {
+        let seconds = it.usage?.cpu_seconds;
+        Some(sum + earlier.get(&it.name).map_or(0.0, |earlier| (seconds - earlier.cpu_seconds).max(0.0)))
+    })
+}
+
 pub async fn top(session: &Session<'_>) -> Result<()> {
     let is_terminal = std::io::stdout().is_terminal();
     let (mut before, mut since) = (sample(session).await?, Instant::now());
@@ -181,6 +191,9 @@ pub async fn top(session: &Session<'_>) -> Result<()> {
                 now.queued.to_string(),
                 now.instances.len().to_string(),
                 now.cold_starts.to_string(),
+                output::mebibytes(now.instances.iter().map(|it| Some(it.usage?.memory_bytes)).sum()),
+                cpu_seconds_between(&before, now)
+                    .map_or("-".to_owned(), |used| format!("{:.0}m", used * 1000.0 / seconds)),
             ];
             (std::cmp::Reverse(calls), cells)
         };
@@ -199,6 +212,8 @@ pub async fn top(session: &Session<'_>) -> Result<()> {
             "QUEUED",
             "INSTANCES",
             "COLD_STARTS",
+            "MEMORY",
+            "CPU",
         ];
         output::table(&headings, rows.into_iter().map(|(_, cells)| cells));
         before = now;

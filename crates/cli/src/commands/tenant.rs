@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
 use http::Method;
-use meitner_control_api::TenantView;
+use meitner_control_api::{LimitView, TenantView};
 use meitner_limits::{EGRESS_ANNOTATION, Egress, HOSTS_ANNOTATION, Limit, parse_hosts};
 use meitner_resources::{FissionTenant, check_label};
 use serde_json::{Map, Value, json};
@@ -275,11 +275,17 @@ fn print_status(format: &str, tenant: &TenantView) -> Result<()> {
         .map(|it| vec![it.name.clone(), it.state.clone(), it.error.clone().unwrap_or_default()]);
     output::table(&["SUBSCRIBER", "STATE", "ERROR"], subscribers);
     say!("");
-    let max = |max: Option<u64>| max.map_or("unlimited".to_owned(), |max| max.to_string());
-    output::table(
-        &["LIMIT", "USED", "MAX"],
-        tenant.limits.iter().map(|it| vec![it.name.clone(), it.used.to_string(), max(it.max)]),
-    );
+    let row = |it: &LimitView| {
+        let limit = Limit::ALL.into_iter().find(|limit| limit.name() == it.name);
+        let format = |value: u64| match limit {
+            Some(limit @ (Limit::Memory | Limit::Cpu)) => limit.format(value),
+            _ => value.to_string(),
+        };
+        let used =
+            if limit == Some(Limit::Memory) { output::mebibytes(Some(it.used)) } else { format(it.used) };
+        vec![it.name.clone(), used, it.max.map_or("unlimited".to_owned(), format)]
+    };
+    output::table(&["LIMIT", "USED", "MAX"], tenant.limits.iter().map(row));
     tenant.problems.iter().for_each(|problem| say!("! {}", printable(problem)));
     say!("");
     let took = |seconds: Option<f64>| {

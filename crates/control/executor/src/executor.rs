@@ -63,7 +63,7 @@ impl Executor {
             backend,
             code,
             peers,
-            starts: FairShare::new(settings.concurrent_starts.max(1)),
+            starts: FairShare::capped(settings.concurrent_starts.max(1)),
             settings: Arc::new(settings),
             instances: Arc::default(),
             replica: format!("{:016x}", fastrand::u64(..)),

@@ -128,6 +128,10 @@ pub fn resolve(
     if let Some(program) = &program {
         key.add(&program.template.key).add(&program.archive_key);
     }
+    // A pod has its pool's limits, or its Deployment's, which replaces it.
+    for (name, limit) in function.spec.resources.limits.iter().filter(|_| !has_cluster) {
+        key.add("limit").add(name).add(&limit.0);
+    }
     for (kind, files) in [("secret", &secrets), ("config map", &config_maps)] {
         for (object, entries) in files {
             key.add(kind).add(object).add(entries.len().to_string());

@@ -10,7 +10,7 @@ pub struct Settings {
     pub default_limits: Limits,
     /// Pool instances over all tenants. No tenant gets more than half of what the others leave.
     pub max_instances: usize,
-    /// Instances that may be starting at one time, shared in turn among tenants.
+    /// Instances that may be starting at one time. No tenant gets more than half of what the others leave.
     pub concurrent_starts: usize,
     /// Calls that may wait for one function.
     pub queue_length: usize,

@@ -1,9 +1,10 @@
 //! One tenant's functions, as the router and the control API reach them.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::stream::BoxStream;
-use meitner_backend::{LogLine, LogQuery, Problem, Reason};
+use meitner_backend::{Instance, LogLine, LogQuery, Problem, Reason, Usage};
+use meitner_control_api::UsageView;
 use meitner_dispatch::{Functions, Instances};
 use meitner_tenancy::Tenant;
 use tokio::{
@@ -65,6 +66,21 @@ impl Workloads {
     /// Sorted by name. Only the leader has warm instances.
     pub async fn pools(&self) -> Vec<PoolSnapshot> {
         self.ask(|driver| driver.pool_snapshots()).await.unwrap_or_default()
+    }
+
+    /// By instance name. Snapshots leave it out, since it reads files for each instance.
+    pub async fn usage(&self) -> HashMap<String, UsageView> {
+        let instances = self.ask(|driver| driver.all_instances()).await.unwrap_or_default();
+        let of = |instance: Arc<dyn Instance>| {
+            let Usage { memory_bytes, cpu_time } = instance.usage()?;
+            Some((
+                instance.name().to_owned(),
+                UsageView { memory_bytes, cpu_seconds: cpu_time.as_secs_f64() },
+            ))
+        };
+        tokio::task::spawn_blocking(move || instances.into_iter().filter_map(of).collect())
+            .await
+            .unwrap_or_default()
     }
 
     pub async fn logs(&self, query: LogQuery) -> Result<BoxStream<'static, LogLine>, Problem> {

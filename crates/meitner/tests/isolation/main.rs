@@ -10,6 +10,7 @@ mod neighbours;
 mod orphans;
 mod oversized;
 mod paths;
+mod shares;
 
 use std::path::PathBuf;
 

@@ -216,7 +216,7 @@ async fn fields_that_one_machine_ignores_are_named() {
         "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
     let podspec = json!({"volumes": [{"name": "data", "emptyDir": {}}], "ofTomorrow": 1,
         "containers": [main, {"name": "proxy", "image": "example.test/proxy"}]});
-    let spec = json!({"runtime": {"podspec": podspec}, "resources": {"limits": {"cpu": "1"}},
+    let spec = json!({"runtime": {"podspec": podspec}, "resources": {"requests": {"cpu": "1"}},
         "builder": {"container": {"workingDir": "/w"}}});
     shop.patch("environments/python", json!({"spec": spec})).await;
     let message = condition(&shop, "environments/python", "FieldsHonored", "FieldIgnored").await;
@@ -225,7 +225,7 @@ async fn fields_that_one_machine_ignores_are_named() {
         "containers[0].volumeMounts",
         "containers[1]",
         "ofTomorrow",
-        "limits.cpu",
+        "resources.requests",
         "workingDir",
     ] {
         assert!(message.contains(field), "no {field} in {message}");
@@ -236,9 +236,9 @@ async fn fields_that_one_machine_ignores_are_named() {
     says(&shop.cli("fn test --name reads").await, "podspec.volumes");
 
     shop.environment("binary", 0).await;
-    shop.function("sized", "binary", "#!/bin/sh\n", "--executortype newdeploy --maxmemory 64").await;
+    shop.function("sized", "binary", "#!/bin/sh\n", "--executortype newdeploy --minmemory 64").await;
     let message = condition(&shop, "functions/sized", "FieldsHonored", "FieldIgnored").await;
-    assert!(message.contains("spec.resources.limits.memory") && !message.contains("Invoke"), "{message}");
+    assert!(message.contains("spec.resources.requests") && !message.contains("Invoke"), "{message}");
 }
 
 #[tokio::test]

@@ -100,9 +100,14 @@ pub async fn activity(access: Authorized) -> JsonResult<Activity> {
         starting: pool.starting as u64,
         problem: pool.problem.map(|problem| problem.message),
     };
-    let functions =
+    let mut functions: Vec<_> =
         workloads.functions().await.into_iter().map(|it| function_activity(it, &traffic)).collect();
-    Ok(Json(Activity { functions, pools: workloads.pools().await.into_iter().map(pool).collect() }))
+    let mut pools: Vec<_> = workloads.pools().await.into_iter().map(pool).collect();
+    let (loaded, usage) = (functions.iter_mut().flat_map(|it| &mut it.instances), workloads.usage().await);
+    for instance in loaded.chain(pools.iter_mut().flat_map(|it| &mut it.warm)) {
+        instance.usage = usage.get(&instance.name).copied();
+    }
+    Ok(Json(Activity { functions, pools }))
 }
 
 fn function_activity(function: FunctionSnapshot, traffic: &Metrics) -> FunctionActivity {

@@ -41,8 +41,8 @@ pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -
         client: api.client(),
         runtime: Arc::new(processes.clone()),
         builds: Arc::new(processes),
-        // A starting interpreter fills a core, so one tenant's starts leave half of the cores to others' calls.
-        concurrent_starts: std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
+        // A starting interpreter fills a core, so a lone tenant's half of these uses them all.
+        concurrent_starts: 2 * std::thread::available_parallelism().map_or(1, usize::from),
         leadership: Leadership::always(),
         leader: None,
         tls,
@@ -71,6 +71,7 @@ async fn retry_with_reserve<T>(folder: &DataDir, step: impl AsyncFn() -> Result<
 
 async fn start_processes(options: &Options, folder: &DataDir) -> Result<Processes> {
     let mut settings = meitner_processes::Settings::new(folder.path());
+    settings.default_limits = options.limits();
     settings.sandbox = match (options.require_sandbox, options.no_sandbox) {
         (true, _) => SandboxMode::Required,
         (_, true) => SandboxMode::Off,

@@ -22,9 +22,9 @@ use rustix::{
 
 use crate::{
     Context, Isolator,
-    cgroup::Cgroup,
+    cgroup::{self, Cgroup},
     filesystem,
-    protocol::{CgroupKind, Confinement, Exit, Placement, Plan},
+    protocol::{Confinement, Exit, Placement, Plan},
     restrict,
     zygote::ForkRequest,
 };
@@ -48,8 +48,7 @@ impl<'a> Confined<'a> {
         }
         let fork = plan.zygote.as_deref().and_then(|socket| ForkRequest::connect(socket).ok());
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        let cgroups = confinement.cgroups.iter().map(|parent| Cgroup::create(parent, confinement));
-        let cgroups = cgroups.collect::<io::Result<_>>()?;
+        let cgroups = Cgroup::open_all(&confinement.cgroups)?;
         match confinement.user {
             // Opening /dev/stdout checks the pipe's owner.
             Some(user) => std::os::unix::fs::fchown(io::stdout(), Some(user), Some(user))
@@ -66,18 +65,13 @@ impl<'a> Confined<'a> {
         filesystem::assemble(plan, confinement)?;
         Ok(Self { plan, confinement, cgroups, fork })
     }
-
-    fn has_cgroup(&self, kind: CgroupKind) -> bool {
-        self.cgroups.iter().any(|cgroup| cgroup.kind == kind || cgroup.kind == CgroupKind::V2)
-    }
 }
 
 impl Isolator for Confined<'_> {
     fn enter(&mut self) -> io::Result<Vec<String>> {
         let mut lacking = Vec::new();
         self.cgroups.iter().try_for_each(Cgroup::join)?;
-        let (memory_is_held, processes_are_held) =
-            (self.has_cgroup(CgroupKind::MemoryV1), self.has_cgroup(CgroupKind::PidsV1));
+        cgroup::volunteer_for_oom_kill();
         filesystem::enter(self.plan)?;
         if let Some(fork) = &mut self.fork {
             fork.record_namespaces(&self.cgroups, self.confinement.user)?;
@@ -97,11 +91,11 @@ impl Isolator for Confined<'_> {
             self.fork.iter_mut().try_for_each(ForkRequest::record_user_namespace)?;
         }
         let mut limits = vec![lower_limit(Resource::Core, 0)?];
-        if !processes_are_held {
+        if self.cgroups.is_empty() {
             // Counted for each user namespace.
             limits.push(lower_limit(Resource::Nproc, self.confinement.processes)?);
         }
-        if let Some(bytes) = self.confinement.memory_bytes.filter(|_| !memory_is_held) {
+        if let Some(bytes) = self.confinement.memory_bytes.filter(|_| self.cgroups.is_empty()) {
             limits.push(lower_limit(Resource::Data, bytes.saturating_add(RESERVED_BYTES))?);
         }
         let mut restrictions = restrict::apply(self.confinement)?;
@@ -128,11 +122,10 @@ impl Isolator for Confined<'_> {
         place_files(Path::new(""), &self.plan.namespace, &placement.secrets, &placement.config_maps)
     }
 
-    fn end(&mut self, init: Pid) -> bool {
+    fn end(&mut self, init: Pid) {
         // The kernel ends the whole PID namespace before init can be reaped.
         let _ = kill_process(init, Signal::KILL);
         let _ = waitpid(Some(init), WaitOptions::empty());
-        self.cgroups.iter().any(Cgroup::killed_for_memory)
     }
 }
 

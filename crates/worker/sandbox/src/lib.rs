@@ -10,7 +10,6 @@
 //! The supervisor ends everything when its socket closes. That also happens when the server is killed,
 //! and, unlike a parent-death signal, does not depend on which of the server's threads started it.
 
-#[cfg(target_os = "linux")]
 mod cgroup;
 #[cfg(target_os = "linux")]
 mod confined;
@@ -61,8 +60,8 @@ trait Isolator {
 
     fn place(&self, placement: &Placement) -> io::Result<()>;
 
-    /// Returns when init and all below it are gone. True if the memory limit killed something.
-    fn end(&mut self, init: Pid) -> bool;
+    /// Returns when init and all below it are gone.
+    fn end(&mut self, init: Pid);
 }
 
 trait Context<T> {

@@ -26,6 +26,8 @@ pub struct Plan {
     /// The socket of a running copy of `program` that forks into the sandbox, which is far quicker than
     /// a start. If it does not answer, `program` is started.
     pub zygote: Option<PathBuf>,
+    /// The files by which the supervisor joins its cgroups.
+    pub supervisor_cgroups: Vec<PathBuf>,
     /// Without it, `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
     pub confinement: Option<Confinement>,
 }
@@ -43,23 +45,8 @@ pub struct Confinement {
     pub memory_bytes: Option<u64>,
     /// Processes and threads together.
     pub processes: u64,
-    /// Where to make a cgroup named `cgroup_name`. Resource limits stand in for what these lack.
-    pub cgroups: Vec<CgroupParent>,
-    pub cgroup_name: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CgroupParent {
-    pub path: PathBuf,
-    pub kind: CgroupKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CgroupKind {
-    MemoryV1,
-    PidsV1,
-    /// With both controllers.
-    V2,
+    /// The files by which the program joins its cgroups. Without any, resource limits stand in.
+    pub cgroups: Vec<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,7 +75,6 @@ pub enum Exit {
     NotStarted(String),
     Exited(i32),
     Signalled(i32),
-    OutOfMemory,
     Stopped,
 }
 

@@ -11,7 +11,9 @@ use rustix::process::Pid;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Context, Isolator, init,
+    Context, Isolator,
+    cgroup::Cgroup,
+    init,
     protocol::{Exit, Plan, Report, encode},
     unconfined::Unconfined,
 };
@@ -33,6 +35,7 @@ pub fn supervise() -> io::Result<()> {
 }
 
 fn run(plan: &Plan, server: &mut Channel) -> io::Result<Exit> {
+    Cgroup::open_all(&plan.supervisor_cgroups)?.iter().try_for_each(Cgroup::join)?;
     let (ready, ready_writer) = io::pipe()?;
     let (reports, report_writer) = io::pipe()?;
     let mut isolator = isolator_for(plan)?;
@@ -50,11 +53,8 @@ fn run(plan: &Plan, server: &mut Channel) -> io::Result<Exit> {
     drop((ready_writer, report_writer));
     // A broken socket means the same as a closed one.
     let exit = relay(server, &*isolator, ready, reports).unwrap_or(Exit::Stopped);
-    let out_of_memory = isolator.end(init);
-    Ok(match exit {
-        Exit::Exited(1..) | Exit::Signalled(_) if out_of_memory => Exit::OutOfMemory,
-        other => other,
-    })
+    isolator.end(init);
+    Ok(exit)
 }
 
 fn isolator_for(plan: &Plan) -> io::Result<Box<dyn Isolator + '_>> {

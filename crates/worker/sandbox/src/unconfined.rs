@@ -40,7 +40,7 @@ impl Isolator for Unconfined<'_> {
         place_files(folder, namespace, &placement.secrets, &placement.config_maps)
     }
 
-    fn end(&mut self, init: Pid) -> bool {
+    fn end(&mut self, init: Pid) {
         let _ = kill_process(init, Signal::KILL);
         let _ = kill_process_group(init, Signal::KILL);
         let mut children = vec![init];
@@ -52,7 +52,6 @@ impl Isolator for Unconfined<'_> {
             }
             children = own_children();
         }
-        false
     }
 }
 

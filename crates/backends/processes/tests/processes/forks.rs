@@ -41,6 +41,7 @@ def main():
             "variables": dict(os.environ),
             "descriptors": sorted(link.split(":")[0] for link in links.values()),
             "cgroups": cgroups.count(os.uname().nodename.rpartition("-")[2]),
+            "oom": Path("/proc/self/oom_score_adj").read_text(),
             "landlock": writable("/proc/self/comm"),
             "root": sorted(os.listdir("/")),
             "knows its name": platform.node() == os.uname().nodename,

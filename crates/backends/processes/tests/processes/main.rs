@@ -1,4 +1,5 @@
-//! Tests with real processes. They run side by side; an argument picks tests by a part of their name.
+//! Tests with real processes. They run side by side, unless `--test-threads=N` limits that.
+//! An argument picks tests by a part of their name.
 #![allow(clippy::unwrap_used)]
 
 mod builds;
@@ -58,13 +59,17 @@ fn main() -> ExitCode {
         Some(lifetime::SERVER_COMMAND) => block_on(lifetime::serve(&arguments[1], &arguments[2])),
         _ => {}
     }
+    // There they run as an ordinary user anyway, and none may be left out.
+    let is_in_vm = env::var_os("MEITNER_TEST_IN_VM").is_some();
     let mut tests = ANYWHERE.to_vec();
     if system_has_namespaces() {
         tests.extend(IN_A_SANDBOX);
-        if rustix::process::geteuid().is_root() {
+        if is_in_vm {
+            tests.push(("the_system_lacks_nothing", || block_on(the_system_lacks_nothing())));
+        } else if rustix::process::geteuid().is_root() {
             tests.push(("all_of_these_as_an_ordinary_user", all_of_these_as_an_ordinary_user));
         }
-    } else if rustix::process::geteuid().is_root() {
+    } else if is_in_vm || rustix::process::geteuid().is_root() {
         println!(
             "FAILED: `unshare` cannot make namespaces, so the sandbox cannot be tested. In a container, add --privileged."
         );
@@ -78,7 +83,9 @@ fn main() -> ExitCode {
     let start =
         |(name, test): Test| (name, thread::Builder::new().name(name.to_owned()).spawn(test).unwrap());
     let mut outcome = ExitCode::SUCCESS;
-    for (name, running) in tests.into_iter().map(start).collect::<Vec<_>>() {
+    let at_once = arguments.iter().find_map(|it| it.strip_prefix("--test-threads=")?.parse().ok());
+    let batches = tests.chunks(at_once.unwrap_or(usize::MAX).max(1));
+    for (name, running) in batches.flat_map(|batch| batch.iter().copied().map(start).collect::<Vec<_>>()) {
         let passed = running.join().is_ok();
         println!("test {name} ... {}", if passed { "ok" } else { "FAILED" });
         if !passed {
@@ -98,6 +105,11 @@ fn system_has_namespaces() -> bool {
     let user = if rustix::process::geteuid().is_root() { None } else { Some("--map-root-user") };
     let trial = Command::new("unshare").args(user).args(["--pid", "--fork", "--mount-proc", "true"]).output();
     trial.is_ok_and(|output| output.status.success())
+}
+
+async fn the_system_lacks_nothing() {
+    let fixture = fixture::Fixture::new(meitner_processes::SandboxMode::Required).await;
+    assert_eq!(fixture.processes.isolation().to_string(), "the sandbox is on");
 }
 
 fn all_of_these_as_an_ordinary_user() {

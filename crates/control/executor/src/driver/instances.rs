@@ -64,7 +64,11 @@ impl Driver {
 
     pub(super) fn snapshot(&self, name: &Name, state: InstanceState) -> Option<InstanceView> {
         let age_seconds = self.instances.get(name)?.since.elapsed().as_secs();
-        Some(InstanceView { name: name.to_string(), state, in_flight: 0, age_seconds })
+        Some(InstanceView { name: name.to_string(), state, in_flight: 0, age_seconds, usage: None })
+    }
+
+    pub(crate) fn all_instances(&self) -> Vec<Arc<dyn Instance>> {
+        self.instances.values().map(|running| Arc::clone(&running.instance)).collect()
     }
 
     /// It takes no more calls. False if that was so already.

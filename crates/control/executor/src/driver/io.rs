@@ -46,8 +46,6 @@ pub struct Io {
     pub timers: Timers,
     /// Keeps fetching ahead to one archive at a time.
     pub prefetch_turn: Arc<Semaphore>,
-    /// Half of the server's turns, so that slow starts of this tenant leave the rest to others.
-    pub start_turns: Arc<Semaphore>,
     pub starts: u64,
     published_count: usize,
     jobs: FuturesUnordered<BoxFuture<'static, Option<Command>>>,
@@ -68,7 +66,6 @@ impl Io {
             work: Arc::clone(&workloads.queues.work),
             timers: Timers::default(),
             prefetch_turn: Arc::new(Semaphore::new(1)),
-            start_turns: Arc::new(Semaphore::new(common.settings.concurrent_starts.div_ceil(2).max(1))),
             starts: 0,
             published_count: 0,
             jobs: FuturesUnordered::new(),

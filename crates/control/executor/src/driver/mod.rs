@@ -83,7 +83,7 @@ impl Driver {
                 Some(result) = self.io.next_result() => result.into_iter().for_each(|then| then(&mut self)),
                 Some(command) = commands.recv() => command(&mut self),
                 update = feeds.next() => self.take_update(update, &mut feeds),
-                Ok(()) = namespace.changed() => self.step_all_soon(),
+                Ok(()) = namespace.changed() => self.take_new_limits(),
                 () = async { if is_leader { leadership.superseded().await } else { leadership.acquired().await } } => {
                     self.change_role(role(!is_leader, &self.io.common));
                 }
@@ -124,6 +124,15 @@ impl Driver {
             self.io.workloads.changed.send_replace(());
         }
         steps
+    }
+
+    /// A start that the backend refused at a limit need not wait out its backoff.
+    fn take_new_limits(&mut self) {
+        let failures = self.pools.values_mut().filter_map(|pool| pool.failure.as_mut());
+        for failure in failures.filter(|it| it.problem.reason == meitner_backend::Reason::OverLimit) {
+            failure.retry_at = Instant::now();
+        }
+        self.step_all_soon();
     }
 
     fn step_all_soon(&self) {

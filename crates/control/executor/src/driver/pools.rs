@@ -101,9 +101,8 @@ impl Driver {
         self.io.starts += 1;
         let (id, name) = (self.io.starts, Arc::clone(environment));
         pool.starting.push((id, self.quota.budget.take()));
-        let (own, shared) = (Arc::clone(&self.io.start_turns), self.io.common.starts.clone());
-        let tenant = self.io.scope.name().to_owned();
-        let turn = async move { (own.acquire_owned().await.ok(), shared.acquire(&tenant).await) };
+        let (turns, tenant) = (self.io.common.starts.clone(), self.io.scope.name().to_owned());
+        let turn = async move { turns.acquire(&tenant).await };
         self.io.spawn(Job::Start(id), turn, move |driver, turn| driver.start_in_turn(name, id, turn));
     }
 

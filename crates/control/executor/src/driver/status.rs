@@ -205,6 +205,7 @@ impl Driver {
                 },
                 in_flight: slot.in_flight(),
                 age_seconds: slot.since.elapsed().as_secs(),
+                usage: None,
             }));
         }
         instances.extend(
