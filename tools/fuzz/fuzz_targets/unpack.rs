@@ -12,7 +12,8 @@ use std::{
 use meitner_packaging::unpack::{Limits, unpack};
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
-const LIMITS: Limits = Limits { archive_bytes: 1 << 20, unpacked_bytes: 1 << 20, entries: 64 };
+const LIMITS: Limits =
+    Limits { archive_bytes: 1 << 20, unpacked_bytes: 1 << 20, entries: 64, meter: &|_, _| Ok(()) };
 /// Folders around the root, so that what escapes lands where it is seen.
 const NEST: &str = "a/b/c/d/e/f";
 

@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -10,6 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use meitner_backend::{BuildJob, Code, Problem, Reason, TenantBuilders};
+use meitner_limits::{DiskAccount, DiskCache, DiskUsage};
 use meitner_packaging::{
     build_command,
     pack::pack,
@@ -17,10 +17,11 @@ use meitner_packaging::{
     unpack::{Limits, UnpackError},
 };
 use meitner_sandbox::protocol::{Exit, Plan};
-use tokio::sync::RwLock;
 
 use crate::{
     blocking,
+    build_cache::BuildCache,
+    build_disk::BuildDisk,
     cgroups::{ProgramGroup, ProgramLimits, Shortage, TenantShare},
     container::Container,
     folders::{self, Scratch},
@@ -44,24 +45,34 @@ pub struct Builders {
     namespace: String,
     share: Arc<TenantShare>,
     owner: u64,
-    /// The builds' `HOME`, which holds the package managers' caches.
-    home: PathBuf,
-    /// Shared by running builds. Whoever empties the home takes it whole.
-    home_in_use: Arc<RwLock<()>>,
+    account: Arc<DiskAccount>,
+    cache: Arc<BuildCache>,
 }
 
 impl Builders {
-    pub fn new(machine: Arc<Machine>, share: Arc<TenantShare>, namespace_uid: &str) -> Self {
+    pub fn new(
+        machine: Arc<Machine>,
+        share: Arc<TenantShare>,
+        namespace_uid: &str,
+        account: Arc<DiskAccount>,
+    ) -> Self {
         let namespace = share.namespace.clone();
         // What root wrote with the sandbox off, the sandbox's user could not use.
         let user = machine.user().map(|user| format!("_{user}")).unwrap_or_default();
         let name = format!("{namespace}_{namespace_uid}{user}").replace('/', "_");
-        let home = machine.build_caches.join(name);
-        Self { machine, namespace, share, owner: fastrand::u64(..), home, home_in_use: Arc::default() }
+        let cache = BuildCache::new(machine.clone(), &name, &account);
+        Self { machine, namespace, share, owner: fastrand::u64(..), account, cache }
+    }
+
+    /// Also counts what the cache holds, which an earlier server or a cancelled build may have left.
+    pub fn trim_cache(&self) -> impl Future<Output = ()> + use<> {
+        let cache = self.cache.clone();
+        async { drop(blocking(move || cache.trim()).await) }
     }
 
     /// Also returns the source's enclosing folder.
-    async fn run(&self, job: &BuildJob, folder: &Arc<Scratch>) -> Result<(Ending, PathBuf), Problem> {
+    async fn run(&self, job: &BuildJob, disk: &Arc<BuildDisk>) -> Result<(Ending, PathBuf), Problem> {
+        let folder = &disk.folder;
         let command = build_command::split(&job.command).map_err(build_failed)?;
         let container = Container::of_builder(&job.environment)?;
         let Container { memory_bytes, millicores, .. } = container;
@@ -69,14 +80,14 @@ impl Builders {
         let cgroup = self.machine.admit(&self.share, folder, limits).await?;
         let (mut plan, _relay) =
             self.plan(job, command.clone(), folder, &container, cgroup.as_deref()).await?;
-        let in_use = self.home_in_use.clone().read_owned().await;
+        let in_use = self.cache.in_use.clone().read_owned().await;
         let (machine, own, home, source) =
-            (self.machine.clone(), folder.clone(), self.home.clone(), job.source.clone());
-        let prepared = blocking(move || prepare(&machine, &own.path, &home, &source, &command))
+            (self.machine.clone(), disk.clone(), self.cache.path.clone(), job.source.clone());
+        let prepared = blocking(move || prepare(&machine, &own, &home, &source, &command))
             .await
             .map_err(machine_problem)?;
         let (source_is_folder, enclosing) = prepared.map_err(|error| match error {
-            UnpackError::Io(error) => machine_problem(error),
+            UnpackError::Io(error) => disk.refusal().unwrap_or_else(|| machine_problem(error)),
             refused => build_failed(refused),
         })?;
         plan.working_folder.push(if source_is_folder { SOURCE } else { PACKAGES });
@@ -94,7 +105,15 @@ impl Builders {
             owner: self.owner,
             output,
         });
-        Ok((process.ended().await, enclosing))
+        let ending = tokio::select! {
+            ending = process.ended() => ending,
+            problem = disk.watch(&process) => {
+                process.stop().await;
+                return Err(problem);
+            }
+        };
+        disk.check(None).await?;
+        Ok((ending, enclosing))
     }
 
     /// Its working folder is the root that the build sees.
@@ -118,11 +137,11 @@ impl Builders {
             Some(confinement) => {
                 let own = [PACKAGES, "tmp"].map(|name| (folder.path.join(name), Path::new("/").join(name)));
                 confinement.writable.extend(own);
-                confinement.writable.push((self.home.clone(), SANDBOX_HOME.into()));
+                confinement.writable.push((self.cache.path.clone(), SANDBOX_HOME.into()));
                 confinement.processes = MAX_PROCESSES;
                 (Path::new("/"), Path::new(SANDBOX_HOME))
             }
-            None => (folder.path.as_path(), self.home.as_path()),
+            None => (folder.path.as_path(), self.cache.path.as_path()),
         };
         let places = [
             ("SRC_PKG", root.join(SOURCE)),
@@ -149,46 +168,43 @@ impl Builders {
             job.environment.name()
         ))
     }
-
-    /// Empties the home if it is too large, or cannot be measured, and no build is running.
-    async fn trim_home(&self) -> io::Result<()> {
-        let Ok(alone) = self.home_in_use.clone().try_write_owned() else { return Ok(()) };
-        let (machine, home) = (self.machine.clone(), self.home.clone());
-        blocking(move || {
-            let _alone = alone;
-            if !folders::size(&home).is_ok_and(|bytes| bytes <= machine.settings.build_cache_bytes) {
-                folders::remove_or_warn(&home);
-            }
-        })
-        .await
-    }
 }
 
 #[async_trait]
 impl TenantBuilders for Builders {
     async fn build(&self, job: BuildJob) -> Result<(), Problem> {
-        let folder = Arc::new(Scratch::within(&self.machine.run));
-        let (ending, enclosing) = self.run(&job, &folder).await?;
-        self.trim_home().await.map_err(machine_problem)?;
+        self.trim_cache().await;
+        let (folder, disk) = (Scratch::within(&self.machine.run), self.machine.disk.clone());
+        let disk = BuildDisk::new(folder, self.account.charge(&disk), self.cache.clone(), disk);
+        let outcome = self.run(&job, &disk).await;
+        if outcome.is_err() {
+            // Not in the background: who hears of the failure may need the space at once.
+            let disk = disk.clone();
+            let remove = move || {
+                folders::remove_or_warn(&disk.folder.path);
+                disk.charge.set(DiskUsage::default());
+            };
+            blocking(remove).await.map_err(machine_problem)?;
+        }
+        self.trim_cache().await;
+        let (ending, enclosing) = outcome?;
         if ending.exit != Exit::Exited(0) {
             return Err(self.exit_problem(&job, &ending));
         }
         let keep_archive = job.environment.spec.keep_archive;
         let packed = blocking(move || {
-            let folder = folder;
-            pack(&folder.path.join(RESULT), &enclosing, &job.output, keep_archive, Limits::default())
+            let meter = |bytes, files| disk.charge.meter(bytes, files);
+            let limits = Limits { meter: &meter, ..Limits::default() };
+            pack(&disk.folder.path.join(RESULT), &enclosing, &job.output, keep_archive, limits)
+                .map_err(|error| disk.refusal().unwrap_or_else(|| build_failed(error)))
         });
-        packed.await.map_err(machine_problem)?.map_err(build_failed)
+        packed.await.map_err(machine_problem)?
     }
 
     async fn stop_all(&self) -> Result<(), Problem> {
         let stop = self.machine.supervisors.stop(&self.namespace, Some(self.owner));
         self.share.unthrottled(self.machine.cgroups.as_ref(), stop).await;
-        // Moving it away is quick, and the removal goes on in the background.
-        if let Ok(_alone) = self.home_in_use.try_write() {
-            let discarded = Scratch::within(&self.machine.run);
-            let _ = tokio::fs::rename(&self.home, &discarded.path).await;
-        }
+        self.cache.clear_unused();
         Ok(())
     }
 }
@@ -196,19 +212,21 @@ impl TenantBuilders for Builders {
 /// Says whether the source is a folder, and which folder enclosed it.
 fn prepare(
     machine: &Machine,
-    folder: &Path,
+    disk: &BuildDisk,
     home: &Path,
     source: &Code,
     (program, arguments): &(String, Vec<String>),
 ) -> Result<(bool, PathBuf), UnpackError> {
-    let user = machine.user();
+    let (user, folder) = (machine.user(), &disk.folder.path);
     for path in [&folder.join(PACKAGES), &folder.join("tmp"), home] {
         folders::create_for(path, user)?;
     }
     // Marks the cache as in use, for the clearing at start.
     File::open(home)?.set_modified(SystemTime::now())?;
     let target = folder.join(SOURCE);
-    let enclosing = place_source(&source.path, &target, program, arguments, Limits::default())?;
+    let meter = |bytes, files| disk.charge.meter(bytes, files);
+    let limits = Limits { meter: &meter, ..Limits::default() };
+    let enclosing = place_source(&source.path, &target, program, arguments, limits)?;
     folders::chown_tree(&target, user)?;
     Ok((target.is_dir(), enclosing))
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use meitner_backend::{Code, Problem, Reason};
+use meitner_limits::{Charge, DiskAccount, DiskCache, NoRoom};
 use meitner_packaging::{
     place::place_code,
     unpack::{Limits, UnpackError},
@@ -26,6 +27,7 @@ pub struct CodeCache {
     /// The most recently used come first.
     entries: Mutex<VecDeque<Arc<CachedCode>>>,
     folder: Scratch,
+    account: Arc<DiskAccount>,
 }
 
 /// Stays on disk while this is held.
@@ -34,13 +36,15 @@ pub struct CachedCode {
     keep_archive: bool,
     pub place: Scratch,
     /// Set once it is complete.
-    bytes: OnceLock<u64>,
+    charge: OnceLock<Charge>,
     unpacking: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl CodeCache {
-    pub fn within(parent: &Path) -> Self {
-        Self { entries: Mutex::default(), folder: Scratch::within(parent) }
+    pub fn within(parent: &Path, account: Arc<DiskAccount>) -> Arc<Self> {
+        let cache = Arc::new(Self { entries: Mutex::default(), folder: Scratch::within(parent), account });
+        cache.account.add_cache(&cache);
+        cache
     }
 
     pub fn path(&self) -> &Path {
@@ -55,22 +59,27 @@ impl CodeCache {
     ) -> Result<Arc<CachedCode>, Problem> {
         let entry = self.entry(code, keep_archive);
         let guard = entry.unpacking.clone().lock_owned().await;
-        if entry.bytes.get().is_none() {
+        if entry.charge.get().is_none() {
             let (entry, code) = (entry.clone(), code.clone());
-            let user = machine.user();
+            let (user, charge) = (machine.user(), self.account.charge_for_code(&machine.disk));
             // The work holds the lock, so a caller that gives up leaves its result to the next.
             let unpack = move || {
                 let (_guard, code, path) = (guard, code, &entry.place.path);
                 folders::remove_or_warn(path);
-                let size = place_code(&code.path, path, keep_archive, Limits::default())?;
-                folders::chown_tree(path, user)?;
-                entry.bytes.get_or_init(|| size.bytes.saturating_add(size.entries.saturating_mul(4096)));
-                Ok(())
+                let meter = |bytes, files| charge.meter(bytes, files);
+                let placed =
+                    place_code(&code.path, path, keep_archive, Limits { meter: &meter, ..Limits::default() });
+                placed.map_err(|error| match error {
+                    UnpackError::Io(error) if charge.refusal() != Some(NoRoom::OverShare) => {
+                        machine_problem(error)
+                    }
+                    refused => Problem::new(Reason::LoadFailed, refused.to_string()),
+                })?;
+                folders::chown_tree(path, user).map_err(machine_problem)?;
+                entry.charge.get_or_init(|| charge);
+                Ok::<_, Problem>(())
             };
-            blocking(unpack).await.map_err(machine_problem)?.map_err(|error| match error {
-                UnpackError::Io(error) => machine_problem(error),
-                refused => Problem::new(Reason::LoadFailed, refused.to_string()),
-            })?;
+            blocking(unpack).await.map_err(machine_problem)??;
         }
         self.trim(machine.settings.idle_code_bytes);
         Ok(entry)
@@ -83,7 +92,7 @@ impl CodeCache {
     fn entry(&self, code: &Code, keep_archive: bool) -> Arc<CachedCode> {
         let mut entries = self.entries.lock();
         // Those that failed to unpack.
-        entries.retain(|entry| entry.bytes.get().is_some() || Arc::strong_count(entry) > 1);
+        entries.retain(|entry| entry.charge.get().is_some() || Arc::strong_count(entry) > 1);
         let known = entries
             .iter()
             .position(|entry| entry.sha256 == code.sha256 && entry.keep_archive == keep_archive);
@@ -92,7 +101,7 @@ impl CodeCache {
                 sha256: code.sha256.clone(),
                 keep_archive,
                 place: self.folder.child(),
-                bytes: OnceLock::new(),
+                charge: OnceLock::new(),
                 unpacking: Arc::default(),
             })
         });
@@ -107,8 +116,14 @@ impl CodeCache {
                 return true;
             }
             count += 1;
-            bytes = bytes.saturating_add(entry.bytes.get().copied().unwrap_or(0));
+            bytes = bytes.saturating_add(entry.charge.get().map_or(0, |charge| charge.usage().bytes));
             count <= MAX_IDLE_ENTRIES && bytes <= idle_limit
         });
+    }
+}
+
+impl DiskCache for CodeCache {
+    fn clear_unused(&self) {
+        self.trim(0);
     }
 }

@@ -102,16 +102,6 @@ pub fn chown_tree(root: &Path, user: Option<u32>) -> io::Result<()> {
     walk(root, |path, _| lchown(path, user, user))
 }
 
-/// The disk space that a tree takes, counting a block for each entry.
-pub fn size(root: &Path) -> io::Result<u64> {
-    let mut bytes = 0u64;
-    walk(root, |_, metadata| {
-        bytes = bytes.saturating_add(metadata.len().max(4096));
-        Ok(())
-    })?;
-    Ok(bytes)
-}
-
 fn walk(root: &Path, mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
     let mut waiting = vec![root.to_owned()];
     while let Some(path) = waiting.pop() {
@@ -166,7 +156,7 @@ fn empty(root: &Path, folder: &Path, depth: usize) -> io::Result<bool> {
     Ok(moved)
 }
 
-fn open_up(folder: &Path) -> io::Result<()> {
+pub fn open_up(folder: &Path) -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(0o700))
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use meitner_backend::{Cluster, Instance, LogLine, LogQuery, Problem, Progress, Template, TenantBackend};
+use meitner_limits::DiskAccount;
 use meitner_resources::{Environment, Function, Violation};
 use parking_lot::Mutex;
 
@@ -27,14 +28,14 @@ pub struct TenantState {
     pub namespace: String,
     pub share: Arc<TenantShare>,
     pub owner: u64,
-    pub code: CodeCache,
+    pub code: Arc<CodeCache>,
     pub logs: Arc<LogStore>,
     pub zygote: Mutex<Weak<ZygoteSlot>>,
 }
 
 impl Functions {
-    pub fn new(machine: Arc<Machine>, share: Arc<TenantShare>) -> Self {
-        let (code, namespace) = (CodeCache::within(&machine.run), share.namespace.clone());
+    pub fn new(machine: Arc<Machine>, share: Arc<TenantShare>, account: Arc<DiskAccount>) -> Self {
+        let (code, namespace) = (CodeCache::within(&machine.run, account), share.namespace.clone());
         let (logs, zygote) = Default::default();
         Self(Arc::new(TenantState {
             machine,

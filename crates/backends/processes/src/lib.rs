@@ -1,9 +1,12 @@
 //! The backend on one machine: functions and builds as sandboxed processes. See `docs/sandbox.md`.
 
+mod build_cache;
+mod build_disk;
 mod builds;
 mod cgroups;
 mod code_cache;
 mod container;
+mod disk_usage;
 mod fields;
 mod folders;
 mod functions;
@@ -21,6 +24,7 @@ use std::{io, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use meitner_backend::{Backend, BuildBackend, Problem, Reason, TenantBackend, TenantBuilders};
 use meitner_env_servers::Servers;
+use meitner_limits::DiskAccount;
 use meitner_tenancy::Scope;
 pub use settings::{Isolation, SandboxMode, Settings};
 
@@ -51,7 +55,11 @@ impl Processes {
 
     /// As [`Backend::for_tenant`] with no scope, so it has no limits but its share, and logs never expire.
     pub fn functions_of(&self, namespace: &str) -> Arc<dyn TenantBackend> {
-        Arc::new(Functions::new(self.0.clone(), Arc::new(TenantShare::without_limits(namespace))))
+        Arc::new(Functions::new(
+            self.0.clone(),
+            Arc::new(TenantShare::without_limits(namespace)),
+            Arc::default(),
+        ))
     }
 
     /// As [`BuildBackend::builders`] with no scope.
@@ -60,6 +68,7 @@ impl Processes {
             self.0.clone(),
             Arc::new(TenantShare::without_limits(namespace)),
             namespace_uid,
+            Arc::default(),
         ))
     }
 }
@@ -77,7 +86,7 @@ impl Backend for Processes {
                 }
             });
         }
-        let functions = Functions::new(self.0.clone(), share);
+        let functions = Functions::new(self.0.clone(), share, scope.shared(DiskAccount::default));
         let logs = Arc::downgrade(&functions.0.logs);
         scope.spawn(async move {
             while logs.upgrade().map(|logs| logs.expire()).is_some() {
@@ -96,7 +105,9 @@ impl Backend for Processes {
 impl BuildBackend for Processes {
     fn builders(&self, scope: &Scope) -> Arc<dyn TenantBuilders> {
         let share = TenantShare::of(scope, &self.0.settings.default_limits);
-        Arc::new(Builders::new(self.0.clone(), share, scope.uid()))
+        let builders = Builders::new(self.0.clone(), share, scope.uid(), scope.shared(DiskAccount::default));
+        scope.spawn(builders.trim_cache());
+        Arc::new(builders)
     }
 }
 

@@ -11,6 +11,7 @@ use std::{
 
 use meitner_backend::{Problem, Progress, Reason};
 use meitner_env_servers::{Kind, Launch, Servers, files_with_passwords};
+use meitner_limits::Disk;
 use meitner_sandbox::protocol::{Confinement, Exit, Plan};
 
 use crate::{
@@ -39,6 +40,8 @@ pub struct Machine {
     /// Another name for `run` that is short enough for a socket's path.
     pub short_run: PathBuf,
     pub build_caches: PathBuf,
+    /// Holds both.
+    pub disk: Disk,
     pub cgroups: Option<Tree>,
     _keeps_short_run: Box<dyn Send + Sync>,
 }
@@ -166,6 +169,7 @@ impl Machine {
             servers,
             isolation: Isolation::Off,
             supervisors: Supervisors::new(supervisor),
+            disk: Disk::of(&run),
             run,
             short_run,
             build_caches,

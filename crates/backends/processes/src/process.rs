@@ -39,6 +39,8 @@ const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
 pub struct Status {
+    /// Its process ID, once it has started.
+    pub supervisor: Option<u32>,
     pub lacking: Vec<String>,
     pub listening: bool,
     pub placed: Option<Result<(), String>>,
@@ -212,6 +214,7 @@ async fn follow(
     let folder = job.folder.clone();
     let title = [job.plan.namespace.clone(), job.plan.name.clone()];
     let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder)).await??;
+    status.send_modify(|status| status.supervisor = child.id());
     let (reports, mut writer) = socket.split();
     let plan = encode(&job.plan)?;
 

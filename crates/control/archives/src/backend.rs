@@ -16,6 +16,7 @@ use object_store::{
 
 use crate::{
     ArchiveError,
+    space::Space,
     spool::{self, Chunks, Spooled, blocking},
 };
 
@@ -146,16 +147,17 @@ impl Backend {
         }
     }
 
-    /// A private copy in `folder`; on disk a link, which costs no space.
-    pub async fn copy_out(&self, key: &str, folder: &Path) -> Result<Option<Spooled>, ArchiveError> {
+    /// A private copy in the scratch folder; on disk a link, which costs no space.
+    pub async fn copy_out(&self, key: &str, space: &Space) -> Result<Option<Spooled>, ArchiveError> {
         if let Self::Disk(root) = self
-            && let Ok(link) =
-                tempfile::Builder::new().make_in(folder, |link| std::fs::hard_link(root.join(key), link))
+            && let Ok(link) = tempfile::Builder::new()
+                .make_in(&space.scratch, |link| std::fs::hard_link(root.join(key), link))
         {
-            return Spooled::adopt(link.into_temp_path()).await.map(Some);
+            let charge = Some(space.charge_for_link(root.join(key), link.path().to_owned()));
+            return Ok(Some(Spooled { charge, ..Spooled::adopt(link.into_temp_path()).await? }));
         }
         match self.read(key).await? {
-            Some(chunks) => Spooled::write(folder, chunks, spool::largest_archive()).await.map(Some),
+            Some(chunks) => Spooled::write(space, chunks).await.map(Some),
             None => Ok(None),
         }
     }

@@ -4,15 +4,13 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use async_trait::async_trait;
 use meitner_backend::{Code, CodeStore, Problem, TenantCode};
+use meitner_limits::DiskCache;
 use meitner_resources::Archive;
 use meitner_tenancy::Tenant;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::{
-    ArchiveError, ArchiveId, Archives, oci,
-    spool::{Spooled, largest_archive},
-};
+use crate::{ArchiveError, ArchiveId, Archives, oci, space::Space, spool::Spooled};
 
 /// Bounds on cached files that no instance uses.
 const MAX_UNUSED_FILES: usize = 32;
@@ -25,6 +23,7 @@ type Slot = Arc<OnceCell<Arc<Spooled>>>;
 struct TenantCache {
     archives: Archives,
     tenant: Tenant,
+    space: Arc<Space>,
     slots: Mutex<HashMap<String, (Slot, Instant)>>,
     fetches: Semaphore,
 }
@@ -42,12 +41,15 @@ impl Archives {
     }
 
     fn cache(&self, tenant: &Tenant) -> Arc<TenantCache> {
-        tenant.shared(|| TenantCache {
+        let cache = tenant.shared(|| TenantCache {
             archives: self.clone(),
             tenant: tenant.clone(),
+            space: self.space_of(tenant),
             slots: Mutex::default(),
             fetches: Semaphore::new(FETCHES_AT_ONCE),
-        })
+        });
+        cache.space.account.add_cache(&cache);
+        cache
     }
 }
 
@@ -60,6 +62,12 @@ impl TenantCode for TenantCache {
     async fn fetch(&self, archive: &Archive) -> Result<Code, Problem> {
         let slot = self.slot(identity(archive));
         Ok(code(slot.get_or_try_init(|| self.fill(archive)).await?))
+    }
+}
+
+impl DiskCache for TenantCache {
+    fn clear_unused(&self) {
+        evict(&mut self.slots.lock(), 0);
     }
 }
 
@@ -88,18 +96,17 @@ impl TenantCache {
             *used = Instant::now();
             return slot.clone();
         }
-        evict(&mut slots);
+        evict(&mut slots, MAX_UNUSED_FILES);
         slots.entry(identity).or_insert((Slot::default(), Instant::now())).0.clone()
     }
 
     async fn fill(&self, archive: &Archive) -> Result<Arc<Spooled>, ArchiveError> {
-        let scratch = self.archives.scratch();
         if archive.oci.is_none() && !archive.literal.is_empty() {
             let chunks = futures::stream::iter([Ok(archive.literal.clone().into())]);
-            return Spooled::write(scratch, chunks, largest_archive()).await.map(Arc::new);
+            return Spooled::write(&self.space, chunks).await.map(Arc::new);
         }
         let spooled = match ArchiveId::in_url(&archive.url).filter(|_| archive.oci.is_none()) {
-            Some(id) => self.archives.store(&self.tenant).copy_out(&id, scratch).await?,
+            Some(id) => self.archives.store(&self.tenant).copy_out(&id).await?,
             None => {
                 let _permit = self.fetches.acquire().await;
                 let late =
@@ -115,14 +122,14 @@ impl TenantCache {
 
     async fn download(&self, archive: &Archive) -> Result<Spooled, ArchiveError> {
         match &archive.oci {
-            Some(image) => oci::pull(&self.archives, self.tenant.name(), image).await,
-            None => self.archives.0.guard.download(&archive.url, self.archives.scratch()).await,
+            Some(image) => oci::pull(&self.archives, self.tenant.name(), image, &self.space).await,
+            None => self.archives.0.guard.download(&archive.url, &self.space).await,
         }
     }
 }
 
 /// Drops failed fetches, and the least recently used of the files that nothing holds.
-fn evict(slots: &mut HashMap<String, (Slot, Instant)>) {
+fn evict(slots: &mut HashMap<String, (Slot, Instant)>, max_files: usize) {
     slots.retain(|_, (slot, _)| slot.initialized() || Arc::strong_count(slot) > 1);
     let spare = |(identity, (slot, used)): (&String, &(Slot, Instant))| {
         let file = slot.get().filter(|file| Arc::strong_count(file) == 1)?;
@@ -133,7 +140,7 @@ fn evict(slots: &mut HashMap<String, (Slot, Instant)>) {
     let mut bytes = 0;
     for (rank, (_, size, identity)) in spares.into_iter().enumerate() {
         bytes += size;
-        if rank >= MAX_UNUSED_FILES || bytes > MAX_UNUSED_BYTES {
+        if rank >= max_files || bytes > MAX_UNUSED_BYTES {
             slots.remove(&identity);
         }
     }

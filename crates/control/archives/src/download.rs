@@ -2,7 +2,6 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
-    path::Path,
     time::Duration,
 };
 
@@ -15,6 +14,7 @@ use url::{Host, Url};
 
 use crate::{
     ArchiveError,
+    space::Space,
     spool::{READ_TIMEOUT, Spooled, largest_archive},
 };
 
@@ -48,10 +48,10 @@ fn is_special(address: IpAddr) -> bool {
 }
 
 impl Guard {
-    pub(crate) async fn download(&self, url: &str, folder: &Path) -> Result<Spooled, ArchiveError> {
+    pub(crate) async fn download(&self, url: &str, space: &Space) -> Result<Spooled, ArchiveError> {
         let url = Url::parse(url)
             .map_err(|error| ArchiveError::Source(format!("the package's URL cannot be read: {error}")))?;
-        spool(self.get(url, HeaderMap::new()).await?, folder).await
+        spool(self.get(url, HeaderMap::new()).await?, space).await
     }
 
     /// Follows redirects itself, so that every hop is checked.
@@ -132,7 +132,7 @@ impl Guard {
     }
 }
 
-pub async fn spool(response: Response, folder: &Path) -> Result<Spooled, ArchiveError> {
+pub async fn spool(response: Response, space: &Space) -> Result<Spooled, ArchiveError> {
     if !response.status().is_success() {
         return Err(ArchiveError::Source(format!(
             "{} answered {}",
@@ -144,7 +144,7 @@ pub async fn spool(response: Response, folder: &Path) -> Result<Spooled, Archive
         return Err(ArchiveError::TooLarge(largest_archive()));
     }
     let chunks = response.bytes_stream().map_err(|error| std::io::Error::other(error.without_url()));
-    Spooled::write(folder, chunks, largest_archive()).await
+    Spooled::write(space, chunks).await
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use meitner_backend::{Problem, Reason};
+use meitner_limits::NoRoom;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
@@ -17,10 +18,7 @@ pub enum ArchiveError {
         "the namespace's archives would pass its limit meitner/max-archive-bytes ({0}); delete some, or have it raised"
     )]
     OverQuota(u64),
-    #[error(
-        "the namespace's archives would pass its share of the server's disk, which is half of what others leave; \
-         delete some with `meitner archive delete`, or have the disk enlarged"
-    )]
+    #[error("{}", NoRoom::OverShare)]
     OverShare,
     #[error("the upload stalled, and others needed its room; try again")]
     Evicted,
@@ -54,6 +52,15 @@ impl ArchiveError {
             Self::OverShare => StatusCode::INSUFFICIENT_STORAGE,
             Self::Io(error) if is_disk_full(error) => StatusCode::INSUFFICIENT_STORAGE,
             Self::Io(_) | Self::Backend(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+}
+
+impl From<NoRoom> for ArchiveError {
+    fn from(refusal: NoRoom) -> Self {
+        match refusal {
+            NoRoom::OverShare => Self::OverShare,
+            NoRoom::DiskFull => Self::Io(refusal.into()),
         }
     }
 }

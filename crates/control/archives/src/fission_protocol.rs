@@ -12,7 +12,7 @@ use axum::{
 use futures::{StreamExt, TryStreamExt};
 
 use crate::{
-    ArchiveError, ArchiveId, Archives, disk_share,
+    ArchiveError, ArchiveId, Archives,
     layout::{ARCHIVES, Folder},
     signing::Signed,
     spool::{self, Chunks, Spooled},
@@ -60,7 +60,7 @@ impl Storage {
     async fn receive(&self, body: Body) -> Result<Spooled, ArchiveError> {
         let (upload, scratch) = (self.unverified.begin(), self.archives.scratch());
         let chunks = body.into_data_stream().map_err(std::io::Error::other);
-        let admit = |chunk| upload.grow(chunk, disk_share::free(scratch).bytes);
+        let admit = |chunk| upload.grow(chunk, self.archives.0.scratch_disk.free().bytes);
         let form = Spooled::write_admitted(scratch, chunks, LARGEST_UPLOAD, admit);
         let form = upload.evicted.run_until_cancelled(tokio::time::timeout(UPLOAD_TIMEOUT, form)).await;
         form.ok_or(ArchiveError::Evicted)?.map_err(|late| ArchiveError::Transfer(late.to_string()))?

@@ -3,7 +3,6 @@
 mod backend;
 mod cache;
 mod claim;
-mod disk_share;
 mod download;
 mod error;
 mod fission_protocol;
@@ -14,6 +13,7 @@ mod orphans;
 mod prune;
 mod references;
 mod signing;
+mod space;
 mod spool;
 mod store;
 mod unverified;
@@ -30,7 +30,7 @@ pub use error::ArchiveError;
 pub use fission_protocol::fission_storage;
 pub use id::ArchiveId;
 use meitner_api_client::ApiClient;
-use meitner_limits::{FairShare, Limits};
+use meitner_limits::{Disk, FairShare, Limits};
 pub use orphans::OrphanAction;
 pub use spool::Chunks;
 pub use store::{NamespaceStore, Stored};
@@ -56,10 +56,13 @@ pub struct Archives(Arc<Shared>);
 struct Shared {
     backend: Backend,
     scratch: PathBuf,
+    scratch_disk: Disk,
+    /// `None` with a bucket.
+    store_disk: Option<Disk>,
     default_limits: Limits,
     guard: Guard,
     api: ApiClient,
-    uploads: store::Uploads,
+    spaces: space::Spaces,
     /// One at a time, so that two namespaces cannot both be first.
     claims: FairShare,
 }
@@ -80,6 +83,7 @@ impl Archives {
         #[allow(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let Settings { folder, scratch, s3, default_limits, guard, client } = settings;
+        let store_disk = s3.is_none().then(|| Disk::of(&folder));
         let backend = match s3 {
             Some(url) => Backend::s3(&url, variables)?,
             None => Backend::Disk(folder),
@@ -87,11 +91,13 @@ impl Archives {
         empty(&scratch)?;
         Ok(Self(Arc::new(Shared {
             backend,
+            scratch_disk: Disk::of(&scratch),
+            store_disk,
             scratch,
             default_limits,
             guard,
             api: ApiClient::new(client, spool::READ_TIMEOUT),
-            uploads: Default::default(),
+            spaces: Default::default(),
             claims: FairShare::new(1),
         })))
     }

@@ -94,6 +94,9 @@ impl Archives {
                 new_marks.push(mark);
             }
         }
+        // Deletions by this pass, or by another replica, make room in the namespace's share.
+        let left = if pruned == 0 { None } else { Some(backend.list(&folder.prefix()).await?) };
+        self.space_at(folder).count(left.as_ref().unwrap_or(&entries)).await?;
         let is_empty = pruned == entries.len();
         if !is_empty && marks.remove(&cluster_mark).is_none() {
             if is_orphaned {

@@ -1,14 +1,15 @@
 //! Bytes on their way to a file, measured and hashed as they pass.
 
-use std::{io::Read, ops::Range, path::Path, time::Duration};
+use std::{io::Read, ops::Range, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use meitner_limits::{Charge, DiskUsage};
 use ring::digest::{Context, SHA256};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
-use crate::ArchiveError;
+use crate::{ArchiveError, space::Space};
 
 pub type Chunks = BoxStream<'static, std::io::Result<Bytes>>;
 
@@ -26,15 +27,29 @@ pub struct Spooled {
     pub path: TempPath,
     pub sha256: String,
     pub size: u64,
+    /// `None` while it counts for no namespace.
+    pub charge: Option<Arc<Charge>>,
 }
 
 impl Spooled {
+    /// For code that is fetched.
     pub async fn write(
+        space: &Space,
+        chunks: impl Stream<Item = std::io::Result<Bytes>>,
+    ) -> Result<Self, ArchiveError> {
+        Self::write_charged(&space.scratch, space.charge_for_code(), chunks, largest_archive()).await
+    }
+
+    pub async fn write_charged(
         folder: &Path,
+        charge: Arc<Charge>,
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         max_bytes: u64,
     ) -> Result<Self, ArchiveError> {
-        Self::write_admitted(folder, chunks, max_bytes, |_| Ok(())).await
+        charge.grow(DiskUsage::of_file(0))?;
+        let admit = |chunk: Range<u64>| Ok(charge.grow(DiskUsage::of_file(chunk.end).minus(charge.usage()))?);
+        let spooled = Self::write_admitted(folder, chunks, max_bytes, admit).await?;
+        Ok(Self { charge: Some(charge), ..spooled })
     }
 
     /// `admit` is given each chunk's place in the file, before it is written.
@@ -60,7 +75,7 @@ impl Spooled {
             file.write_all(&chunk).await?;
         }
         file.flush().await?;
-        Ok(Self { path, sha256: hex::encode(digest.finish()), size })
+        Ok(Self { path, sha256: hex::encode(digest.finish()), size, charge: None })
     }
 
     /// Takes over a file that is already there.
@@ -72,7 +87,7 @@ impl Spooled {
                 digest.update(&buffer[..count]);
                 size += count as u64;
             }
-            Ok(Self { path, sha256: hex::encode(digest.finish()), size })
+            Ok(Self { path, sha256: hex::encode(digest.finish()), size, charge: None })
         })
         .await
     }

@@ -1,33 +1,22 @@
 //! One namespace's part of the store.
 
-use std::{
-    collections::HashMap,
-    ops::Range,
-    path::Path,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::Stream;
 use kube::core::ObjectMeta;
 use meitner_api_client::tolerate;
-use meitner_limits::{Limit, TenantLimits};
+use meitner_limits::{Disk, DiskUsage, Limit, TenantLimits};
 use meitner_tenancy::Tenant;
-use parking_lot::Mutex;
 use tempfile::TempPath;
 
 use crate::{
     ArchiveError, ArchiveId, Archives,
-    backend::{Backend, Entry},
-    disk_share::{self, Usage},
+    backend::Entry,
     layout::{Folder, NO_NAMESPACE},
-    spool::{Chunks, Spooled, blocking, largest_archive},
+    space::Space,
+    spool::{Chunks, Spooled, largest_archive},
 };
-
-const UPLOADS_PER_NAMESPACE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Stored {
@@ -40,52 +29,18 @@ pub struct Stored {
 pub struct NamespaceStore {
     pub(crate) archives: Archives,
     pub(crate) folder: Folder,
+    space: Arc<Space>,
     quota: Option<u64>,
     /// Told how much is used, if the namespace is a tenant.
     limits: Option<Arc<TenantLimits>>,
-}
-
-/// The namespaces with uploads under way.
-#[derive(Default)]
-pub(crate) struct Uploads(Mutex<HashMap<String, Weak<UnderWay>>>);
-
-#[derive(Default)]
-struct UnderWay {
-    /// Held while one archive is counted and stored.
-    storing: tokio::sync::Mutex<()>,
-    scratch_bytes: AtomicU64,
-}
-
-/// One of a namespace's uploads.
-struct Upload {
-    all: Arc<UnderWay>,
-    bytes: u64,
-}
-
-impl Uploads {
-    fn join(&self, folder: &Folder) -> Upload {
-        let mut stores = self.0.lock();
-        stores.retain(|_, all| all.strong_count() > 0);
-        let all = stores.get(&folder.prefix()).and_then(Weak::upgrade).unwrap_or_default();
-        stores.insert(folder.prefix(), Arc::downgrade(&all));
-        Upload { all, bytes: 0 }
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        self.all.scratch_bytes.fetch_sub(self.bytes, Relaxed);
-    }
 }
 
 impl Archives {
     pub fn store(&self, tenant: &Tenant) -> NamespaceStore {
         let limits = TenantLimits::of(tenant, &self.0.default_limits);
         let quota = limits.get(Limit::ArchiveBytes);
-        NamespaceStore {
-            limits: Some(limits),
-            ..self.store_at(Folder::new(tenant.name(), tenant.uid()), quota)
-        }
+        let (folder, space) = (Folder::new(tenant.name(), tenant.uid()), self.space_of(tenant));
+        NamespaceStore { archives: self.clone(), folder, space, quota, limits: Some(limits) }
     }
 
     /// For any namespace that exists, tenant or not.
@@ -99,7 +54,7 @@ impl Archives {
     }
 
     pub(crate) fn store_at(&self, folder: Folder, quota: Option<u64>) -> NamespaceStore {
-        NamespaceStore { archives: self.clone(), folder, quota, limits: None }
+        NamespaceStore { archives: self.clone(), space: self.space_at(&folder), folder, quota, limits: None }
     }
 
     /// That of the namespace which has this name now.
@@ -132,10 +87,7 @@ impl NamespaceStore {
         chunks: impl Stream<Item = std::io::Result<Bytes>>,
         expected_size: Option<u64>,
     ) -> Result<Stored, ArchiveError> {
-        let mut upload = self.archives.0.uploads.join(&self.folder);
-        if Arc::strong_count(&upload.all) > UPLOADS_PER_NAMESPACE {
-            return Err(ArchiveError::Busy);
-        }
+        let _permit = self.space.uploads.try_acquire().map_err(|_| ArchiveError::Busy)?;
         let most = self.quota.unwrap_or(u64::MAX).min(largest_archive());
         let too_large = || {
             if self.quota == Some(most) {
@@ -147,31 +99,20 @@ impl NamespaceStore {
         if expected_size.is_some_and(|size| size > most) {
             return Err(too_large());
         }
-        let (scratch, all) = (self.archives.scratch(), &upload.all);
-        let stored = match self.disk().await? {
-            Some((_, true)) => Usage::of(self.list().await?.iter().map(|it| it.size)),
-            _ => Usage::default(),
-        };
-        let check = |bytes| {
-            let held =
-                Usage { bytes: stored.bytes.saturating_add(all.scratch_bytes.load(Relaxed)), ..stored };
-            disk_share::check(held, disk_share::free(scratch), bytes)
-        };
-        check(expected_size.unwrap_or(0))?;
-        let admit = |chunk: Range<u64>| {
-            check(chunk.end - chunk.start)?;
-            all.scratch_bytes.fetch_add(chunk.end - chunk.start, Relaxed);
-            upload.bytes = chunk.end;
-            Ok(())
-        };
-        let spooled = match Spooled::write_admitted(scratch, chunks, most, admit).await {
+        // Counts the archives that it has.
+        if self.space.stored.is_some() {
+            self.list().await?;
+        }
+        let charge = || self.space.account.charge(&self.space.scratch_disk);
+        charge().grow(DiskUsage::of_file(expected_size.unwrap_or(0)))?;
+        let spooled = match Spooled::write_charged(&self.space.scratch, charge().into(), chunks, most).await {
             Err(ArchiveError::TooLarge(_)) => return Err(too_large()),
             spooled => spooled?,
         };
         if let Some(expected) = expected_size.filter(|&size| size != spooled.size) {
             return Err(ArchiveError::Transfer(format!("{} of {expected} bytes came", spooled.size)));
         }
-        self.keep(spooled, &upload).await
+        self.keep(spooled).await
     }
 
     /// Takes over a file in [`Archives::scratch`].
@@ -180,18 +121,18 @@ impl NamespaceStore {
         if spooled.size > largest_archive() {
             return Err(ArchiveError::TooLarge(largest_archive()));
         }
-        self.keep(spooled, &self.archives.0.uploads.join(&self.folder)).await
+        self.keep(spooled).await
     }
 
     /// Stores it also if it is there, which makes it new for the pruner.
-    async fn keep(&self, spooled: Spooled, upload: &Upload) -> Result<Stored, ArchiveError> {
+    async fn keep(&self, spooled: Spooled) -> Result<Stored, ArchiveError> {
         let id = match self.folder.namespace.as_str() {
             NO_NAMESPACE => ArchiveId::random()?,
             namespace => ArchiveId { namespace: Some(namespace.to_owned()), digest: spooled.sha256.clone() },
         };
         let stored = Stored { id, sha256: spooled.sha256.clone(), size: spooled.size };
-        let _storing = upload.all.storing.lock().await;
-        let others = self.admit(&stored.id, stored.size, true).await?;
+        let _storing = self.space.storing.lock().await;
+        let others = self.admit(&stored.id, stored.size, Some(&spooled)).await?;
         self.archives.0.backend.put(&self.key(&stored.id)?, spooled).await?;
         self.note_use(others + stored.size);
         if others == 0 {
@@ -207,10 +148,9 @@ impl NamespaceStore {
         id: &ArchiveId,
         size: Option<u64>,
     ) -> Result<(), ArchiveError> {
-        let upload = self.archives.0.uploads.join(&self.folder);
-        let _storing = upload.all.storing.lock().await;
+        let _storing = self.space.storing.lock().await;
         if let Some(size) = size {
-            self.admit(id, size, false).await?;
+            self.admit(id, size, None).await?;
         }
         self.archives.0.backend.copy(key, &self.key(id)?).await?;
         self.mark_cluster().await;
@@ -221,30 +161,26 @@ impl NamespaceStore {
     }
 
     /// Checks the limit and the share of the disk, and returns the bytes of the other archives.
-    async fn admit(&self, id: &ArchiveId, size: u64, is_in_scratch: bool) -> Result<u64, ArchiveError> {
+    /// Without a `spooled` file, the archive is in the store already.
+    async fn admit(&self, id: &ArchiveId, size: u64, spooled: Option<&Spooled>) -> Result<u64, ArchiveError> {
         let all = self.list().await?;
-        let others: Vec<u64> = all.iter().filter(|it| it.id != *id).map(|it| it.size).collect();
-        let bytes: u64 = others.iter().sum();
+        let bytes: u64 = all.iter().filter(|it| it.id != *id).map(|it| it.size).sum();
         if let Some(quota) = self.quota.filter(|&quota| bytes + size > quota) {
             return Err(ArchiveError::OverQuota(quota));
         }
-        if others.len() == all.len()
-            && let Some((mut free, holds_scratch)) = self.disk().await?
-        {
-            if holds_scratch || !is_in_scratch {
-                // It is on that disk already.
-                free.bytes = free.bytes.saturating_add(size);
+        let Some(stored) = self.space.stored.as_ref().filter(|_| all.iter().all(|it| it.id != *id)) else {
+            return Ok(bytes);
+        };
+        let store_device = self.archives.0.store_disk.as_ref().map(Disk::device);
+        if spooled.is_some() && store_device != Some(self.space.scratch_disk.device()) {
+            stored.grow(DiskUsage::of_file(size))?;
+        } else {
+            if let Some(charge) = spooled.and_then(|it| it.charge.as_ref()) {
+                charge.set(DiskUsage::default());
             }
-            disk_share::check(Usage::of(others), free, size)?;
+            stored.adopt(DiskUsage::of_file(size))?;
         }
         Ok(bytes)
-    }
-
-    /// What is free on the store's disk, and whether that holds the scratch folder too. A bucket has no size.
-    async fn disk(&self) -> Result<Option<(Usage, bool)>, ArchiveError> {
-        let Backend::Disk(root) = &self.archives.0.backend else { return Ok(None) };
-        let (root, scratch) = (root.clone(), self.archives.scratch().to_owned());
-        blocking(move || Ok(Some((disk_share::free(&root), disk_share::is_same_disk(&root, &scratch))))).await
     }
 
     /// So that the archives are freed even if the namespace is deleted before the pruner has seen it.
@@ -264,15 +200,9 @@ impl NamespaceStore {
             let sha256 = if id.namespace.is_some() { id.digest.clone() } else { String::new() };
             Some(Stored { id, sha256, size: entry.size })
         };
-        let mut all: Vec<_> = self
-            .archives
-            .0
-            .backend
-            .list(&self.folder.prefix())
-            .await?
-            .into_iter()
-            .filter_map(stored)
-            .collect();
+        let entries = self.archives.0.backend.list(&self.folder.prefix()).await?;
+        self.space.count(&entries).await?;
+        let mut all: Vec<_> = entries.into_iter().filter_map(stored).collect();
         all.sort_by(|left, right| left.id.digest.cmp(&right.id.digest));
         self.note_use(all.iter().map(|it| it.size).sum());
         Ok(all)
@@ -298,9 +228,9 @@ impl NamespaceStore {
     }
 
     /// For an archive that one of the namespace's Packages names.
-    pub(crate) async fn copy_out(&self, id: &ArchiveId, folder: &Path) -> Result<Spooled, ArchiveError> {
+    pub(crate) async fn copy_out(&self, id: &ArchiveId) -> Result<Spooled, ArchiveError> {
         self.claim(id).await?;
-        let copy = self.archives.0.backend.copy_out(&self.key(id)?, folder).await?;
+        let copy = self.archives.0.backend.copy_out(&self.key(id)?, &self.space).await?;
         let copy = copy.ok_or_else(|| ArchiveError::NotFound(id.to_string()))?;
         if id.namespace.is_some() {
             copy.verify(&id.digest)?;

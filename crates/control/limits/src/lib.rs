@@ -1,6 +1,8 @@
 //! What one tenant may use, read from its Namespace's annotations, and fair sharing among tenants.
 
 mod bucket;
+mod disk;
+mod disk_account;
 mod egress;
 mod fair_share;
 mod own_address;
@@ -8,6 +10,8 @@ mod share;
 mod tenant;
 mod values;
 
+pub use disk::{Disk, DiskUsage};
+pub use disk_account::{Charge, DiskAccount, DiskCache, NoRoom};
 pub use egress::{EGRESS_ANNOTATION, Egress, Grant, METADATA, Refusal, resolves_to};
 pub use fair_share::{FairShare, Permit};
 pub use share::headroom;

@@ -11,7 +11,7 @@ use crate::{greeter, ledger::Ledger};
 const MOUNT_POINT: &str = "MEITNER_TEST_MOUNT_POINT";
 
 /// Runs the test `name` again in a mount namespace, and there gives it a disk.
-async fn on_a_small_disk(name: &str, test: impl AsyncFnOnce(Platform, &Path)) {
+pub async fn on_a_small_disk(name: &str, test: impl AsyncFnOnce(Platform, &Path)) {
     if let Some(disk) = std::env::var_os(MOUNT_POINT) {
         let disk = Path::new(&disk);
         mount("size=1g,nr_inodes=20000", disk).await;
@@ -29,7 +29,7 @@ async fn on_a_small_disk(name: &str, test: impl AsyncFnOnce(Platform, &Path)) {
     }
     let (folder, mut again) = (tempfile::tempdir().unwrap(), unshare());
     again.arg(std::env::current_exe().unwrap()).env(MOUNT_POINT, folder.path());
-    again.args(["--exact", &format!("disk::{name}")]);
+    again.arg(format!("::{name}"));
     assert!(Output::of(again).await.ok().contains("1 passed"));
 }
 
@@ -39,7 +39,7 @@ async fn mount(options: &str, folder: &Path) {
     Output::of(command).await.ok();
 }
 
-async fn leave_free(disk: &Path, bytes: u64) {
+pub async fn leave_free(disk: &Path, bytes: u64) {
     let space = rustix::fs::statvfs(disk).unwrap();
     let used = (space.f_blocks - space.f_bfree) * space.f_frsize;
     mount(&format!("remount,size={}", used + bytes), disk).await;

@@ -5,6 +5,7 @@
 mod backup;
 mod churn;
 mod disk;
+mod disk_shares;
 mod ledger;
 mod output;
 mod stopping;

@@ -3,6 +3,7 @@
 pub mod build_command;
 pub mod enclosing;
 pub mod files;
+pub mod meter;
 pub mod pack;
 pub mod place;
 pub mod source;

@@ -9,7 +9,10 @@ use std::{
 
 use zip::{CompressionMethod, DateTime, ZipWriter, result::ZipError, write::SimpleFileOptions};
 
-use crate::unpack::{Limits, inside_target};
+use crate::{
+    meter::Metered,
+    unpack::{Limits, inside_target},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PackError {
@@ -66,14 +69,18 @@ fn write(
     if metadata.is_symlink() {
         return Err(PackError::EscapingLink { name, target: fs::read_link(result)?.display().to_string() });
     }
-    let mut file = File::create(output)?;
+    (limits.meter)(0, 1)?;
+    let file = File::create(output)?;
     if keep_archive {
         if !metadata.is_file() {
             return Err(PackError::NotAFile);
         }
-        io::copy(&mut open(result)?.take(limits.archive_bytes.saturating_add(1)), &mut file)?;
+        io::copy(
+            &mut open(result)?.take(limits.archive_bytes.saturating_add(1)),
+            &mut Metered(&file, limits.meter),
+        )?;
     } else {
-        let zip = ZipWriter::new(BufWriter::new(&file));
+        let zip = ZipWriter::new(BufWriter::new(Metered(&file, limits.meter)));
         let enclosing = if metadata.is_dir() { enclosing } else { Path::new("") };
         let mut packer = Packer { zip, root: result, enclosing, limits, bytes: 0, entries: 0 };
         // A stack in place of recursion: the build chooses the depth.
@@ -100,10 +107,10 @@ fn write(
 }
 
 struct Packer<'a> {
-    zip: ZipWriter<BufWriter<&'a File>>,
+    zip: ZipWriter<BufWriter<Metered<'a, &'a File>>>,
     root: &'a Path,
     enclosing: &'a Path,
-    limits: Limits,
+    limits: Limits<'a>,
     bytes: u64,
     entries: u64,
 }

@@ -38,6 +38,7 @@ pub fn place_code(
     if size > limits.archive_bytes {
         return Err(UnpackError::TooLarge { size, limit: limits.archive_bytes });
     }
+    (limits.meter)(size, 1)?;
     let mut copy = File::create_new(target)?;
     // A single file may be a program, and carries no mode of its own.
     let copied =

@@ -13,6 +13,8 @@ use std::{
 
 use zip::ZipArchive;
 
+use crate::meter::Meter;
+
 const MAX_PATH_BYTES: usize = 2048;
 /// The list of entries, which is held in memory.
 const MAX_DIRECTORY_BYTES: u64 = 256 << 20;
@@ -20,18 +22,19 @@ const MAX_DEPTH: usize = 128;
 /// All link names and targets together, which wait in memory until the end.
 const MAX_LINK_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
+#[derive(Clone, Copy)]
+pub struct Limits<'a> {
     pub archive_bytes: u64,
     pub unpacked_bytes: u64,
     /// Files, links and folders, also those that a path only implies.
     pub entries: u64,
+    pub meter: Meter<'a>,
 }
 
-impl Default for Limits {
+impl Default for Limits<'_> {
     /// Well above a large `node_modules`.
     fn default() -> Self {
-        Self { archive_bytes: 1 << 30, unpacked_bytes: 4 << 30, entries: 500_000 }
+        Self { archive_bytes: 1 << 30, unpacked_bytes: 4 << 30, entries: 500_000, meter: &|_, _| Ok(()) }
     }
 }
 
@@ -140,7 +143,7 @@ impl<R: Seek> Seek for LimitedReader<'_, R> {
 
 struct Tree<'a> {
     root: &'a Path,
-    limits: Limits,
+    limits: Limits<'a>,
     total: Unpacked,
     buffer: Vec<u8>,
 }
@@ -191,7 +194,7 @@ impl Tree<'_> {
         if self.total.entries > self.limits.entries {
             return Err(UnpackError::TooManyEntries(self.limits.entries));
         }
-        Ok(())
+        Ok((self.limits.meter)(0, 1)?)
     }
 
     fn folder(&mut self, path: &str) -> Result<(), UnpackError> {
@@ -227,6 +230,7 @@ impl Tree<'_> {
             if self.total.bytes > limit {
                 return Err(UnpackError::UnpacksTooLarge(limit));
             }
+            (self.limits.meter)(count as u64, 0)?;
             file.write_all(&self.buffer[..count])?;
         }
         // Some tools record no mode. Set-id bits are dropped, and the owner can always read and write.

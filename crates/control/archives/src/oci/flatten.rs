@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     collections::HashSet,
     fs::File,
-    io::{BufRead, BufReader, BufWriter, Read, Write},
+    io::{BufRead, BufReader, BufWriter, Read, Seek, Write},
 };
 
 use meitner_packaging::unpack::Limits;
@@ -48,7 +48,7 @@ impl Above {
     }
 }
 
-pub fn to_zip(layers: &[Spooled], sub_path: &str, file: &File) -> Result<(), ArchiveError> {
+pub fn to_zip(layers: &[Spooled], sub_path: &str, file: impl Write + Seek) -> Result<(), ArchiveError> {
     let unreadable = |error: &dyn std::fmt::Display| {
         ArchiveError::Source(format!("the image's layers cannot be read: {error}"))
     };
@@ -71,14 +71,14 @@ pub fn to_zip(layers: &[Spooled], sub_path: &str, file: &File) -> Result<(), Arc
 
 struct Flattening {
     prefix: String,
-    left: Limits,
+    left: Limits<'static>,
     above: Above,
     files: u64,
     name_bytes: usize,
 }
 
 impl Flattening {
-    fn add(&mut self, zip: &mut ZipWriter<BufWriter<&File>>, layer: &Spooled) -> std::io::Result<()> {
+    fn add(&mut self, zip: &mut ZipWriter<impl Write + Seek>, layer: &Spooled) -> std::io::Result<()> {
         let mut file = BufReader::new(File::open(&layer.path)?);
         let is_gzip = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let bytes: Box<dyn Read> =
@@ -133,7 +133,7 @@ impl Flattening {
 
     fn write(
         &mut self,
-        zip: &mut ZipWriter<BufWriter<&File>>,
+        zip: &mut ZipWriter<impl Write + Seek>,
         path: &str,
         entry: &mut tar::Entry<impl Read>,
     ) -> std::io::Result<()> {

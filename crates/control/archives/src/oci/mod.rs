@@ -4,19 +4,26 @@
 mod flatten;
 mod registry;
 
+use meitner_packaging::meter::Metered;
 use meitner_resources::OciArchive;
 use serde_json::Value;
 
 use self::registry::{Reference, Registry};
 use crate::{
     ArchiveError, Archives,
+    space::Space,
     spool::{Spooled, blocking, largest_archive},
 };
 
 const MAX_LAYERS: usize = 128;
 
 /// The image's files, or those under its `subPath`, as a zip.
-pub async fn pull(archives: &Archives, namespace: &str, image: &OciArchive) -> Result<Spooled, ArchiveError> {
+pub async fn pull(
+    archives: &Archives,
+    namespace: &str,
+    image: &OciArchive,
+    space: &Space,
+) -> Result<Spooled, ArchiveError> {
     let reference = Reference::parse(&image.image, &image.digest)?;
     let mut registry = Registry::open(archives, namespace, &reference, &image.image_pull_secrets).await?;
     let mut manifest = registry.manifest(&reference.version).await?;
@@ -30,14 +37,22 @@ pub async fn pull(archives: &Archives, namespace: &str, image: &OciArchive) -> R
         if layer["mediaType"].as_str().is_some_and(|media_type| media_type.ends_with("zstd")) {
             return Err(unusable(image, "zstd layers are not supported; push it with gzip"));
         }
-        layers.push(registry.blob(layer["digest"].as_str().unwrap_or_default()).await?);
+        layers.push(registry.blob(layer["digest"].as_str().unwrap_or_default(), space).await?);
         if layers.iter().map(|layer| layer.size).sum::<u64>() > largest_archive() {
             return Err(ArchiveError::TooLarge(largest_archive()));
         }
     }
     let (zip, sub_path) = (tempfile::NamedTempFile::new_in(archives.scratch())?, image.sub_path.clone());
-    let zip = blocking(move || flatten::to_zip(&layers, &sub_path, zip.as_file()).map(|()| zip)).await?;
-    Spooled::adopt(zip.into_temp_path()).await
+    let charge = space.charge_for_code();
+    let (zip, charge) = blocking(move || {
+        let meter = |bytes, files| charge.meter(bytes, files);
+        match flatten::to_zip(&layers, &sub_path, Metered(zip.as_file(), &meter)) {
+            Ok(()) => Ok((zip, Some(charge))),
+            Err(error) => Err(charge.refusal().map_or(error, ArchiveError::from)),
+        }
+    })
+    .await?;
+    Ok(Spooled { charge, ..Spooled::adopt(zip.into_temp_path()).await? })
 }
 
 fn unusable(image: &OciArchive, why: &str) -> ArchiveError {

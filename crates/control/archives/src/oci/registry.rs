@@ -9,7 +9,7 @@ use reqwest::{
 use serde_json::Value;
 use url::Url;
 
-use crate::{ArchiveError, Archives, download, spool::Spooled};
+use crate::{ArchiveError, Archives, download, space::Space, spool::Spooled};
 
 const LARGEST_DOCUMENT: usize = 4 << 20;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, \
@@ -92,12 +92,11 @@ impl<'a> Registry<'a> {
             .map_err(|error| ArchiveError::Source(format!("the image's manifest cannot be read: {error}")))
     }
 
-    pub async fn blob(&mut self, digest: &str) -> Result<Spooled, ArchiveError> {
+    pub async fn blob(&mut self, digest: &str, space: &Space) -> Result<Spooled, ArchiveError> {
         let sum = digest.strip_prefix("sha256:").filter(|sum| sum.len() == 64 && hex::decode(sum).is_ok());
         let sum =
             sum.ok_or_else(|| ArchiveError::Source("a layer of the image has no SHA-256 digest".to_owned()))?;
-        let blob =
-            download::spool(self.get(&format!("blobs/{digest}")).await?, self.archives.scratch()).await?;
+        let blob = download::spool(self.get(&format!("blobs/{digest}")).await?, space).await?;
         blob.verify(sum).map(|()| blob)
     }
 

@@ -3,9 +3,11 @@
 use axum::http::StatusCode;
 use futures::{StreamExt, stream};
 use meitner_archives::{Archives, NamespaceStore};
+use meitner_backend::CodeStore;
+use meitner_resources::Archive;
 use serde_json::json;
 
-use crate::world::{Mounted, World, put, until};
+use crate::world::{Mounted, World, listen, put, until};
 
 const MIB: usize = 1 << 20;
 
@@ -62,4 +64,30 @@ async fn uploads_under_way_count() {
         put(&blog, vec![2; 4 * MIB]).await.unwrap();
     };
     tokio::select! { ended = unfinished => panic!("{ended:?}"), () = others => () }
+}
+
+#[tokio::test]
+async fn fetched_code_counts_while_it_is_in_use() {
+    let mut world = World::new();
+    let Some(_mounted) = Mounted::tmpfs(world.folder.path().to_owned(), c"size=17m") else { return };
+    world.archives = Archives::open(world.settings()).unwrap();
+    let tenant = world.tenant().await;
+    let (store, cache) = (world.archives.store(&tenant), world.archives.for_tenant(&tenant));
+    let (address, _server) = listen(axum::Router::new().fallback(async || vec![1_u8; 5 * MIB])).await;
+    let at = |path: &str| Archive::from_url(format!("http://{address}/{path}"), "");
+
+    let downloaded = cache.fetch(&at("first")).await.unwrap();
+    let refusal = cache.fetch(&at("second")).await.err().unwrap();
+    assert!(refusal.message.contains("share of the server's disk"), "{refusal}");
+    assert!(put(&store, vec![2; 5 * MIB]).await.is_err());
+    drop(downloaded);
+    let id = until("the cache gives way", async || put(&store, vec![2; 5 * MIB]).await.ok()).await.id;
+
+    // A link to an archive counts once the archive is deleted.
+    let linked = cache.fetch(&Archive::from_url(id.url(), "")).await.unwrap();
+    put(&store, vec![3; MIB]).await.unwrap();
+    store.delete(&id).await.unwrap();
+    assert!(put(&store, vec![4; 4 * MIB]).await.is_err());
+    drop(linked);
+    put(&store, vec![4; 4 * MIB]).await.unwrap();
 }

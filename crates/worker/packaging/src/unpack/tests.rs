@@ -76,7 +76,8 @@ fn what_leaves_the_root_is_refused_by_name() {
 #[test]
 fn each_limit_holds() {
     let zip = zip_of(&[("a/b/c", &"x".repeat(1000))]);
-    let exact = Limits { archive_bytes: zip.len() as u64, unpacked_bytes: 1000, entries: 3 };
+    let exact =
+        Limits { archive_bytes: zip.len() as u64, unpacked_bytes: 1000, entries: 3, ..Limits::default() };
     unpacked(&zip, exact).unwrap();
     for (limits, cause) in [
         (Limits { archive_bytes: 10, ..exact }, "over the limit of 10"),
