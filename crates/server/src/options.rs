@@ -68,9 +68,12 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = meitner_resources::parse_go_duration, help_heading = "Builds")]
     pub build_timeout: Duration,
 
-    /// Refuse to start if this system cannot confine functions
+    /// Refuse to start if this system lacks any part of the sandbox
     #[arg(long, conflicts_with_all = ["no_sandbox", "kubernetes"], help_heading = "One machine")]
     pub require_sandbox: bool,
+    /// Run every tenant's code even if this system cannot keep tenants apart
+    #[arg(long, conflicts_with_all = ["require_sandbox", "no_sandbox", "kubernetes"], help_heading = "One machine")]
+    pub trust_tenants: bool,
     /// Run functions with all the rights of this user
     #[arg(long, conflicts_with = "kubernetes", help_heading = "One machine")]
     pub no_sandbox: bool,

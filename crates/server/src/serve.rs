@@ -88,7 +88,9 @@ pub async fn serve(
     let api = meitner_listener::bind(options.api_listen, "the API (--api-listen)")?;
     let admin = meitner_listener::bind(options.admin_listen, "health and metrics (--admin-listen)")?;
     let seams = match folder {
-        Some(folder) => crate::seams::machine::open(&options, folder, api.local_addr()).await?,
+        Some(folder) => {
+            crate::seams::machine::open(&options, folder, functions.local_addr(), api.local_addr()).await?
+        }
         None => crate::seams::cluster::open(&options, &locations, api.local_addr()).await?,
     };
     let listening = Listening {
@@ -164,12 +166,7 @@ fn assemble(
         scratch,
         s3: options.archive_store.clone(),
         default_limits: default_limits.clone(),
-        guard: Guard {
-            own_ports: [listening.functions, listening.api, listening.admin]
-                .map(|address| address.port())
-                .into(),
-            own_hosts: seams.own_hosts.clone(),
-        },
+        guard: Guard { own_hosts: seams.own_hosts.clone() },
         client: seams.client.clone(),
     })?;
     let executor = Executor::new(

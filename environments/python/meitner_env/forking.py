@@ -92,14 +92,21 @@ def _enter(request: dict[str, Any], descriptors: list[int]) -> None:
     _call(_capset, struct.pack("II", CAPABILITIES_V3, 0), bytes(24))
     if landlock := request["landlock"]:
         _call(_syscall, landlock["call"], descriptors[landlock["ruleset"]], 0)
-    if seccomp := request["seccomp"]:
-        steps = seccomp["filter"]
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-        program = struct.pack("HP", len(steps), ctypes.addressof(code))
-        _call(_syscall, seccomp["call"], seccomp["mode"], seccomp["flags"], program)
+    _filter_system_calls(request["seccomp"], descriptors)
     # Running a program would do this. Without it, /proc/self is root's.
     _call(_prctl, PR_SET_DUMPABLE, 1, 0, 0, 0)
     os.chdir(request["working_folder"])
+
+
+def _filter_system_calls(seccomp: dict[str, Any], descriptors: list[int]) -> None:
+    steps = seccomp["filter"]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    calls = _call(_syscall, seccomp["call"], seccomp["mode"], seccomp["flags"], program)
+    if seccomp["broker"] is not None:
+        with socket.socket(fileno=descriptors[seccomp["broker"]]) as broker:
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", calls))
+            broker.sendmsg([b"\0"], [rights], seccomp["send_flags"])
 
 
 def _close_all_but(kept: set[int]) -> None:
@@ -114,9 +121,11 @@ def _join(namespaces: list[int], descriptors: list[int]) -> None:
         _call(_setns, descriptors[namespace], 0)
 
 
-def _call(function: Any, *arguments: int | bytes) -> None:
-    if function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)) < 0:
+def _call(function: Any, *arguments: int | bytes) -> int:
+    result: int = function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
+    if result < 0:
         raise OSError(ctypes.get_errno(), f"{function.__name__}: {os.strerror(ctypes.get_errno())}")
+    return result
 
 
 def _tell(sandbox: socket.socket, status: dict[str, Any]) -> None:

@@ -94,6 +94,11 @@ pub const ROWS: &[Row] = &[
         Target(Machine, AtMost(1.0 / 20.0), Fission),
     ]).with_baseline("bare-start"),
     row("unlabel-404", "Label removal to 404, p50", "ms", &[]).with_baseline("label-event"),
+    row("connection", "A function's own connection, p50", "ms", &[]).with_baseline("host-connection"),
+    row("connection-cost", "The address rule's part in that", "ms", &[Target(Machine, AtMost(0.3), Nothing)]),
+    row("download", "A function's own download", "MiB/s", &[
+        Target(Machine, AtLeast(0.5), Own("host-download", "the host's")),
+    ]).with_baseline("host-download"),
     row("neighbour-quiet", "Neighbour when quiet, p99", "ms", &[]).with_baseline("generator-p99"),
     row("neighbour-noisy", "Neighbour under noise, p99", "ms", &[Target(Always, AtMost(1.0), P99Budget)]),
     row("neighbour-failures", "Neighbour under noise: failed", "calls", &[Target(Always, AtMost(0.0), Nothing)]),

@@ -8,14 +8,17 @@ use crate::{Tenant, default_timeout, zip};
 pub struct Latch(TcpListener);
 
 impl Latch {
+    /// On one machine the tests' tenants are granted this address, on which nothing else listens.
+    pub const ADDRESS: &str = "127.0.0.77";
+
     pub async fn new() -> Self {
-        Self(TcpListener::bind("127.0.0.1:0").await.unwrap())
+        Self(TcpListener::bind((Self::ADDRESS, 0)).await.unwrap())
     }
 
     /// A script for the binary environment that waits here, and then prints `released`.
     pub fn script(&self) -> String {
         let port = self.0.local_addr().unwrap().port();
-        format!("#!/bin/sh\nbash -c 'read line < /dev/tcp/127.0.0.1/{port}'\nprintf released\n")
+        format!("#!/bin/sh\nbash -c 'read line < /dev/tcp/{}/{port}'\nprintf released\n", Self::ADDRESS)
     }
 
     /// Creates a Package in the binary environment whose build waits here.

@@ -130,7 +130,11 @@ impl Platform {
     /// A new namespace that is not a tenant yet. Its name is `prefix` and a random part.
     pub async fn namespace(&self, prefix: &str) -> Tenant<'_> {
         let name = format!("{prefix}-{:06x}", fastrand::u32(..1 << 24));
-        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        let mut namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        if !self.is_cluster() {
+            namespace["metadata"]["annotations"] =
+                json!({"meitner/egress": format!("{}/32", crate::Latch::ADDRESS)});
+        }
         self.api.create("/api/v1/namespaces", namespace).await;
         self.existing(&name)
     }

@@ -106,7 +106,7 @@ reasons! {
     PackageInvalid, PackageEmpty, PackageBuildFailed, ChecksumMismatch, ArchiveNotFound, ArchiveTooLarge,
     FetchFailed, BuildPending, BuildFailed, BuildTimedOut, BuildsNotAllowed, NoBuilder, NoCode,
     // Starting a process.
-    StartTimedOut, StartFailed, UnknownImage, ToolchainMissing, LibrariesMissing, MachineFault,
+    StartTimedOut, StartFailed, UnknownImage, ToolchainMissing, LibrariesMissing, MachineFault, NoIsolation,
     // Starting a pod.
     StartTimeout, InvalidPodSpec, PodRefused, PodSecurity, QuotaExceeded, Unschedulable, Evicted,
     ImagePullFailed, ContainerNotStarted, NotListening, AgentUnreachable, AuthorityUnusable,

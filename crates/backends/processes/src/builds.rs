@@ -9,6 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use meitner_backend::{BuildJob, Code, Problem, Reason, TenantBuilders};
+use meitner_env_servers::Launch;
 use meitner_limits::{DiskAccount, DiskCache, DiskUsage};
 use meitner_packaging::{
     build_command,
@@ -28,7 +29,7 @@ use crate::{
     machine::Machine,
     machine_problem,
     process::{Ending, Spawn, describe},
-    relay::Relay,
+    relay,
 };
 
 const PACKAGES: &str = "packages";
@@ -77,9 +78,11 @@ impl Builders {
         let container = Container::of_builder(&job.environment)?;
         let Container { memory_bytes, millicores, .. } = container;
         let limits = ProgramLimits { memory_bytes, millicores, processes: MAX_PROCESSES };
-        let cgroup = self.machine.admit(&self.share, folder, limits).await?;
-        let (mut plan, _relay) =
-            self.plan(job, command.clone(), folder, &container, cgroup.as_deref()).await?;
+        let cgroup = self.machine.admit(&self.share, &job.environment, folder, limits).await?;
+        let (launch, _relay) = self.machine.build_launch(container.kind, job.log.clone()).await?;
+        // Before the tenant's own variables are added.
+        let access = Some(self.machine.access(&self.share, relay::sources(&launch.env)));
+        let mut plan = self.plan(launch, command.clone(), folder, &container, cgroup.as_deref());
         let in_use = self.cache.in_use.clone().read_owned().await;
         let (machine, own, home, source) =
             (self.machine.clone(), disk.clone(), self.cache.path.clone(), job.source.clone());
@@ -102,6 +105,7 @@ impl Builders {
             plan,
             folder: folder.clone(),
             cgroup,
+            access,
             owner: self.owner,
             output,
         });
@@ -117,15 +121,14 @@ impl Builders {
     }
 
     /// Its working folder is the root that the build sees.
-    async fn plan(
+    fn plan(
         &self,
-        job: &BuildJob,
+        launch: Launch,
         (program, arguments): (String, Vec<String>),
         folder: &Scratch,
         container: &Container,
         cgroup: Option<&ProgramGroup>,
-    ) -> Result<(Plan, Option<Relay>), Problem> {
-        let (launch, relay) = self.machine.build_launch(container.kind, job.log.clone()).await?;
+    ) -> Plan {
         let mut plan = self.machine.plan("builder", &self.namespace, folder, launch, container, cgroup);
         if !STOCK_SCRIPTS.contains(&program.as_str()) {
             plan.program = program.into();
@@ -133,15 +136,15 @@ impl Builders {
         }
         plan.arguments.extend(arguments);
         plan.keep_folder = true;
-        let (root, home) = match &mut plan.confinement {
-            Some(confinement) => {
-                let own = [PACKAGES, "tmp"].map(|name| (folder.path.join(name), Path::new("/").join(name)));
-                confinement.writable.extend(own);
-                confinement.writable.push((self.cache.path.clone(), SANDBOX_HOME.into()));
-                confinement.processes = MAX_PROCESSES;
-                (Path::new("/"), Path::new(SANDBOX_HOME))
-            }
-            None => (folder.path.as_path(), self.cache.path.as_path()),
+        if let Some(confinement) = &mut plan.confinement {
+            let own = [PACKAGES, "tmp"].map(|name| (folder.path.join(name), Path::new("/").join(name)));
+            confinement.writable.extend(own);
+            confinement.writable.push((self.cache.path.clone(), SANDBOX_HOME.into()));
+            confinement.processes = MAX_PROCESSES;
+        }
+        let (root, home) = match plan.has_own_root() {
+            true => (Path::new("/"), Path::new(SANDBOX_HOME)),
+            false => (folder.path.as_path(), self.cache.path.as_path()),
         };
         let places = [
             ("SRC_PKG", root.join(SOURCE)),
@@ -151,7 +154,7 @@ impl Builders {
         ];
         plan.variables.extend(places.map(|(name, path)| (name.to_owned(), path.display().to_string())));
         plan.working_folder = root.to_owned();
-        Ok((plan, relay))
+        plan
     }
 
     fn exit_problem(&self, job: &BuildJob, Ending { exit, shortage }: &Ending) -> Problem {

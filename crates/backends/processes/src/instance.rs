@@ -71,7 +71,7 @@ impl ProcessInstance {
         let folder = Arc::new(Scratch::within(&machine.run));
         let (memory_bytes, processes) = (container.memory_bytes, machine.settings.instance_processes);
         let limits = ProgramLimits { memory_bytes, millicores: None, processes };
-        let cgroup = machine.admit(&tenant.share, &folder, limits).await?;
+        let cgroup = machine.admit(&tenant.share, &environment, &folder, limits).await?;
         let (mut _zygote_slot, mut zygote) = (None, None);
         if kind == Kind::Python && zygote::can_fork(&tenant, &launch, container.variable_names()) {
             let joined = ZygoteSlot::join(&tenant, &launch, cgroup.as_ref().map(|it| &it.tenant)).await;
@@ -80,13 +80,10 @@ impl ProcessInstance {
         let name = format!("{}-{}", environment.name(), &folder.id[..10]);
 
         let mut plan = machine.plan(&name, &tenant.namespace, &folder, launch, &container, cgroup.as_deref());
-        let root = match &mut plan.confinement {
-            Some(confinement) => {
-                confinement.writable.push((folder.path.join(HANDOVER), Path::new("/").join(HANDOVER)));
-                PathBuf::from("/")
-            }
-            None => folder.path.clone(),
-        };
+        if let Some(confinement) = &mut plan.confinement {
+            confinement.writable.push((folder.path.join(HANDOVER), Path::new("/").join(HANDOVER)));
+        }
+        let root = if plan.has_own_root() { PathBuf::from("/") } else { folder.path.clone() };
         plan.zygote = zygote;
         plan.code_cache = Some(tenant.code.path().to_owned());
         plan.working_folder.clone_from(&root);
@@ -109,7 +106,8 @@ impl ProcessInstance {
         let log = Arc::new(InstanceLog::new(tenant.logs.clone(), name.clone()));
         let writer = log.clone();
         let output = Arc::new(move |line: &str| writer.write(line));
-        let job = Spawn { plan, folder: folder.clone(), cgroup, owner: tenant.owner, output };
+        let access = Some(machine.access(&tenant.share, Vec::new()));
+        let job = Spawn { plan, folder: folder.clone(), cgroup, access, owner: tenant.owner, output };
         let cgroup = job.cgroup.as_ref().map(Arc::downgrade).unwrap_or_default();
         let process = machine.supervisors.spawn(job);
         let socket = machine.short_run.join(&folder.id).join(SOCKET);

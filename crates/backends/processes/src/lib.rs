@@ -13,7 +13,10 @@ mod functions;
 mod instance;
 mod logs;
 mod machine;
+mod network;
+mod only_tenant;
 mod output;
+mod probe;
 mod process;
 mod relay;
 mod settings;
@@ -25,6 +28,7 @@ use async_trait::async_trait;
 use meitner_backend::{Backend, BuildBackend, Problem, Reason, TenantBackend, TenantBuilders};
 use meitner_env_servers::Servers;
 use meitner_limits::DiskAccount;
+pub use meitner_sandbox::protocol::Method;
 use meitner_tenancy::Scope;
 pub use settings::{Isolation, SandboxMode, Settings};
 
@@ -86,6 +90,7 @@ impl Backend for Processes {
                 }
             });
         }
+        self.0.only_tenant.iter().for_each(|only| only.follow(scope));
         let functions = Functions::new(self.0.clone(), share, scope.shared(DiskAccount::default));
         let logs = Arc::downgrade(&functions.0.logs);
         scope.spawn(async move {

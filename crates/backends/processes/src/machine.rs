@@ -11,8 +11,9 @@ use std::{
 
 use meitner_backend::{Problem, Progress, Reason};
 use meitner_env_servers::{Kind, Launch, Servers, files_with_passwords};
-use meitner_limits::Disk;
-use meitner_sandbox::protocol::{Confinement, Exit, Plan};
+use meitner_limits::{Disk, Grant};
+use meitner_resources::Environment;
+use meitner_sandbox::protocol::{Confinement, Method, Plan};
 
 use crate::{
     Isolation, SandboxMode, Settings, blocking,
@@ -20,11 +21,13 @@ use crate::{
     container::Container,
     folders::{self, Scratch},
     machine_problem,
-    process::{Spawn, Supervisors, describe},
+    network::{Access, HostNetwork},
+    only_tenant::OnlyTenant,
+    probe,
+    process::Supervisors,
     relay::Relay,
 };
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A socket's path holds about 100 bytes, and an instance's part of it takes under 30.
 const MAX_SOCKET_FOLDER_BYTES: usize = 70;
 /// Clears the caches of namespaces that were deleted while the server was down.
@@ -43,26 +46,45 @@ pub struct Machine {
     /// Holds both.
     pub disk: Disk,
     pub cgroups: Option<Tree>,
-    _keeps_short_run: Box<dyn Send + Sync>,
+    /// Set if tenants cannot be kept apart.
+    pub only_tenant: Option<OnlyTenant>,
+    network: Arc<HostNetwork>,
+    _keeps_short_run: Option<File>,
 }
 
 impl Machine {
     pub async fn start(settings: Settings, servers: Servers) -> io::Result<Self> {
         let mut machine = blocking(move || Self::prepare(settings, servers)).await??;
         if machine.settings.sandbox != SandboxMode::Off {
-            machine.isolation = machine.find_isolation().await?;
+            (machine.isolation, machine.cgroups) = probe::find_isolation(&machine).await?;
         }
-        match &machine.isolation {
-            Isolation::Unavailable { why } if machine.settings.sandbox == SandboxMode::Required => Err(
-                io::Error::other(format!("the sandbox is required, but this system cannot give it: {why}")),
-            ),
-            _ => Ok(machine),
+        let lacking = machine.isolation.lacking().join("; and ");
+        match machine.settings.sandbox {
+            _ if lacking.is_empty() => {}
+            SandboxMode::Required => {
+                return Err(io::Error::other(format!(
+                    "the whole sandbox is required, but this system lacks {lacking}"
+                )));
+            }
+            SandboxMode::On => machine.only_tenant = Some(OnlyTenant::new(lacking)),
+            SandboxMode::TrustTenants | SandboxMode::Off => {}
         }
+        Ok(machine)
     }
 
     /// The ID that owns the files of sandboxed code, where it is not the server's.
     pub fn user(&self) -> Option<u32> {
-        (self.isolation.is_sandboxed() && rustix::process::geteuid().is_root()).then_some(self.settings.user)
+        self.user_for(self.isolation.method()?)
+    }
+
+    /// Another user could not reach its files by the host's paths.
+    fn user_for(&self, method: Method) -> Option<u32> {
+        (method.has_own_root() && rustix::process::geteuid().is_root()).then_some(self.settings.user)
+    }
+
+    /// `sources` are the operator's indexes and proxies.
+    pub fn access(&self, tenant: &Arc<TenantShare>, sources: Vec<Grant>) -> Access {
+        Access { tenant: tenant.clone(), machine: self.network.clone(), sources }
     }
 
     /// Asks off the async threads, since the first answer for a kind runs its interpreter.
@@ -98,9 +120,15 @@ impl Machine {
     pub async fn admit(
         self: &Arc<Self>,
         tenant: &Arc<TenantShare>,
+        environment: &Environment,
         folder: &Scratch,
         limits: ProgramLimits,
     ) -> Result<Option<Arc<ProgramGroup>>, Problem> {
+        if let Some(only) = &self.only_tenant
+            && let Some(before) = only.admit(&tenant.namespace, environment)?
+        {
+            self.supervisors.stop(&before, None).await;
+        }
         let (machine, tenant, id) = (self.clone(), tenant.clone(), folder.id.clone());
         let admit = move || machine.cgroups.as_ref().map(|tree| tenant.admit(tree, &id, limits)).transpose();
         blocking(admit).await.map_err(machine_problem)?
@@ -116,8 +144,8 @@ impl Machine {
         container: &Container,
         cgroup: Option<&ProgramGroup>,
     ) -> Plan {
-        let confinement = self.isolation.is_sandboxed().then(|| {
-            let mut base = self.confinement(cgroup);
+        let confinement = self.isolation.method().map(|method| {
+            let mut base = self.confinement(method, cgroup);
             base.hidden.extend(files_with_passwords(&launch.read_only_paths));
             Confinement { readable: launch.read_only_paths, memory_bytes: container.memory_bytes, ..base }
         });
@@ -134,10 +162,11 @@ impl Machine {
         }
     }
 
-    fn confinement(&self, cgroup: Option<&ProgramGroup>) -> Confinement {
+    pub fn confinement(&self, method: Method, cgroup: Option<&ProgramGroup>) -> Confinement {
         Confinement {
             hidden: self.settings.hidden.iter().chain([&self.settings.data_dir]).cloned().collect(),
-            user: rustix::process::geteuid().is_root().then_some(self.settings.user),
+            method,
+            user: self.user_for(method),
             processes: self.settings.instance_processes,
             cgroups: cgroup.map(ProgramGroup::join_files).unwrap_or_default(),
             ..Confinement::default()
@@ -160,11 +189,12 @@ impl Machine {
         let supervisor = match &settings.supervisor {
             Some(program) => std::path::absolute(program)?,
             // Still this version after an upgrade has replaced the file.
-            None if cfg!(target_os = "linux") => PathBuf::from("/proc/self/exe"),
-            None => std::env::current_exe()?,
+            None => PathBuf::from("/proc/self/exe"),
         };
         let (short_run, _keeps_short_run) = short_name(&run)?;
         Ok(Self {
+            only_tenant: None,
+            network: Arc::new(HostNetwork::new(&settings)),
             settings,
             servers,
             isolation: Isolation::Off,
@@ -177,65 +207,13 @@ impl Machine {
             _keeps_short_run,
         })
     }
-
-    async fn find_isolation(&mut self) -> io::Result<Isolation> {
-        let mut lacking = match self.probe(None).await {
-            Ok(lacking) => lacking,
-            Err(why) => return Ok(Isolation::Unavailable { why }),
-        };
-        let tried = match blocking(Tree::create).await? {
-            Ok(tree) => self.probe(Some(&tree)).await.map(|_| tree),
-            Err(why) => Err(why),
-        };
-        match tried {
-            Ok(tree) => lacking.extend(self.cgroups.insert(tree).lack_of_cpu()),
-            Err(why) => lacking.push(format!(
-                "cgroups ({why}): a tenant can take the others' memory, processes and processor time"
-            )),
-        }
-        Ok(Isolation::Sandboxed { lacking })
-    }
-
-    /// Runs an empty script in a real sandbox.
-    async fn probe(&self, cgroups: Option<&Tree>) -> Result<Vec<String>, String> {
-        let folder = Arc::new(Scratch::within(&self.run));
-        let (tenant, memory_bytes) = (Arc::new(TenantShare::without_limits("probe")), Some(64 << 20));
-        let limits = ProgramLimits { memory_bytes, millicores: Some(1000), processes: 16 };
-        let cgroup = cgroups.map(|tree| tenant.admit(tree, &folder.id, limits)).transpose();
-        let cgroup = cgroup.map_err(|problem| problem.cause())?;
-        let plan = Plan {
-            name: "probe".to_owned(),
-            folder: folder.path.clone(),
-            program: "/bin/sh".into(),
-            arguments: vec!["-c".to_owned(), ":".to_owned()],
-            working_folder: "/".into(),
-            supervisor_cgroups: cgroup.iter().flat_map(|it| it.tenant.supervisor_join_files()).collect(),
-            confinement: Some(Confinement { memory_bytes, ..self.confinement(cgroup.as_deref()) }),
-            ..Plan::default()
-        };
-        let process =
-            self.supervisors.spawn(Spawn { plan, folder, cgroup, owner: 0, output: Arc::new(|_| ()) });
-        let status = tokio::time::timeout(PROBE_TIMEOUT, process.until(|_| false)).await;
-        let status = status.map_err(|_| format!("a trial did not end within {PROBE_TIMEOUT:?}"))?;
-        match status.exit.unwrap_or(Exit::Stopped) {
-            Exit::Exited(0) => Ok(status.lacking),
-            Exit::NotStarted(why) => Err(why),
-            other => Err(format!("a trial {}", describe(&other, None))),
-        }
-    }
 }
 
-/// A short path to a folder, and the thing that keeps it valid.
-fn short_name(folder: &Path) -> io::Result<(PathBuf, Box<dyn Send + Sync>)> {
+/// A short path to a folder, and the descriptor that keeps it valid.
+fn short_name(folder: &Path) -> io::Result<(PathBuf, Option<File>)> {
     if folder.as_os_str().len() <= MAX_SOCKET_FOLDER_BYTES {
-        return Ok((folder.to_owned(), Box::new(())));
+        return Ok((folder.to_owned(), None));
     }
-    if cfg!(target_os = "linux") {
-        let open = File::open(folder)?;
-        return Ok((format!("/proc/self/fd/{}", open.as_raw_fd()).into(), Box::new(open)));
-    }
-    let holder = tempfile::tempdir_in("/tmp")?;
-    let link = holder.path().join("run");
-    std::os::unix::fs::symlink(folder, &link)?;
-    Ok((link, Box::new(holder)))
+    let open = File::open(folder)?;
+    Ok((format!("/proc/self/fd/{}", open.as_raw_fd()).into(), Some(open)))
 }

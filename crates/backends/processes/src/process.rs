@@ -29,6 +29,7 @@ use crate::{
     cgroups::{ProgramGroup, Shortage},
     folders,
     folders::Scratch,
+    network::{self, Access},
     output::read_lines,
 };
 
@@ -41,7 +42,6 @@ const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Status {
     /// Its process ID, once it has started.
     pub supervisor: Option<u32>,
-    pub lacking: Vec<String>,
     pub listening: bool,
     pub placed: Option<Result<(), String>>,
     /// Set once no process is left and all output has been read.
@@ -61,6 +61,8 @@ pub struct Spawn {
     pub folder: Arc<Scratch>,
     /// The plan's cgroup, likewise.
     pub cgroup: Option<Arc<ProgramGroup>>,
+    /// What the program may reach through its broker, if it has one.
+    pub access: Option<Access>,
     /// Tells apart those who start processes in one namespace.
     pub owner: u64,
     pub output: Progress,
@@ -213,7 +215,8 @@ async fn follow(
 ) -> io::Result<Exit> {
     let folder = job.folder.clone();
     let title = [job.plan.namespace.clone(), job.plan.name.clone()];
-    let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder)).await??;
+    let (gateway, theirs) = job.plan.is_brokered().then(network::channel).transpose()?.unzip();
+    let (mut child, mut socket, output) = blocking(move || launch(program, title, &folder, theirs)).await??;
     status.send_modify(|status| status.supervisor = child.id());
     let (reports, mut writer) = socket.split();
     let plan = encode(&job.plan)?;
@@ -231,10 +234,18 @@ async fn follow(
         let _ = writer.shutdown().await;
         tokio::time::sleep(STOP_TIMEOUT).await;
     };
+    let open_sockets = async {
+        if let Some((gateway, access)) = gateway.zip(job.access.as_ref()) {
+            // Its end also ends a broker's wait for an answer.
+            stop.run_until_cancelled(access.serve(gateway, &*job.output)).await;
+        }
+        std::future::pending().await
+    };
     let supervise = async {
         let reported = tokio::select! {
             exit = read_reports(reports, status) => exit,
             () = send_commands => None,
+            () = open_sockets => None,
         };
         if reported.is_none() {
             let _ = child.start_kill();
@@ -262,7 +273,7 @@ async fn read_reports(
     let mut lines = BufReader::with_capacity(512, reports).lines();
     loop {
         match serde_json::from_str(&lines.next_line().await.ok()??).ok()? {
-            Report::Lacking(lacking) => status.send_modify(|status| status.lacking = lacking),
+            Report::Entered => {}
             Report::Listening => status.send_modify(|status| status.listening = true),
             Report::Placed(placed) => status.send_modify(|status| status.placed = Some(placed)),
             Report::Ended(exit) => return Some(exit),
@@ -275,6 +286,7 @@ fn launch(
     program: PathBuf,
     title: [String; 2],
     folder: &Scratch,
+    gateway: Option<OwnedFd>,
 ) -> io::Result<(Child, UnixStream, pipe::Receiver)> {
     folders::create_private(&folder.path)?;
     let (ours, theirs) = StdUnixStream::pair()?;
@@ -289,7 +301,7 @@ fn launch(
         .current_dir("/")
         .stdin(OwnedFd::from(theirs))
         .stdout(writer.try_clone()?)
-        .stderr(writer)
+        .stderr(gateway.unwrap_or_else(|| writer.into()))
         .spawn()
         .map_err(|error| {
             io::Error::new(error.kind(), format!("cannot run {}: {error}", program.display()))

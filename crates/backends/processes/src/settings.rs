@@ -1,15 +1,18 @@
 //! What the operator chooses, and what the system could give.
 
-use std::{fmt, path::PathBuf};
+use std::{fmt, net::SocketAddr, path::PathBuf};
 
 use meitner_limits::Limits;
+use meitner_sandbox::protocol::Method;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SandboxMode {
-    /// Use the sandbox if the system has one.
+    /// The best that the system has. If that cannot keep tenants apart, only one tenant's code runs.
     #[default]
-    Auto,
-    /// Refuse to start without it.
+    On,
+    /// The same, but every tenant's code runs.
+    TrustTenants,
+    /// Refuse to start if anything is lacking.
     Required,
     Off,
 }
@@ -19,6 +22,12 @@ pub struct Settings {
     /// Hidden from code. The backend keeps its files in `run` and `build-caches` there.
     pub data_dir: PathBuf,
     pub sandbox: SandboxMode,
+    /// Tried in this order.
+    pub methods: &'static [Method],
+    /// Open to code, although it is on this machine.
+    pub public_listener: Option<SocketAddr>,
+    /// Outgoing sockets of all tenants together. Starts as the number of ports that Linux hands out.
+    pub sockets: u64,
     /// A program that answers `__sandbox` with [`meitner_sandbox::run`]. `None` is this program.
     pub supervisor: Option<PathBuf>,
     /// More paths that code must not see, even inside an interpreter's folder. Starts as the user's home.
@@ -41,7 +50,10 @@ impl Settings {
         let system = ["/", "/bin", "/sbin", "/usr/bin", "/usr/sbin"].map(PathBuf::from);
         Self {
             data_dir: data_dir.into(),
-            sandbox: SandboxMode::Auto,
+            sandbox: SandboxMode::On,
+            methods: &[Method::Namespaces, Method::HostNetwork, Method::Landlock],
+            public_listener: None,
+            sockets: 28_000,
             supervisor: None,
             hidden: std::env::home_dir().into_iter().filter(|home| !system.contains(home)).collect(),
             user: 65_123,
@@ -56,17 +68,29 @@ impl Settings {
 /// What the start-up probe found. It displays as one line for the operator.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Isolation {
-    /// `lacking` names each lesser protection that the system does not have, and what follows from that.
+    /// `lacking` names each protection that the system does not have, its cure, and what follows.
     Sandboxed {
+        method: Method,
         lacking: Vec<String>,
-    },
-    Unavailable {
-        why: String,
     },
     Off,
 }
 
 impl Isolation {
+    pub fn method(&self) -> Option<Method> {
+        match self {
+            Self::Sandboxed { method, .. } => Some(*method),
+            Self::Off => None,
+        }
+    }
+
+    pub fn lacking(&self) -> &[String] {
+        match self {
+            Self::Sandboxed { lacking, .. } => lacking,
+            Self::Off => &[],
+        }
+    }
+
     pub fn is_sandboxed(&self) -> bool {
         matches!(self, Self::Sandboxed { .. })
     }
@@ -74,14 +98,14 @@ impl Isolation {
 
 impl fmt::Display for Isolation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const RISK: &str = "functions and builds can do all that this user can";
         match self {
-            Self::Sandboxed { lacking } if lacking.is_empty() => write!(formatter, "the sandbox is on"),
-            Self::Sandboxed { lacking } => {
+            Self::Sandboxed { lacking, .. } if lacking.is_empty() => write!(formatter, "the sandbox is on"),
+            Self::Sandboxed { lacking, .. } => {
                 write!(formatter, "the sandbox is on, without {}", lacking.join("; and without "))
             }
-            Self::Unavailable { why } => write!(formatter, "there is no sandbox, so {RISK}: {why}"),
-            Self::Off => write!(formatter, "the sandbox is off, so {RISK}"),
+            Self::Off => {
+                write!(formatter, "the sandbox is off, so functions and builds can do all that this user can")
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use meitner_env_servers::{Launch, SOCKET_VARIABLE, ZYGOTE_FLAG};
-use meitner_sandbox::protocol::Plan;
+use meitner_sandbox::protocol::{Method, Plan};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -60,7 +60,7 @@ pub fn can_fork<'a>(
     // A fork's /proc/self/exe leads to the host's own file, not to the sandbox's read-only view of it.
     let is_out_of_reach =
         fs::metadata(&launch.program).is_ok_and(|file| file.uid() != user && file.mode() & 0o022 == 0);
-    tenant.machine.isolation.is_sandboxed()
+    tenant.machine.isolation.method().is_some_and(Method::has_own_root)
         && is_out_of_reach
         && !variables.any(|name| READ_AT_START.iter().any(|start| name.starts_with(start)))
 }
@@ -128,7 +128,8 @@ impl Zygote {
             let _held = &cgroup;
             tracing::warn!(tenant = namespace, line, "output of the Python zygote");
         });
-        let job = Spawn { plan, folder: folder.clone(), cgroup: None, owner: tenant.owner, output };
+        let job =
+            Spawn { plan, folder: folder.clone(), cgroup: None, access: None, owner: tenant.owner, output };
         Self { process: tenant.machine.supervisors.spawn(job), folder }
     }
 }

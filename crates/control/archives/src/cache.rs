@@ -10,7 +10,7 @@ use meitner_tenancy::Tenant;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::{ArchiveError, ArchiveId, Archives, oci, space::Space, spool::Spooled};
+use crate::{ArchiveError, ArchiveId, Archives, download::Downloader, oci, space::Space, spool::Spooled};
 
 /// Bounds on cached files that no instance uses.
 const MAX_UNUSED_FILES: usize = 32;
@@ -121,9 +121,10 @@ impl TenantCache {
     }
 
     async fn download(&self, archive: &Archive) -> Result<Spooled, ArchiveError> {
+        let downloader = Downloader::new(&self.archives, &self.tenant);
         match &archive.oci {
-            Some(image) => oci::pull(&self.archives, self.tenant.name(), image, &self.space).await,
-            None => self.archives.0.guard.download(&archive.url, &self.space).await,
+            Some(image) => oci::pull(&downloader, image, &self.space).await,
+            None => downloader.download(&archive.url, &self.space).await,
         }
     }
 }

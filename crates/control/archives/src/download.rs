@@ -1,37 +1,43 @@
 //! Fetching URLs that tenants wrote, without letting them reach what only the server can.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
 use futures::TryStreamExt;
+use meitner_limits::{Limits, Refusal, TenantLimits};
+use meitner_tenancy::Tenant;
 use reqwest::{
     Response,
     header::{AUTHORIZATION, HeaderMap, LOCATION},
 };
+use serde_json::Value;
 use url::{Host, Url};
 
 use crate::{
-    ArchiveError,
+    ArchiveError, Archives,
     space::Space,
     spool::{READ_TIMEOUT, Spooled, largest_archive},
 };
 
 const MAX_REDIRECTS: usize = 10;
-/// Cloud metadata services that are not link-local.
-const METADATA: [IpAddr; 2] = [
-    IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
-    IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
-];
+/// On the pods and Services that Meitner makes for tenants.
+const WORKLOAD_LABEL: &str = "meitner%2Fworkload";
 
-/// The server's own listeners.
+/// What a cluster adds to the address rule. Its network policies let the server reach every tenant's pods.
 #[derive(Clone, Debug, Default)]
 pub struct Guard {
-    /// Refused on every address of this machine.
-    pub own_ports: Vec<u16>,
-    /// Names, such as those of Services, whose addresses are refused on every port.
+    /// The names of the server's own Services. Empty on one machine.
     pub own_hosts: Vec<String>,
+}
+
+/// Downloads for one tenant.
+pub(crate) struct Downloader<'a> {
+    pub archives: &'a Archives,
+    pub tenant: &'a str,
+    limits: Arc<Limits>,
 }
 
 /// A URL for messages: without the password and the query, which may hold a signature.
@@ -39,23 +45,20 @@ pub fn redacted(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
 }
 
-fn is_special(address: IpAddr) -> bool {
-    let is_link_local = match address {
-        IpAddr::V4(address) => address.is_link_local() || address.is_broadcast() || address.octets()[0] == 0,
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    };
-    is_link_local || address.is_unspecified() || address.is_multicast() || METADATA.contains(&address)
-}
+impl<'a> Downloader<'a> {
+    pub fn new(archives: &'a Archives, tenant: &'a Tenant) -> Self {
+        let limits = TenantLimits::of(tenant, &archives.0.default_limits).current();
+        Self { archives, tenant: tenant.name(), limits }
+    }
 
-impl Guard {
-    pub(crate) async fn download(&self, url: &str, space: &Space) -> Result<Spooled, ArchiveError> {
+    pub async fn download(&self, url: &str, space: &Space) -> Result<Spooled, ArchiveError> {
         let url = Url::parse(url)
             .map_err(|error| ArchiveError::Source(format!("the package's URL cannot be read: {error}")))?;
         spool(self.get(url, HeaderMap::new()).await?, space).await
     }
 
     /// Follows redirects itself, so that every hop is checked.
-    pub(crate) async fn get(&self, mut url: Url, mut headers: HeaderMap) -> Result<Response, ArchiveError> {
+    pub async fn get(&self, mut url: Url, mut headers: HeaderMap) -> Result<Response, ArchiveError> {
         for _ in 0..MAX_REDIRECTS {
             let addresses = self.check(&url).await?;
             let failed = |error: reqwest::Error| {
@@ -111,24 +114,48 @@ impl Guard {
                 .map_err(|error| ArchiveError::Source(format!("cannot find the host {name}: {error}")))?
                 .collect(),
         };
-        let mut own = Vec::new();
-        for host in &self.own_hosts {
-            own.extend(
-                tokio::net::lookup_host((host.as_str(), 0)).await.into_iter().flatten().map(|it| it.ip()),
-            );
-        }
-        for address in addresses.iter().map(|address| address.ip().to_canonical()) {
-            if is_special(address) {
-                return Err(refused("it leads to a link-local or other special address"));
-            }
-            // Only an address of this machine can be bound.
-            if own.contains(&address)
-                || self.own_ports.contains(&port) && UdpSocket::bind((address, 0)).is_ok()
-            {
-                return Err(refused("it leads to one of Meitner's own listeners"));
+        // A name may have addresses of both kinds, as `localhost` has when one is granted.
+        let (mut allowed, mut refusal) = (Vec::new(), None);
+        for address in addresses {
+            match self.refusal(address).await? {
+                None => allowed.push(address),
+                Some(why) => refusal = refusal.filter(|_| address.is_ipv6()).or(Some(why)),
             }
         }
-        Ok(addresses)
+        refusal.filter(|_| allowed.is_empty()).map_or(Ok(allowed), |why| Err(refused(&why)))
+    }
+
+    async fn refusal(&self, target: SocketAddr) -> Result<Option<String>, ArchiveError> {
+        let (egress, address) = (&self.limits.egress, target.ip().to_canonical());
+        if let Err(refusal) = egress.check(target).await? {
+            return Ok(Some(egress.explain(refusal, self.tenant, target)));
+        }
+        let own_hosts = &self.archives.0.guard.own_hosts;
+        for host in own_hosts {
+            if meitner_limits::resolves_to(host, target).await {
+                return Ok(Some(Refusal::OwnMachine.to_string()));
+            }
+        }
+        let is_foreign = !own_hosts.is_empty() && self.is_another_tenants(address).await?;
+        Ok(is_foreign.then(|| "it leads to another tenant's function".to_owned()))
+    }
+
+    async fn is_another_tenants(&self, address: IpAddr) -> Result<bool, ArchiveError> {
+        let others =
+            format!("labelSelector={WORKLOAD_LABEL}&fieldSelector=metadata.namespace!%3D{}", self.tenant);
+        let list = async |path: String| {
+            let mut found = self.archives.get(&path).await?.unwrap_or_default();
+            Ok::<Vec<Value>, ArchiveError>(serde_json::from_value(found["items"].take()).unwrap_or_default())
+        };
+        // Anyone can label a pod, but not choose its address, unless it shares the node's.
+        let pods =
+            list(format!("/api/v1/pods?{others},status.podIP%3D{address},spec.hostNetwork%3Dfalse")).await?;
+        let has_address = |service: &Value| {
+            service["spec"]["clusterIPs"]
+                .as_array()
+                .is_some_and(|all| all.contains(&address.to_string().into()))
+        };
+        Ok(!pods.is_empty() || list(format!("/api/v1/services?{others}")).await?.iter().any(has_address))
     }
 }
 
@@ -145,26 +172,4 @@ pub async fn spool(response: Response, space: &Space) -> Result<Spooled, Archive
     }
     let chunks = response.bytes_stream().map_err(|error| std::io::Error::other(error.without_url()));
     Spooled::write(space, chunks).await
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Only the decision is tested: nothing is sent to these addresses.
-    #[tokio::test]
-    async fn special_addresses_are_refused_in_any_spelling() {
-        let guard = Guard::default();
-        for url in [
-            "http://169.254.7.7/",
-            "http://0xa9fe0707/",
-            "http://[::ffff:169.254.7.7]/",
-            "http://[fe80::7]/",
-            "http://0/",
-        ] {
-            let refusal = guard.check(&url.parse().unwrap()).await.unwrap_err().to_string();
-            assert!(refusal.contains("link-local"), "{url}: {refusal}");
-        }
-        assert!(guard.check(&"http://192.0.2.7/".parse().unwrap()).await.is_ok());
-    }
 }

@@ -54,6 +54,7 @@ async fn a_removed_tenants_timer_stops_and_fires_once_when_it_is_back() {
         let port = listener.local_addr().unwrap().port();
         let report =
             format!("#!/bin/bash\nprintf %s \"$HTTP_X_MEITNER_SCHEDULED_TIME\" >/dev/tcp/127.0.0.1/{port}\n");
+        tenant.cli(&format!("tenant set --egress 127.0.0.1:{port}")).await.ok();
         tenant.environment("binary", 0).await;
         tenant.function("report", "binary", &report, "").await;
         cli_with(tenant, "tt create --function report --cron", "* * * * * *").await.ok();

@@ -7,6 +7,8 @@ mod descriptors;
 mod hosts;
 mod limits;
 mod neighbours;
+mod network;
+mod only_tenant;
 mod orphans;
 mod oversized;
 mod paths;

@@ -22,12 +22,23 @@ use crate::{Options, control::ControlError};
 
 const STORAGE_SECRET_FILE: &str = "storage-secret";
 
-pub async fn open(options: &Options, folder: DataDir, api_address: SocketAddr) -> Result<Seams> {
+pub async fn open(
+    options: &Options,
+    folder: DataDir,
+    public: SocketAddr,
+    api_address: SocketAddr,
+) -> Result<Seams> {
     folder.reserve().top_up();
     let api = retry_with_reserve(&folder, async || Ok(LocalApiServer::open(&folder)?)).await?;
-    let processes = retry_with_reserve(&folder, async || start_processes(options, &folder).await).await?;
+    let processes =
+        retry_with_reserve(&folder, async || start_processes(options, &folder, public).await).await?;
     match processes.isolation() {
-        isolation @ Isolation::Sandboxed { .. } => tracing::info!("{isolation}"),
+        isolation @ Isolation::Sandboxed { lacking, .. } if lacking.is_empty() => {
+            tracing::info!("{isolation}")
+        }
+        isolation @ Isolation::Sandboxed { .. } if !options.trust_tenants => {
+            tracing::warn!("{isolation}. So only one tenant's code runs, unless you pass --trust-tenants");
+        }
         isolation => tracing::warn!("{isolation}"),
     }
     let write_files = async || {
@@ -69,28 +80,31 @@ async fn retry_with_reserve<T>(folder: &DataDir, step: impl AsyncFn() -> Result<
     outcome
 }
 
-async fn start_processes(options: &Options, folder: &DataDir) -> Result<Processes> {
+async fn start_processes(options: &Options, folder: &DataDir, public: SocketAddr) -> Result<Processes> {
     let mut settings = meitner_processes::Settings::new(folder.path());
     settings.default_limits = options.limits();
-    settings.sandbox = match (options.require_sandbox, options.no_sandbox) {
-        (true, _) => SandboxMode::Required,
-        (_, true) => SandboxMode::Off,
-        _ => SandboxMode::Auto,
+    settings.sandbox = match options {
+        Options { require_sandbox: true, .. } => SandboxMode::Required,
+        Options { trust_tenants: true, .. } => SandboxMode::TrustTenants,
+        Options { no_sandbox: true, .. } => SandboxMode::Off,
+        _ => SandboxMode::On,
     };
+    settings.public_listener = Some(public);
     // Under root, functions run as another user, who must be able to read the servers' files.
     rustix::process::umask(rustix::fs::Mode::WGRP | rustix::fs::Mode::WOTH);
     let servers =
         Servers::install(folder.path().join("servers")).context("cannot write the environment servers")?;
-    let processes = Processes::start(settings, servers).await?;
-    // Else functions would stay unconfined after space is back. The error alone does not tell: the
+    let processes = Processes::start(settings, servers).await;
+    // Else functions would stay less confined after space is back. The error alone does not tell: the
     // kernel's limit on namespaces gives it too.
-    let lacked_space = processes.isolation().to_string().contains(&Errno::NOSPC.to_string());
+    let found = processes.as_ref().map_or_else(ToString::to_string, |it| it.isolation().to_string());
+    let lacked_space = found.contains(&Errno::NOSPC.to_string());
     ensure!(
         !(lacked_space && folder.reserve().is_disk_full()),
         "cannot try the sandbox: the disk of {} is full; free some space",
         folder.path().display()
     );
-    Ok(processes)
+    Ok(processes?)
 }
 
 fn storage_secret(folder: &DataDir) -> Result<String> {

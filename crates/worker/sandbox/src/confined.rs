@@ -8,14 +8,19 @@
 use std::{
     fs,
     io::{self, PipeWriter},
+    os::fd::OwnedFd,
     path::Path,
 };
 
+use landlock::{
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
+    path_beneath_rules,
+};
 use rustix::{
     fs::Mode,
     process::{
-        DumpableBehavior, Gid, Pid, Resource, Rlimit, Signal, Uid, WaitOptions, getegid, geteuid, getrlimit,
-        kill_process, set_dumpable_behavior, setrlimit, waitpid,
+        DumpableBehavior, Gid, Pid, Signal, Uid, WaitOptions, getegid, geteuid, kill_process,
+        set_dumpable_behavior, waitpid,
     },
     thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe},
 };
@@ -23,15 +28,12 @@ use rustix::{
 use crate::{
     Context, Isolator,
     cgroup::{self, Cgroup},
-    filesystem,
+    filesystem, network,
     protocol::{Confinement, Exit, Placement, Plan},
     restrict,
     zygote::ForkRequest,
 };
 use meitner_packaging::place::{code_path, place_files};
-
-/// A data limit counts what is reserved, such as thread stacks, where a cgroup counts what is used.
-const RESERVED_BYTES: u64 = 128 << 20;
 
 pub struct Confined<'a> {
     plan: &'a Plan,
@@ -53,13 +55,14 @@ impl<'a> Confined<'a> {
             // Opening /dev/stdout checks the pipe's owner.
             Some(user) => std::os::unix::fs::fchown(io::stdout(), Some(user), Some(user))
                 .step(format_args!("hand the log to user {user}"))?,
-            None => enter_user_namespace().step(
-                "make a user namespace (see the sysctls user.max_user_namespaces, \
-                 kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns)",
-            )?,
+            None => enter_user_namespace().step("make a user namespace")?,
         }
         unshare(UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)
-            .step("make mount, PID, IPC and UTS namespaces (in a container, root needs CAP_SYS_ADMIN)")?;
+            .step("make mount, PID, IPC and UTS namespaces")?;
+        if confinement.method.is_brokered() {
+            unshare(UnshareFlags::NEWNET).step("make a network namespace")?;
+            network::configure()?;
+        }
         let host_name = &plan.name.as_bytes()[plan.name.len().saturating_sub(63)..];
         rustix::system::sethostname(host_name).step("set the host name")?;
         filesystem::assemble(plan, confinement)?;
@@ -68,44 +71,33 @@ impl<'a> Confined<'a> {
 }
 
 impl Isolator for Confined<'_> {
-    fn enter(&mut self) -> io::Result<Vec<String>> {
-        let mut lacking = Vec::new();
+    fn enter(&mut self, broker: Option<OwnedFd>) -> io::Result<()> {
         self.cgroups.iter().try_for_each(Cgroup::join)?;
         cgroup::volunteer_for_oom_kill();
         filesystem::enter(self.plan)?;
         if let Some(fork) = &mut self.fork {
-            fork.record_namespaces(&self.cgroups, self.confinement.user)?;
+            fork.record_namespaces(&self.cgroups, self.confinement)?;
         }
 
         let mut has_user_namespace = true;
         if let Some(user) = self.confinement.user {
             become_user(user).step(format_args!("become user {user}"))?;
-            if let Err(error) = enter_user_namespace() {
-                has_user_namespace = false;
-                lacking.push(format!("user namespaces ({error}): instances share one user's quotas"));
-            }
+            // Root can do without it.
+            has_user_namespace = enter_user_namespace().is_ok();
         }
         if has_user_namespace {
             // Holds for this namespace alone: the program cannot gain capabilities in one of its own.
             let _ = fs::write("/proc/sys/user/max_user_namespaces", "0");
             self.fork.iter_mut().try_for_each(ForkRequest::record_user_namespace)?;
         }
-        let mut limits = vec![lower_limit(Resource::Core, 0)?];
-        if self.cgroups.is_empty() {
-            // Counted for each user namespace.
-            limits.push(lower_limit(Resource::Nproc, self.confinement.processes)?);
-        }
-        if let Some(bytes) = self.confinement.memory_bytes.filter(|_| self.cgroups.is_empty()) {
-            limits.push(lower_limit(Resource::Data, bytes.saturating_add(RESERVED_BYTES))?);
-        }
-        let mut restrictions = restrict::apply(self.confinement)?;
-        lacking.append(&mut restrictions.lacking);
-        if let Some(fork) = &mut self.fork {
-            fork.record_restrictions(&limits, restrictions);
-        }
-        // The program has init's user ID, but must not read its memory or descriptors.
-        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        Ok(lacking)
+        let limits = restrict::lower_limits(self.confinement)?;
+        let rules = landlock(self.confinement).map_err(io::Error::other).step("make Landlock's rules")?;
+        let Some(fork) = &mut self.fork else {
+            return restrict::apply(rules, self.confinement.method, broker).map(drop);
+        };
+        // The fork installs the filter again, and it is that one's calls that the broker gets.
+        fork.record_restrictions(&limits, restrict::apply(rules, self.confinement.method, None)?, broker);
+        Ok(())
     }
 
     fn fork_from_zygote(&mut self, ready: PipeWriter) -> Result<io::Result<Exit>, PipeWriter> {
@@ -152,10 +144,16 @@ fn become_user(id: u32) -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::Dumpable)?)
 }
 
-/// Returns the limit as it was set.
-fn lower_limit(resource: Resource, value: u64) -> io::Result<(Resource, u64)> {
-    let value = getrlimit(resource).maximum.map_or(value, |maximum| maximum.min(value));
-    let limit = Rlimit { current: Some(value), maximum: Some(value) };
-    setrlimit(resource, limit).step(format_args!("limit {resource:?}"))?;
-    Ok((resource, value))
+/// A second wall behind the mounts, where the kernel has it.
+fn landlock(confinement: &Confinement) -> Result<RulesetCreated, RulesetError> {
+    let abi = ABI::V6;
+    let scratch = filesystem::SCRATCH.iter().map(|(_, inside)| Path::new(inside));
+    let shared = confinement.writable.iter().map(|(_, inside)| inside.as_path());
+    let writable = scratch.chain(shared).chain([Path::new("/dev")]);
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(abi))?
+        .scope(Scope::from_all(abi))?
+        .create()?
+        .add_rules(path_beneath_rules(["/"], AccessFs::from_read(abi)))?
+        .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi)))
 }

@@ -34,11 +34,11 @@ use crate::{
 use meitner_packaging::place::{CONFIGS, PODINFO, SECRETS, USERFUNC, place_podinfo};
 
 /// Programs, libraries, and what name resolution and TLS read. The rest of `/etc` may hold credentials.
-const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /etc/alternatives /etc/ld.so.cache \
+pub const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /etc/alternatives /etc/ld.so.cache \
     /etc/resolv.conf /etc/nsswitch.conf /etc/host.conf /etc/gai.conf /etc/services /etc/protocols \
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ca-certificates /etc/crypto-policies \
     /etc/pki/tls/certs /etc/pki/tls/cert.pem /etc/pki/ca-trust /etc/localtime /etc/os-release /etc/mime.types";
-const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+pub const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
 /// Folders of the stage, each with the place where the program may write to it.
 pub const SCRATCH: [(&str, &str); 3] = [(USERFUNC, "/userfunc"), ("tmp", "/tmp"), ("shm", "/dev/shm")];
 const DEFAULT_STAGE_BYTES: u64 = 512 << 20;

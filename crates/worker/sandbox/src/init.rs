@@ -3,7 +3,7 @@
 
 use std::{
     io::{self, PipeWriter, Write},
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, OwnedFd},
     process::Command,
 };
 
@@ -20,10 +20,11 @@ use crate::{
 pub fn run(
     plan: &Plan,
     mut isolator: Box<dyn Isolator + '_>,
+    broker: Option<OwnedFd>,
     ready: PipeWriter,
     mut reports: PipeWriter,
 ) -> ! {
-    let exit = enter(&mut *isolator, &mut reports)
+    let exit = enter(&mut *isolator, broker, &mut reports)
         .and_then(|()| isolator.fork_from_zygote(ready).unwrap_or_else(|ready| wait_for(start(plan, ready)?)))
         .unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
     let _ = encode(&Report::Ended(exit)).and_then(|line| reports.write_all(&line));
@@ -31,15 +32,14 @@ pub fn run(
     unsafe { libc::_exit(0) }
 }
 
-fn enter(isolator: &mut dyn Isolator, reports: &mut PipeWriter) -> io::Result<()> {
+fn enter(isolator: &mut dyn Isolator, broker: Option<OwnedFd>, reports: &mut PipeWriter) -> io::Result<()> {
     // Signals to "my process group" then stop short of the supervisor.
     rustix::process::setsid()?;
-    let lacking = isolator.enter()?;
+    isolator.enter(broker)?;
     // After `enter`, because a change of user clears it.
-    #[cfg(target_os = "linux")]
     die_with_parent()?;
     // Fails if the supervisor died before that took hold.
-    reports.write_all(&encode(&Report::Lacking(lacking))?)
+    reports.write_all(&encode(&Report::Entered)?)
 }
 
 fn start(plan: &Plan, ready: PipeWriter) -> io::Result<Pid> {
@@ -50,15 +50,11 @@ fn start(plan: &Plan, ready: PipeWriter) -> io::Result<Pid> {
     command.args(&plan.arguments).env_clear().envs(&plan.variables);
     command.env(READY_VARIABLE, ready.as_raw_fd().to_string());
     // SAFETY: the hook makes one system call.
-    #[cfg(target_os = "linux")]
-    unsafe {
-        std::os::unix::process::CommandExt::pre_exec(&mut command, die_with_parent)
-    };
+    unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, die_with_parent) };
     let child = command.spawn().step(format_args!("run {}", plan.program.display()))?;
     Ok(Pid::from_child(&child))
 }
 
-#[cfg(target_os = "linux")]
 fn die_with_parent() -> io::Result<()> {
     Ok(rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?)
 }

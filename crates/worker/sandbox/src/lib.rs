@@ -10,23 +10,26 @@
 //! The supervisor ends everything when its socket closes. That also happens when the server is killed,
 //! and, unlike a parent-death signal, does not depend on which of the server's threads started it.
 
+mod broker;
 mod cgroup;
-#[cfg(target_os = "linux")]
 mod confined;
-#[cfg(target_os = "linux")]
+mod descriptors;
 mod filesystem;
+mod filter;
+pub mod gateway;
 mod init;
+mod landlocked;
+mod network;
 pub mod protocol;
-#[cfg(target_os = "linux")]
 mod restrict;
 mod supervisor;
 mod unconfined;
-#[cfg(target_os = "linux")]
 mod zygote;
 
 use std::{
     fmt::Display,
     io::{self, PipeWriter},
+    os::fd::OwnedFd,
     process::ExitCode,
 };
 
@@ -36,7 +39,8 @@ use rustix::process::Pid;
 /// The first argument that makes the program a supervisor.
 pub const COMMAND: &str = "__sandbox";
 
-/// Call it before any thread starts. The commands come on standard input.
+/// Call it before any thread starts. The commands come on standard input. Standard error is the
+/// [`gateway`], if the plan has a broker.
 pub fn run() -> ExitCode {
     match supervisor::supervise() {
         Ok(()) => ExitCode::SUCCESS,
@@ -49,8 +53,8 @@ pub fn run() -> ExitCode {
 
 /// What surrounds the program: a sandbox, or only a folder.
 trait Isolator {
-    /// Called in init. Returns the protections that this system lacks.
-    fn enter(&mut self) -> io::Result<Vec<String>>;
+    /// Called in init. `broker` is the socket that takes the filter's descriptor.
+    fn enter(&mut self, broker: Option<OwnedFd>) -> io::Result<()>;
 
     /// Called in init after `enter`. Has the plan's zygote fork the program, and waits for its end.
     /// Gives `ready` back if there is no zygote.

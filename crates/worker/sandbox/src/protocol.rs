@@ -28,19 +28,51 @@ pub struct Plan {
     pub zygote: Option<PathBuf>,
     /// The files by which the supervisor joins its cgroups.
     pub supervisor_cgroups: Vec<PathBuf>,
-    /// Without it, `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
     pub confinement: Option<Confinement>,
+}
+
+impl Plan {
+    /// Otherwise `folder` stands in for the root that holds `userfunc`, `secrets` and `configs`.
+    pub fn has_own_root(&self) -> bool {
+        self.confinement.as_ref().is_some_and(|it| it.method.has_own_root())
+    }
+
+    pub fn is_brokered(&self) -> bool {
+        self.confinement.as_ref().is_some_and(|it| it.method.is_brokered())
+    }
+}
+
+/// The ways to confine a program, the best first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    #[default]
+    Namespaces,
+    /// Namespaces for all but the network, where system calls cannot be brokered.
+    HostNetwork,
+    /// Where no namespaces can be made.
+    Landlock,
+}
+
+impl Method {
+    pub fn has_own_root(self) -> bool {
+        self != Self::Landlock
+    }
+
+    pub fn is_brokered(self) -> bool {
+        self != Self::HostNetwork
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Confinement {
+    pub method: Method,
     /// Host paths shown read-only at the same place, besides the system's programs and libraries.
     pub readable: Vec<PathBuf>,
     /// Host folders, each with the place where it is shown writable.
     pub writable: Vec<(PathBuf, PathBuf)>,
     /// Host paths that stay out of sight even inside a readable folder.
     pub hidden: Vec<PathBuf>,
-    /// The user and group ID to change to. Set if, and only if, the server is root.
+    /// The user and group ID to change to. Set if, and only if, the server is root and makes namespaces.
     pub user: Option<u32>,
     pub memory_bytes: Option<u64>,
     /// Processes and threads together.
@@ -62,8 +94,8 @@ pub struct Placement {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
-    /// The protections that the program runs without.
-    Lacking(Vec<String>),
+    /// Init is in the sandbox.
+    Entered,
     Listening,
     Placed(Result<(), String>),
     /// The last report, sent when no process is left.

@@ -1,99 +1,66 @@
-//! The last step into the sandbox: Landlock, a system-call filter, and no capabilities.
-#![allow(unsafe_code)]
+//! The last steps into the sandbox: resource limits, no capabilities, Landlock and the system-call filter.
 
-use std::{io, os::fd::OwnedFd, path::Path};
-
-use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError,
-    RulesetStatus, Scope, path_beneath_rules,
+use std::{
+    io,
+    net::{Ipv4Addr, TcpListener},
+    os::fd::{AsFd, OwnedFd},
 };
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 
-use crate::{Context, filesystem::SCRATCH, protocol::Confinement};
+use landlock::RulesetCreated;
+use rustix::{
+    process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit},
+    thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs},
+};
 
-/// Without it, older kernels slow every filtered process with speculation defences.
-pub const FILTER_FLAGS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+use crate::{
+    Context, descriptors,
+    filter::Filter,
+    protocol::{Confinement, Method},
+};
+
+/// A data limit counts what is reserved, such as thread stacks, where a cgroup counts what is used.
+const RESERVED_BYTES: u64 = 128 << 20;
 
 pub struct Restrictions {
+    /// `None` where the kernel has no Landlock.
     pub ruleset: Option<OwnedFd>,
-    pub filter: Option<Vec<libc::sock_filter>>,
-    /// The protections that this kernel lacks.
-    pub lacking: Vec<String>,
+    pub filter: Filter,
 }
 
-pub fn apply(confinement: &Confinement) -> io::Result<Restrictions> {
+/// Returns the limits as they were set.
+pub fn lower_limits(confinement: &Confinement) -> io::Result<Vec<(Resource, u64)>> {
+    let mut limits = vec![(Resource::Core, 0)];
+    if confinement.cgroups.is_empty() {
+        // Counted for each user namespace, so without one it would count all of the user's processes.
+        limits.extend(confinement.method.has_own_root().then_some((Resource::Nproc, confinement.processes)));
+        limits.extend(confinement.memory_bytes.map(|it| (Resource::Data, it.saturating_add(RESERVED_BYTES))));
+    }
+    for (resource, value) in &mut limits {
+        *value = getrlimit(*resource).maximum.map_or(*value, |maximum| maximum.min(*value));
+        let limit = Rlimit { current: Some(*value), maximum: Some(*value) };
+        setrlimit(*resource, limit).step(format_args!("limit {resource:?}"))?;
+    }
+    Ok(limits)
+}
+
+/// Without a `broker`, brokered calls fail.
+pub fn apply(rules: RulesetCreated, method: Method, broker: Option<OwnedFd>) -> io::Result<Restrictions> {
     set_no_new_privs(true).step("forbid new privileges")?;
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
         .step("drop capabilities")?;
-    let mut lacking = Vec::new();
-    let consequence = "code can connect to the host's abstract Unix sockets";
-    let ruleset = landlock(confinement).map_err(io::Error::other).step("make Landlock's rules")?;
-    let status = ruleset.try_clone()?.restrict_self().map_err(io::Error::other).step("apply Landlock")?;
-    match status.ruleset {
-        RulesetStatus::FullyEnforced => {}
-        RulesetStatus::PartiallyEnforced => {
-            lacking.push(format!("Landlock scopes (Linux 6.12): {consequence}"))
-        }
-        RulesetStatus::NotEnforced => lacking.push(format!("Landlock: {consequence}")),
+    rules.try_clone()?.restrict_self().map_err(io::Error::other).step("apply Landlock")?;
+    let filter = Filter::new(method)?;
+    let calls =
+        filter.install().step("install a seccomp filter (another supervisor may have its notifications)")?;
+    if let Some((calls, broker)) = calls.zip(broker) {
+        descriptors::send(broker, &[0], &[calls.as_fd()]).step("reach the broker")?;
+        drop(calls);
+        // Code that finds its first call refused could not say why.
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .step("broker a system call (see kernel.yama.ptrace_scope; a container needs CAP_SYS_PTRACE)")?;
     }
-    let filter = filter_system_calls();
-    if let Err(error) = &filter {
-        lacking.push(format!("seccomp ({error}): code can use the server's kernel keyring"));
-    }
-    Ok(Restrictions { ruleset: ruleset.into(), filter: filter.ok(), lacking })
-}
-
-fn landlock(confinement: &Confinement) -> Result<RulesetCreated, RulesetError> {
-    let abi = ABI::V6;
-    let scratch = SCRATCH.iter().map(|(_, inside)| Path::new(inside));
-    let shared = confinement.writable.iter().map(|(_, inside)| inside.as_path());
-    let writable = scratch.chain(shared).chain([Path::new("/dev")]);
-    Ruleset::default()
-        .handle_access(AccessFs::from_all(abi))?
-        .scope(Scope::from_all(abi))?
-        .create()?
-        .add_rules(path_beneath_rules(["/"], AccessFs::from_read(abi)))?
-        .add_rules(path_beneath_rules(writable, AccessFs::from_all(abi)))
-}
-
-/// Refuses the keyring, which no namespace covers, and calls that mostly serve to attack the kernel.
-fn filter_system_calls() -> io::Result<Vec<libc::sock_filter>> {
-    const REFUSED: [libc::c_long; 7] = [
-        libc::SYS_keyctl,
-        libc::SYS_add_key,
-        libc::SYS_request_key,
-        libc::SYS_bpf,
-        libc::SYS_perf_event_open,
-        libc::SYS_userfaultfd,
-        libc::SYS_io_uring_setup,
-    ];
-    /// Offsets in the kernel's `struct seccomp_data`.
-    const NUMBER: u32 = 0;
-    const ARCHITECTURE: u32 = 4;
-    const FIRST_X32_CALL: u32 = 0x4000_0000;
-    let native: u32 = match std::env::consts::ARCH {
-        "x86_64" => 0xC000_003E,
-        "aarch64" => 0xC000_00B7,
-        other => return Err(io::Error::other(format!("no filter for {other}"))),
-    };
-
-    let instruction = |code: u32, k, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k };
-    let load = |offset| instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
-    let skip_if = |test, value| instruction(libc::BPF_JMP | test, value, 1, 0);
-    let skip_unless = |test, value| instruction(libc::BPF_JMP | test, value, 0, 1);
-    let refuse = instruction(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0);
-
-    let mut filter = vec![load(ARCHITECTURE), skip_if(libc::BPF_JEQ, native), refuse];
-    filter.extend([load(NUMBER), skip_unless(libc::BPF_JGE, FIRST_X32_CALL), refuse]);
-    filter.extend(REFUSED.iter().flat_map(|call| [skip_unless(libc::BPF_JEQ, *call as u32), refuse]));
-    filter.push(instruction(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0));
-
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    let mode = libc::SECCOMP_SET_MODE_FILTER;
-    // SAFETY: `program` describes `filter`, and both outlive the call.
-    if unsafe { libc::syscall(libc::SYS_seccomp, mode, FILTER_FLAGS, &raw const program) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(filter)
+    // The program has init's user ID, but must not read its memory or descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(Restrictions { ruleset: rules.into(), filter })
 }

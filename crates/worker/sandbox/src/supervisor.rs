@@ -4,7 +4,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, PipeReader, Read, Write},
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
 };
 
 use rustix::process::Pid;
@@ -12,8 +12,11 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     Context, Isolator,
+    broker::{Broker, Surroundings},
     cgroup::Cgroup,
+    confined::Confined,
     init,
+    landlocked::{self, Landlocked},
     protocol::{Exit, Plan, Report, encode},
     unconfined::Unconfined,
 };
@@ -26,8 +29,8 @@ pub fn supervise() -> io::Result<()> {
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let plan: Plan = server.receive()?;
     let exit = run(&plan, &mut server).unwrap_or_else(|error| Exit::NotStarted(error.to_string()));
-    // Outside a sandbox the folder holds Secrets, and the server may no longer be there to remove it.
-    if plan.confinement.is_none() && !plan.keep_folder {
+    // Without a root of its own the folder holds Secrets, and the server may no longer be there to remove it.
+    if !plan.has_own_root() && !plan.keep_folder {
         let _ = fs::remove_dir_all(&plan.folder);
     }
     let _ = server.send(&Report::Ended(exit));
@@ -38,21 +41,24 @@ fn run(plan: &Plan, server: &mut Channel) -> io::Result<Exit> {
     Cgroup::open_all(&plan.supervisor_cgroups)?.iter().try_for_each(Cgroup::join)?;
     let (ready, ready_writer) = io::pipe()?;
     let (reports, report_writer) = io::pipe()?;
+    let gateway = plan.is_brokered().then(|| io::stderr().as_fd().try_clone_to_owned()).transpose()?;
+    rustix::stdio::dup2_stderr(io::stdout())?;
     let mut isolator = isolator_for(plan)?;
+    let (broker, handover) = broker_for(plan, gateway)?.unzip();
     // SAFETY: this process has one thread, so the child may go on as any program would.
     let forked = unsafe { libc::fork() };
     if forked < 0 {
         return Err(io::Error::last_os_error()).step("start a process");
     }
     let Some(init) = Pid::from_raw(forked) else {
-        drop((ready, reports));
+        drop((ready, reports, broker));
         // SAFETY: init never returns, so `server` is neither used nor dropped in this process.
         unsafe { libc::close(server.descriptor()) };
-        init::run(plan, isolator, ready_writer, report_writer)
+        init::run(plan, isolator, handover, ready_writer, report_writer)
     };
-    drop((ready_writer, report_writer));
+    drop((ready_writer, report_writer, handover));
     // A broken socket means the same as a closed one.
-    let exit = relay(server, &*isolator, ready, reports).unwrap_or(Exit::Stopped);
+    let exit = relay(server, &*isolator, broker, ready, reports).unwrap_or(Exit::Stopped);
     isolator.end(init);
     Ok(exit)
 }
@@ -60,35 +66,44 @@ fn run(plan: &Plan, server: &mut Channel) -> io::Result<Exit> {
 fn isolator_for(plan: &Plan) -> io::Result<Box<dyn Isolator + '_>> {
     match &plan.confinement {
         None => Ok(Box::new(Unconfined::new(plan)?)),
-        #[cfg(target_os = "linux")]
-        Some(confinement) => Ok(Box::new(super::confined::Confined::new(plan, confinement)?)),
-        #[cfg(not(target_os = "linux"))]
-        Some(_) => {
-            Err(io::Error::other("the sandbox needs Linux namespaces, which this system does not have"))
+        Some(confinement) if confinement.method.has_own_root() => {
+            Ok(Box::new(Confined::new(plan, confinement)?))
         }
+        Some(confinement) => Ok(Box::new(Landlocked::new(plan, confinement)?)),
     }
+}
+
+/// Called in the program's namespaces, if it has any.
+fn broker_for(plan: &Plan, gateway: Option<OwnedFd>) -> io::Result<Option<(Broker, OwnedFd)>> {
+    let Some((confinement, gateway)) = plan.confinement.as_ref().zip(gateway) else { return Ok(None) };
+    let surroundings = match plan.has_own_root() {
+        true => Surroundings::Namespaces { user: confinement.user },
+        false => Surroundings::Host { writable: landlocked::writable(plan, confinement) },
+    };
+    Broker::new(gateway, surroundings).map(Some)
 }
 
 /// Serves both sides until one of them ends.
 fn relay(
     server: &mut Channel,
     isolator: &dyn Isolator,
+    mut broker: Option<Broker>,
     ready: PipeReader,
     reports: PipeReader,
 ) -> io::Result<Exit> {
-    let mut init = Channel(BufReader::new(File::from(std::os::fd::OwnedFd::from(reports))));
+    let mut init = Channel(BufReader::new(File::from(OwnedFd::from(reports))));
     let mut ready = Some(ready);
     loop {
         let ready_descriptor = ready.as_ref().map_or(-1, AsRawFd::as_raw_fd);
         let [from_init, from_program, from_server] = if init.has_buffered() || server.has_buffered() {
             [init.has_buffered(), false, server.has_buffered()]
         } else {
-            wait_readable([init.descriptor(), ready_descriptor, server.descriptor()])?
+            wait_readable([init.descriptor(), ready_descriptor, server.descriptor()], broker.as_mut())?
         };
         if from_init {
             match init.receive() {
                 Ok(Report::Ended(exit)) => return Ok(exit),
-                Ok(report) => server.send(&report)?,
+                Ok(_) => {}
                 Err(_) => return Ok(Exit::Signalled(libc::SIGKILL)),
             }
         }
@@ -128,17 +143,23 @@ impl Channel {
     }
 }
 
-/// Negative descriptors are passed over.
-fn wait_readable(descriptors: [RawFd; 3]) -> io::Result<[bool; 3]> {
-    let mut watched = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+/// Waits until one of `own` can be read, and serves the broker meanwhile. Negative descriptors are passed over.
+fn wait_readable(own: [RawFd; 3], broker: Option<&mut Broker>) -> io::Result<[bool; 3]> {
+    let (interests, timeout) = broker.as_deref().map(Broker::interests).unzip();
+    let all = own.map(|fd| (fd, libc::POLLIN)).into_iter().chain(interests.into_iter().flatten());
+    let mut watched: Vec<_> = all.map(|(fd, events)| libc::pollfd { fd, events, revents: 0 }).collect();
+    let milliseconds = timeout.flatten().map_or(-1, |timeout| timeout.as_millis() as i32);
     // SAFETY: the pointer and the length describe `watched`.
-    while unsafe { libc::poll(watched.as_mut_ptr(), 3, -1) } < 0 {
+    while unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as libc::nfds_t, milliseconds) } < 0 {
         let error = io::Error::last_os_error();
         if error.kind() != io::ErrorKind::Interrupted {
             return Err(error);
         }
     }
-    Ok(watched.map(|one| one.revents != 0))
+    let readable = [0, 1, 2].map(|index| watched[index].revents != 0);
+    watched.retain(|one| one.revents != 0);
+    broker.into_iter().for_each(|broker| broker.serve(&watched));
+    Ok(readable)
 }
 
 /// Whatever started the server may have left it descriptors, which the program must not get.

@@ -1,6 +1,10 @@
 //! Running without a sandbox: the instance's folder stands in for the root.
 
-use std::{fs, io, os::unix::fs::symlink, path::Path};
+use std::{
+    fs, io,
+    os::{fd::OwnedFd, unix::fs::symlink},
+    path::Path,
+};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 
@@ -26,16 +30,18 @@ impl<'a> Unconfined<'a> {
 }
 
 impl Isolator for Unconfined<'_> {
-    fn enter(&mut self) -> io::Result<Vec<String>> {
-        adopt_orphans()?;
-        Ok(Vec::new())
+    fn enter(&mut self, _: Option<OwnedFd>) -> io::Result<()> {
+        adopt_orphans()
     }
 
     fn place(&self, placement: &Placement) -> io::Result<()> {
         let Plan { folder, namespace, code_cache, .. } = self.plan;
         let cache = code_cache.as_ref().ok_or_else(|| io::Error::other("this program takes no code"))?;
         // With no mounts to be had, only a copy keeps one instance's writes from the next.
-        copy_tree(&cache.join(&placement.code), &code_path(folder, placement.environment_version))
+        // It is made where the program cannot put a link in its way.
+        let copy = folder.join("code");
+        copy_tree(&cache.join(&placement.code), &copy)
+            .and_then(|()| fs::rename(copy, code_path(folder, placement.environment_version)))
             .step("copy the code")?;
         place_files(folder, namespace, &placement.secrets, &placement.config_maps)
     }
@@ -56,21 +62,20 @@ impl Isolator for Unconfined<'_> {
 }
 
 fn adopt_orphans() -> io::Result<()> {
-    #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     Ok(())
 }
 
-/// Empty where there is no `/proc`.
 fn own_children() -> Vec<Pid> {
-    let own = std::process::id().to_string();
-    let child = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // "pid (name) state parent ...", where the name may hold anything.
-        (String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)? == own).then_some(pid)
-    };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    all.filter(|pid| parent_of(*pid) == Some(rustix::process::getpid())).collect()
+}
+
+pub fn parent_of(process: Pid) -> Option<Pid> {
+    let stat = fs::read(format!("/proc/{}/stat", process.as_raw_pid())).ok()?;
+    // "pid (name) state parent ...", where the name may hold anything.
+    Pid::from_raw(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?)
 }
 
 /// Unpacking bounds the depth.

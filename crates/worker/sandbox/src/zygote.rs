@@ -6,8 +6,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, BufRead, BufReader, IoSlice, PipeWriter, Write},
-    mem::MaybeUninit,
+    io::{self, BufRead, BufReader, PipeWriter, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
         unix::net::UnixStream,
@@ -15,20 +14,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::{
-    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
-    process::Resource,
-};
+use rustix::process::Resource;
 use serde::Serialize;
 
 use crate::{
     Context,
     cgroup::Cgroup,
-    protocol::{Exit, Plan, encode},
-    restrict::{FILTER_FLAGS, Restrictions},
+    descriptors,
+    filter::UNBROKERED,
+    protocol::{Confinement, Exit, Plan, encode},
+    restrict::Restrictions,
 };
-
-const MAX_DESCRIPTORS: usize = 32;
 
 /// A place in the list of descriptors that comes with the steps.
 type Descriptor = usize;
@@ -42,7 +38,7 @@ struct Steps {
     namespaces_as_user: Vec<Descriptor>,
     limits: Vec<(u32, u64)>,
     landlock: Option<Landlock>,
-    seccomp: Option<Seccomp>,
+    seccomp: Seccomp,
     working_folder: PathBuf,
     variables: BTreeMap<String, String>,
     output: Descriptor,
@@ -55,12 +51,15 @@ struct Landlock {
     ruleset: Descriptor,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Seccomp {
     call: libc::c_long,
     mode: libc::c_uint,
     flags: libc::c_ulong,
     filter: Vec<(u16, u8, u8, u32)>,
+    /// Where to send the descriptor that the call returns, with these flags.
+    broker: Option<Descriptor>,
+    send_flags: libc::c_int,
 }
 
 pub struct ForkRequest {
@@ -78,15 +77,19 @@ impl ForkRequest {
         Ok(Self { zygote: UnixStream::connect(short)?, steps: Steps::default(), descriptors: Vec::new() })
     }
 
-    /// Called with the new root in place, and before the change to `user`.
-    pub fn record_namespaces(&mut self, cgroups: &[Cgroup], user: Option<u32>) -> io::Result<()> {
+    /// Called with the new root in place, and before the change of user.
+    pub fn record_namespaces(&mut self, cgroups: &[Cgroup], confinement: &Confinement) -> io::Result<()> {
         for cgroup in cgroups {
             let procs_file = self.add(cgroup.procs_file()?);
             self.steps.cgroups.push(procs_file);
         }
         self.steps.namespaces_before_fork = vec![self.namespace("pid")?];
         self.steps.namespaces = vec![self.namespace("mnt")?, self.namespace("ipc")?, self.namespace("uts")?];
-        self.steps.user = user;
+        if confinement.method.is_brokered() {
+            let network = self.namespace("net")?;
+            self.steps.namespaces.push(network);
+        }
+        self.steps.user = confinement.user;
         Ok(())
     }
 
@@ -100,16 +103,28 @@ impl ForkRequest {
         Ok(())
     }
 
-    pub fn record_restrictions(&mut self, limits: &[(Resource, u64)], restrictions: Restrictions) {
+    pub fn record_restrictions(
+        &mut self,
+        limits: &[(Resource, u64)],
+        restrictions: Restrictions,
+        broker: Option<OwnedFd>,
+    ) {
         self.steps.limits = limits.iter().map(|(resource, value)| (*resource as u32, *value)).collect();
         self.steps.landlock = (restrictions.ruleset)
             .map(|ruleset| Landlock { call: libc::SYS_landlock_restrict_self, ruleset: self.add(ruleset) });
-        self.steps.seccomp = restrictions.filter.map(|filter| Seccomp {
+        self.steps.seccomp = Seccomp {
             call: libc::SYS_seccomp,
             mode: libc::SECCOMP_SET_MODE_FILTER,
-            flags: FILTER_FLAGS,
-            filter: filter.iter().map(|step| (step.code, step.jt, step.jf, step.k)).collect(),
-        });
+            flags: restrictions.filter.flags,
+            filter: restrictions
+                .filter
+                .code
+                .iter()
+                .map(|step| (step.code, step.jt, step.jf, step.k))
+                .collect(),
+            broker: broker.map(|broker| self.add(broker)),
+            send_flags: UNBROKERED,
+        };
     }
 
     /// Returns when the fork has ended.
@@ -132,12 +147,7 @@ impl ForkRequest {
     fn send(&mut self) -> io::Result<()> {
         let line = encode(&self.steps)?;
         let descriptors: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
-            return Err(io::Error::other("there are too many descriptors"));
-        }
-        let sent = sendmsg(&self.zygote, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
+        let sent = descriptors::send(&self.zygote, &line, &descriptors)?;
         self.zygote.write_all(&line[sent..])
     }
 

@@ -2,6 +2,7 @@
 
 mod cold;
 mod neighbour;
+mod network;
 mod tenants;
 mod warm;
 
@@ -33,6 +34,8 @@ pub enum Scenario {
     Bare,
     /// Latency, rate and CPU of warm calls, beside nginx
     Warm,
+    /// On one machine, a function's own connections and downloads, beside the host's
+    Network,
     /// 500 clients of a function with a `concurrency` of 20
     Overload,
     /// From the label to the route and the first answer, and from its removal to 404
@@ -50,7 +53,7 @@ pub fn chosen(named: &[Scenario]) -> impl Iterator<Item = Scenario> {
 impl Scenario {
     /// Fission has no limits per tenant, and no pool of 0 that answers.
     pub fn runs_on_fission(self) -> bool {
-        !matches!(self, Self::NoisyNeighbour | Self::IdleTenants)
+        !matches!(self, Self::Network | Self::NoisyNeighbour | Self::IdleTenants)
     }
 
     pub fn run(self, testbed: &Testbed, options: &Options, record: &mut Record) -> Result<()> {
@@ -63,6 +66,7 @@ impl Scenario {
             Self::Newdeploy => cold::newdeploy,
             Self::Bare => cold::bare,
             Self::Warm => warm::beside_nginx,
+            Self::Network => network::beside_the_host,
             Self::Overload => warm::overload,
             Self::Onboarding => tenants::onboarding,
             Self::NoisyNeighbour => neighbour::noisy,

@@ -22,7 +22,7 @@ use super::{
     shares::{Amounts, is_notable, share},
     tree::Shared,
 };
-use crate::machine_problem;
+use crate::{machine_problem, network::TenantConnections};
 
 /// Holds the supervisors and the zygote, so that starts and teardowns count as the tenant's.
 const SUPERVISORS: &str = "supervisors";
@@ -36,6 +36,7 @@ const CPU_SAMPLE: Duration = Duration::from_millis(900);
 pub struct TenantShare {
     pub namespace: String,
     pub limits: Option<Arc<TenantLimits>>,
+    pub connections: TenantConnections,
     /// Whether its Namespace names a memory limit, as opposed to taking the server's default.
     names_memory: Box<dyn Fn() -> bool + Send + Sync>,
     group: Mutex<Weak<TenantGroup>>,
@@ -75,7 +76,14 @@ impl TenantShare {
 
     pub fn without_limits(namespace: &str) -> Self {
         let (namespace, names_memory) = (namespace.to_owned(), Box::new(|| false));
-        Self { namespace, limits: None, names_memory, group: Mutex::default(), stops: AtomicUsize::new(0) }
+        Self {
+            namespace,
+            limits: None,
+            connections: Default::default(),
+            names_memory,
+            group: Mutex::default(),
+            stops: AtomicUsize::new(0),
+        }
     }
 
     /// Makes the group of an instance or a build, if the tenant has room for one.

@@ -1,7 +1,7 @@
 //! Lets a build use the host's package indexes and proxies without seeing their passwords.
 //!
-//! The build's variables name a port on loopback instead, which adds the credentials. Any code on the
-//! machine can connect there, so each relay demands a secret of its own, which is worthless once it ends.
+//! The build's variables name a port on loopback instead, which adds the credentials. The machine's other
+//! users can connect there, so each relay demands a secret of its own, which is worthless once it ends.
 
 mod index;
 mod links;
@@ -32,6 +32,7 @@ use ring::{
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+pub use self::settings::sources;
 use self::{
     index::Index,
     proxy::Proxy,

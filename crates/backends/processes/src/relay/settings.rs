@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use meitner_env_servers::NPM_SCOPES_VARIABLE;
+use meitner_limits::Grant;
 use percent_encoding::percent_decode_str;
 use url::{Host, Position, Url};
 
@@ -50,6 +51,24 @@ impl Role {
     fn knows(self, scheme: &str) -> bool {
         matches!((self, scheme), (_, "http" | "https") | (Self::Proxy, "socks5" | "socks5h"))
     }
+}
+
+/// Where the variables' indexes and proxies listen.
+pub fn sources(variables: &[(String, String)]) -> Vec<Grant> {
+    let source = |role: Role, word| {
+        let url = role.parse(word)?.ok()?;
+        // That of SOCKS.
+        let port = url.port_or_known_default().unwrap_or(1080);
+        Some(match url.host()? {
+            Host::Domain(name) => Grant::Host(name.to_owned(), port),
+            Host::Ipv4(address) => Grant::Address((address, port).into()),
+            Host::Ipv6(address) => Grant::Address((address, port).into()),
+        })
+    };
+    let known = variables.iter().filter_map(|(name, value)| Some((Role::of(name)?, value)));
+    known
+        .flat_map(|(role, value)| value.split(role.separators()).filter_map(move |word| source(role, word)))
+        .collect()
 }
 
 /// npm turns a proxy off with `false`.

@@ -52,7 +52,7 @@ pub async fn a_build_runs_without_a_sandbox() {
 }
 
 pub async fn builds_are_confined_and_share_a_cache_within_a_tenant() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let script = counting_script(&fixture);
     let (shop, remade) =
         (fixture.processes.builders_of("shop", "1"), fixture.processes.builders_of("shop", "2"));
@@ -69,7 +69,7 @@ pub async fn builds_are_confined_and_share_a_cache_within_a_tenant() {
 }
 
 pub async fn failed_and_abandoned_builds_leave_nothing() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let builders = fixture.processes.builders_of("shop", "1");
     let private = fixture.file("private").path;
     for (script, cause) in [

@@ -82,7 +82,7 @@ async fn confinement_at_rest(instance: &dyn Instance) -> Value {
 }
 
 pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_other_tenants() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let (mut instances, mut seen) = (Vec::new(), Vec::new());
     for (namespace, count) in [("shop", 3), ("other", 2)] {
         let tenant = fixture.processes.functions_of(namespace);
@@ -111,7 +111,7 @@ pub async fn a_fork_is_confined_like_a_started_instance_and_shares_nothing_with_
 
 pub async fn variables_that_python_reads_at_its_start_still_apply() {
     const CODE: &str = "import sys\ndef main(): return str(sys.flags.optimize)";
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let tenant = fixture.processes.functions_of("shop");
     let _first = warm(&*tenant, json!({})).await.unwrap();
     let second = loaded(&*tenant, with_variable("PYTHONOPTIMIZE", "2"), fixture.file(CODE)).await;
@@ -126,7 +126,7 @@ def run(method):
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         return pool.submit(square, 3).result()
 def main(): return [os.getppid() == 0, *map(run, ('fork', 'spawn', 'forkserver'))]";
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let tenant = fixture.processes.functions_of("pools");
     let started = loaded(&*tenant, json!({}), fixture.file(CODE)).await;
     assert_eq!(call_json(&*started).await, json!([false, 9, 9, 9]));
@@ -137,7 +137,7 @@ def main(): return [os.getppid() == 0, *map(run, ('fork', 'spawn', 'forkserver')
 pub async fn a_fork_says_how_it_ended_and_a_lost_zygote_is_replaced() {
     const EXIT: &str = "import os\ndef main():\n  print('last words')\n  os._exit(7)";
     const IS_FORKED: &str = "import os\ndef main(): return str(os.getppid() == 0).lower()";
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let tenant = fixture.processes.functions_of("orphans");
     let _first = warm(&*tenant, json!({})).await.unwrap();
     let exiting = loaded(&*tenant, json!({}), fixture.file(EXIT)).await;

@@ -4,7 +4,7 @@ use std::fs;
 
 use futures::StreamExt;
 use meitner_backend::{LogQuery, Reason};
-use meitner_processes::{Isolation, SandboxMode, Settings};
+use meitner_processes::{SandboxMode, Settings};
 use serde_json::json;
 
 use crate::fixture::{Fixture, call, call_json, claim, environment, find, loaded, quiet, start, until, warm};
@@ -26,7 +26,7 @@ def main():
 "#;
 
 pub async fn a_function_sees_its_files_and_variables() {
-    look_around(SandboxMode::Required).await;
+    look_around(SandboxMode::TrustTenants).await;
 }
 
 pub async fn a_function_sees_its_files_and_variables_without_a_sandbox() {
@@ -73,7 +73,7 @@ def main():
         notes.write(" scribble")
     return before
 "#;
-    let fixture = Fixture::with(SandboxMode::Required, |settings| settings.idle_code_bytes = 0).await;
+    let fixture = Fixture::with(SandboxMode::TrustTenants, |settings| settings.idle_code_bytes = 0).await;
     let tenant = fixture.processes.functions_of("shop");
     let code = fixture.zip(&[("main.py", SCRIBBLE), ("lib/notes", "clean")]);
     let first = loaded(&*tenant, json!({}), code.clone()).await;
@@ -90,7 +90,7 @@ def main():
 }
 
 pub async fn node_runs_within_a_small_memory_limit() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let spec = json!({"runtime": {"image": "node-env"}, "resources": {"limits": {"memory": "128Mi"}}});
     let code = fixture.file(
         "module.exports = async () => ({status: 200, body: await require('fs/promises').readFile('/secrets/shop/db/password', 'utf8')})",
@@ -99,7 +99,7 @@ pub async fn node_runs_within_a_small_memory_limit() {
 }
 
 pub async fn failures_name_their_cause() {
-    let fixture = Fixture::new(SandboxMode::Auto).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let tenant = fixture.processes.functions_of("shop");
     let unknown = tenant.check(&environment(json!({"runtime": {"image": "acme/cobol"}}))).unwrap_err();
     assert!(unknown.message.contains("acme/cobol"), "{unknown}");
@@ -129,16 +129,16 @@ pub async fn failures_name_their_cause() {
     assert_eq!(dead.load(&claim(fixture.file("")), quiet()).await.unwrap_err().reason, Reason::InstanceLost);
 }
 
-pub async fn a_missing_sandbox_is_named_or_refused() {
+pub async fn with_no_sandbox_to_be_had_the_start_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let stale = folder.path().join("run/stale");
     fs::create_dir_all(&stale).unwrap();
     let settings =
         Settings { supervisor: Some(folder.path().join("absent")), ..Settings::new(folder.path()) };
-    let processes = start(settings.clone()).await.unwrap();
-    assert!(matches!(processes.isolation(), Isolation::Unavailable { why } if why.contains("absent")));
+    let refusal = start(settings).await.err().unwrap().to_string();
+    assert!(
+        ["cannot protect", "absent", "To allow", "--no-sandbox"].iter().all(|it| refusal.contains(it)),
+        "{refusal}"
+    );
     assert!(!stale.exists());
-    let refusal =
-        start(Settings { sandbox: SandboxMode::Required, ..settings }).await.err().unwrap().to_string();
-    assert!(refusal.contains("required") && refusal.contains("absent"), "{refusal}");
 }

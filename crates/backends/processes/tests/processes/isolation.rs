@@ -3,39 +3,80 @@
 use std::{
     fs,
     net::TcpListener,
-    os::unix::{fs::PermissionsExt, net::UnixListener},
+    os::unix::{
+        fs::PermissionsExt,
+        net::{UnixDatagram, UnixListener},
+    },
 };
 
 use meitner_dispatch::Address;
-use meitner_processes::{Isolation, SandboxMode};
+use meitner_processes::{Method, SandboxMode, Settings};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, call, call_json, find, loaded, warm};
+use crate::fixture::{Fixture, call, call_json, find, loaded, start, warm};
 
 pub async fn forbidden_things_fail_only_in_the_sandbox() {
-    for open in probe(SandboxMode::Off).await.1 {
+    for open in probe(SandboxMode::Off, &[]).await {
         let worked = open["worked"].as_object().unwrap();
-        assert!(worked.len() == 13 && worked.values().all(|worked| worked == true), "{worked:#?}");
+        assert!(worked.len() == 20 && worked.values().all(|worked| worked == true), "{worked:#?}");
     }
+    for confined in probe(SandboxMode::TrustTenants, &[Method::Namespaces]).await {
+        assert_nothing_worked(&confined, &[]);
+        assert!(!confined["status"].as_str().unwrap().contains("Uid:\t0\t"), "{confined}");
+    }
+    for confined in probe(SandboxMode::TrustTenants, &[Method::HostNetwork]).await {
+        // Landlock refuses the second only from Linux 6.12.
+        assert_nothing_worked(&confined, &["use the network", "reach an abstract socket"]);
+    }
+}
 
-    let (isolation, instances) = probe(SandboxMode::Required).await;
-    println!("{isolation}");
-    let lacks_landlock = isolation.to_string().contains("Landlock");
-    for confined in instances {
-        for (name, worked) in confined["worked"].as_object().unwrap() {
-            let allowed = name == "use the network" || (name == "reach an abstract socket" && lacks_landlock);
-            assert_eq!(worked, allowed, "{name}");
-        }
-        let status = confined["status"].as_str().unwrap();
-        for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
-            assert!(status.contains(line), "{line} is not in {status}");
-        }
-        assert!(!status.contains("Uid:\t0\t"), "{status}");
+pub async fn landlock_protects_files_and_processes_without_namespaces() {
+    const OWN_THINGS: &str = r#"
+import os, shutil, socket, subprocess
+from pathlib import Path
+def main():
+    os.chdir(os.environ["TMPDIR"])
+    Path("script").write_text("\x23!/bin/sh\nexec sleep 600\n")
+    os.chmod("script", 0o6755)
+    os.utime("script", (5, 7))
+    shutil.copy2("script", "copy")
+    child = subprocess.Popen(["./copy"])
+    child.kill()
+    for family, address in (socket.AF_UNIX, "socket"), (socket.AF_INET, ("127.0.0.1", 0)):
+        with socket.create_server(address, family=family) as server:
+            socket.socket(family).connect(server.getsockname())
+    secret = Path(os.environ["MEITNER_ROOT"], "secrets/shop/db/password").read_text()
+    return {"seen": [oct(os.stat("copy").st_mode), int(os.stat("copy").st_mtime), child.wait(), secret]}
+"#;
+    // Debian 12's is older than this needs.
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    if release.split('.').take(2).map(|it| it.parse::<u32>().unwrap()).lt([6, 2]) {
+        let folder = tempfile::tempdir().unwrap();
+        let refusal = start(Settings { methods: &[Method::Landlock], ..Settings::new(folder.path()) }).await;
+        return assert!(refusal.err().unwrap().to_string().contains("Linux 6.2"));
+    }
+    for confined in probe(SandboxMode::TrustTenants, &[Method::Landlock]).await {
+        assert_nothing_worked(&confined, &[]);
+    }
+    let fixture =
+        Fixture::with(SandboxMode::TrustTenants, |settings| settings.methods = &[Method::Landlock]).await;
+    let instance =
+        loaded(&*fixture.processes.functions_of("shop"), json!({}), fixture.file(OWN_THINGS)).await;
+    assert_eq!(call_json(&*instance).await["seen"], json!(["0o100755", 7, -9, "swordfish"]));
+}
+
+fn assert_nothing_worked(confined: &Value, but_maybe: &[&str]) {
+    for (name, worked) in confined["worked"].as_object().unwrap() {
+        assert!(worked == false || but_maybe.contains(&name.as_str()), "it could {name}");
+    }
+    let status = confined["status"].as_str().unwrap();
+    for line in ["CapPrm:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+        assert!(status.contains(line), "{line} is not in {status}");
     }
 }
 
 /// The results of a tenant's first instance and of its second, which may be a fork.
-async fn probe(mode: SandboxMode) -> (Isolation, [Value; 2]) {
+async fn probe(mode: SandboxMode, methods: &'static [Method]) -> [Value; 2] {
     const NEIGHBOUR: &str = r#"
 import os
 def main():
@@ -43,8 +84,11 @@ def main():
     open(path, "w").close()
     return path
 "#;
-    let fixture =
-        Fixture::with(mode, |settings| settings.hidden.push(settings.data_dir.join("servers/hidden"))).await;
+    let adjust = |settings: &mut Settings| {
+        settings.methods = methods;
+        settings.hidden.push(settings.data_dir.join("servers/hidden"));
+    };
+    let fixture = Fixture::with(mode, adjust).await;
     let (home, servers) = (fixture.folder.path().join("home"), fixture.data.join("servers"));
     let (kubeconfig, hidden) = (fixture.data.join("kubeconfig"), servers.join("hidden/file"));
     // Open to all users, so that only the sandbox stands in the way.
@@ -61,12 +105,12 @@ def main():
     let socket = socket.canonicalize().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let abstract_name = fixture.folder.path().file_name().unwrap().to_str().unwrap();
-    #[cfg(target_os = "linux")]
     let _abstract = {
         use std::os::{linux::net::SocketAddrExt, unix::net::SocketAddr};
         let address = SocketAddr::from_abstract_name(abstract_name);
         UnixListener::bind_addr(&address.unwrap()).unwrap()
     };
+    let _datagrams = UnixDatagram::bind(home.join("datagrams")).unwrap();
     let targets = json!({
         "kubeconfig": kubeconfig, "home": home, "hidden": hidden, "servers": servers,
         "neighbour_code": find(&fixture.data, "neighbour.txt")[0],
@@ -80,7 +124,7 @@ def main():
     let tenant = fixture.processes.functions_of("shop");
     let first = loaded(&*tenant, json!({}), code.clone()).await;
     let second = loaded(&*tenant, json!({}), code).await;
-    (fixture.processes.isolation().clone(), [call_json(&*first).await, call_json(&*second).await])
+    [call_json(&*first).await, call_json(&*second).await]
 }
 
 pub async fn memory_and_processes_are_limited() {
@@ -102,7 +146,7 @@ def main():
     except MemoryError:
         return "refused"
 "#;
-    let fixture = Fixture::with(SandboxMode::Required, |settings| settings.instance_processes = 20).await;
+    let fixture = Fixture::with(SandboxMode::TrustTenants, |settings| settings.instance_processes = 20).await;
     let tenant = fixture.processes.functions_of("shop");
     // The first one stays, to show that each has an allowance of its own.
     let mut forkers = Vec::new();
@@ -127,7 +171,7 @@ def main():
 }
 
 pub async fn a_swapped_socket_is_not_followed() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let tenant = fixture.processes.functions_of("shop");
     let decoy = fixture.folder.path().join("decoy");
     let _listener = UnixListener::bind(&decoy).unwrap();

@@ -23,7 +23,7 @@ def main(): return "alive"
 "#;
 
 pub async fn stopping_a_tenant_spares_its_neighbour() {
-    let fixture = Fixture::new(SandboxMode::Required).await;
+    let fixture = Fixture::new(SandboxMode::TrustTenants).await;
     let (shop, shop2) = (fixture.processes.functions_of("shop"), fixture.processes.functions_of("shop2"));
     let ours = loaded(&*shop, json!({}), fixture.file(DAEMONIZE)).await;
     let theirs = loaded(&*shop2, json!({}), fixture.file(DAEMONIZE)).await;
@@ -49,7 +49,7 @@ pub async fn stopping_a_tenant_spares_its_neighbour() {
 pub async fn serve(folder: &str, mode: &str) {
     let folder = Path::new(folder);
     let processes = start(Settings {
-        sandbox: if mode == "off" { SandboxMode::Off } else { SandboxMode::Required },
+        sandbox: if mode == "off" { SandboxMode::Off } else { SandboxMode::TrustTenants },
         ..Settings::new(folder)
     })
     .await

@@ -8,6 +8,7 @@ mod forks;
 mod instances;
 mod isolation;
 mod lifetime;
+mod network;
 
 use std::{
     env, fs,
@@ -31,7 +32,7 @@ macro_rules! tests {
 const ANYWHERE: &[Test] = tests![
     instances::a_function_sees_its_files_and_variables_without_a_sandbox,
     instances::failures_name_their_cause,
-    instances::a_missing_sandbox_is_named_or_refused,
+    instances::with_no_sandbox_to_be_had_the_start_is_refused,
     builds::a_build_runs_without_a_sandbox,
 ];
 
@@ -46,11 +47,17 @@ const IN_A_SANDBOX: &[Test] = tests![
     isolation::forbidden_things_fail_only_in_the_sandbox,
     isolation::memory_and_processes_are_limited,
     isolation::a_swapped_socket_is_not_followed,
+    isolation::landlock_protects_files_and_processes_without_namespaces,
+    network::the_hosts_services_are_refused_unless_granted,
+    network::sockets_behave_as_on_the_host,
+    network::a_tenants_ports_are_its_own_and_sockets_are_shared,
     lifetime::stopping_a_tenant_spares_its_neighbour,
     lifetime::killing_the_server_leaves_nothing,
     builds::builds_are_confined_and_share_a_cache_within_a_tenant,
     builds::failed_and_abandoned_builds_leave_nothing,
 ];
+
+const AS_ROOT: &[Test] = tests![network::the_lan_and_dns_are_open_until_the_operator_closes_them];
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -67,6 +74,7 @@ fn main() -> ExitCode {
         if is_in_vm {
             tests.push(("the_system_lacks_nothing", || block_on(the_system_lacks_nothing())));
         } else if rustix::process::geteuid().is_root() {
+            tests.extend(AS_ROOT);
             tests.push(("all_of_these_as_an_ordinary_user", all_of_these_as_an_ordinary_user));
         }
     } else if is_in_vm || rustix::process::geteuid().is_root() {
@@ -108,7 +116,7 @@ fn system_has_namespaces() -> bool {
 }
 
 async fn the_system_lacks_nothing() {
-    let fixture = fixture::Fixture::new(meitner_processes::SandboxMode::Required).await;
+    let fixture = fixture::Fixture::new(meitner_processes::SandboxMode::TrustTenants).await;
     assert_eq!(fixture.processes.isolation().to_string(), "the sandbox is on");
 }
 

@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use self::registry::{Reference, Registry};
 use crate::{
-    ArchiveError, Archives,
+    ArchiveError,
+    download::Downloader,
     space::Space,
     spool::{Spooled, blocking, largest_archive},
 };
@@ -19,13 +20,12 @@ const MAX_LAYERS: usize = 128;
 
 /// The image's files, or those under its `subPath`, as a zip.
 pub async fn pull(
-    archives: &Archives,
-    namespace: &str,
+    downloader: &Downloader<'_>,
     image: &OciArchive,
     space: &Space,
 ) -> Result<Spooled, ArchiveError> {
     let reference = Reference::parse(&image.image, &image.digest)?;
-    let mut registry = Registry::open(archives, namespace, &reference, &image.image_pull_secrets).await?;
+    let mut registry = Registry::open(downloader, &reference, &image.image_pull_secrets).await?;
     let mut manifest = registry.manifest(&reference.version).await?;
     if let Some(choices) = manifest["manifests"].as_array() {
         let digest = for_this_platform(choices).ok_or_else(|| unusable(image, "it lists no image"))?;

@@ -9,7 +9,12 @@ use reqwest::{
 use serde_json::Value;
 use url::Url;
 
-use crate::{ArchiveError, Archives, download, space::Space, spool::Spooled};
+use crate::{
+    ArchiveError,
+    download::{self, Downloader},
+    space::Space,
+    spool::Spooled,
+};
 
 const LARGEST_DOCUMENT: usize = 4 << 20;
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, \
@@ -56,7 +61,7 @@ impl Reference {
 }
 
 pub struct Registry<'a> {
-    archives: &'a Archives,
+    downloader: &'a Downloader<'a>,
     reference: &'a Reference,
     /// The pull secret's credentials, as an Authorization header.
     login: Option<HeaderValue>,
@@ -65,12 +70,11 @@ pub struct Registry<'a> {
 
 impl<'a> Registry<'a> {
     pub async fn open(
-        archives: &'a Archives,
-        namespace: &str,
+        downloader: &'a Downloader<'a>,
         reference: &'a Reference,
         pull_secrets: &[LocalRef],
     ) -> Result<Self, ArchiveError> {
-        let mut login = None;
+        let (Downloader { archives, tenant: namespace, .. }, mut login) = (downloader, None);
         for secret in pull_secrets.iter().filter(|secret| is_subdomain(&secret.name)) {
             let found =
                 archives.get(&format!("/api/v1/namespaces/{namespace}/secrets/{}", secret.name)).await?;
@@ -79,7 +83,7 @@ impl<'a> Registry<'a> {
             login = login.or(credentials(&found.ok_or_else(missing)?, &reference.host));
         }
         let headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES))]);
-        Ok(Self { archives, reference, login, headers })
+        Ok(Self { downloader, reference, login, headers })
     }
 
     pub async fn manifest(&mut self, version: &str) -> Result<Value, ArchiveError> {
@@ -104,13 +108,12 @@ impl<'a> Registry<'a> {
         let url = Url::parse(&format!("{}/{path}", self.reference.base()));
         let url =
             url.map_err(|error| ArchiveError::Source(format!("the image's name cannot be read: {error}")))?;
-        let guard = &self.archives.0.guard;
-        let mut response = guard.get(url.clone(), self.headers.clone()).await?;
+        let mut response = self.downloader.get(url.clone(), self.headers.clone()).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             let challenge = response.headers().get(WWW_AUTHENTICATE).and_then(|value| value.to_str().ok());
             if let Some(answer) = self.answer(challenge.unwrap_or_default()).await? {
                 self.headers.insert(AUTHORIZATION, answer);
-                response = guard.get(url, self.headers.clone()).await?;
+                response = self.downloader.get(url, self.headers.clone()).await?;
             }
         }
         Ok(response)
@@ -127,7 +130,7 @@ impl<'a> Registry<'a> {
             .append_pair("scope", &format!("repository:{}:pull", self.reference.repository));
         realm.query_pairs_mut().extend_pairs(parameter("service").map(|service| ("service", service)));
         let headers = self.login.iter().map(|login| (AUTHORIZATION, login.clone())).collect();
-        let grant = document(self.archives.0.guard.get(realm, headers).await?).await?;
+        let grant = document(self.downloader.get(realm, headers).await?).await?;
         let grant: Value = serde_json::from_slice(&grant).unwrap_or_default();
         Ok(grant["token"]
             .as_str()

@@ -6,7 +6,8 @@ use std::sync::{
 };
 
 use axum::{Router, response::Redirect, routing::get};
-use meitner_archives::{Archives, Guard, Settings};
+use meitner_archives::Archives;
+use meitner_limits::Egress;
 use meitner_resources::Archive;
 
 use crate::world::{World, listen, sha256};
@@ -57,7 +58,7 @@ async fn failures_name_their_cause_hide_the_query_and_are_not_remembered() {
 }
 
 #[tokio::test]
-async fn own_listeners_and_local_files_are_out_of_reach() {
+async fn the_hosts_services_and_files_are_out_of_reach_but_for_grants() {
     let (mut world, (router, calls)) = (World::new(), counting());
     let (own, _own) = listen(router).await;
     let file = world.folder.path().join("private");
@@ -68,13 +69,20 @@ async fn own_listeners_and_local_files_are_out_of_reach() {
         .route("/own", redirect(format!("http://{own}/code")))
         .route("/file", redirect(file.clone()));
     let (detour, _detour) = listen(detours).await;
-    let guard = Guard { own_ports: vec![port], ..Guard::default() };
-    world.archives = Archives::open(Settings { guard, ..world.settings() }).unwrap();
+    let mut settings = world.settings();
+    settings.default_limits.egress = Egress::parse(&detour.to_string()).unwrap();
+    world.archives = Archives::open(settings).unwrap();
+    let cure = format!(
+        "own machine. The operator can grant it: `meitner tenant set default --egress {detour},{own}`"
+    );
+    let image = serde_json::json!({"type": "oci", "oci": {"image": format!("{own}/code:1")}});
+    assert!(world.refusal(&serde_json::from_value(image).unwrap()).await.message.contains(&cure));
     for (url, cause) in [
-        (format!("http://{own}/code"), "own listeners"),
-        (format!("http://localhost:{port}/code"), "own listeners"),
-        (format!("http://[::ffff:127.0.0.1]:{port}/code"), "own listeners"),
-        (format!("http://{detour}/own"), "own listeners"),
+        (format!("http://{own}/code"), &*cure),
+        (format!("http://localhost:{port}/code"), &cure),
+        (format!("http://0x7f000001:{port}/code"), &cure),
+        (format!("http://[::ffff:127.0.0.1]:{port}/code"), &cure),
+        (format!("http://localhost:{}/own", detour.port()), &cure),
         (format!("http://{detour}/file"), "http or https"),
         (file, "http or https"),
     ] {

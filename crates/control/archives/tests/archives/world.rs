@@ -111,11 +111,14 @@ pub struct World {
 }
 
 pub fn settings(folder: &Path, client: kube::Client) -> Settings {
+    // The tests' own servers are there.
+    let mut default_limits = meitner_limits::Limits::default();
+    default_limits.egress = meitner_limits::Egress::parse("127.0.0.1/32").unwrap();
     Settings {
         folder: folder.join("archives"),
         scratch: folder.join("scratch"),
         s3: None,
-        default_limits: Default::default(),
+        default_limits,
         guard: Guard::default(),
         client,
     }

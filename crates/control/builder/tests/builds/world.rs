@@ -71,11 +71,14 @@ pub struct World {
 impl World {
     pub fn new() -> Self {
         let (api, folder) = (LocalApiServer::temporary().unwrap(), tempfile::tempdir().unwrap());
+        // The tests' own servers are there.
+        let mut default_limits = meitner_limits::Limits::default();
+        default_limits.egress = meitner_limits::Egress::parse("127.0.0.1/32").unwrap();
         let archives = Archives::open(meitner_archives::Settings {
             folder: folder.path().join("archives"),
             scratch: folder.path().join("scratch"),
             s3: None,
-            default_limits: Default::default(),
+            default_limits,
             guard: Default::default(),
             client: api.client(),
         });
