@@ -39,7 +39,11 @@ async fn one_tenants_code_runs_confined_and_the_others_are_told_why() {
     assert!(first.call("/peek").await.ok().contains("Permission denied"));
     for language in ["python", "node", "go"] {
         first.environment(language, 0).await;
-        first.function(language, language, &first.answering(language, language), "").await;
+        let code = first.answering(language, language);
+        first
+            .cli(&format!("fn create --name {language} --env {language} {code} --url /{language}"))
+            .await
+            .ok();
         assert_eq!(first.call(&format!("/{language}")).await.ok(), language);
     }
 
