@@ -42,7 +42,8 @@ pub async fn pull(
             return Err(ArchiveError::TooLarge(largest_archive()));
         }
     }
-    let (zip, sub_path) = (tempfile::NamedTempFile::new_in(archives.scratch())?, image.sub_path.clone());
+    let (zip, sub_path) =
+        (tempfile::NamedTempFile::new_in(downloader.archives.scratch())?, image.sub_path.clone());
     let charge = space.charge_for_code();
     let (zip, charge) = blocking(move || {
         let meter = |bytes, files| charge.meter(bytes, files);
