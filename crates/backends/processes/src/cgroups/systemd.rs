@@ -21,7 +21,7 @@ const MOVE_TIMEOUT: Duration = Duration::from_secs(30);
 const RESTRICTIONS: [(&str, &str); 5] = [
     ("IPAddressDeny", ""),
     ("SocketBindDeny", ""),
-    ("RestrictNetworkInterfaces", ""),
+    ("RestrictNetworkInterfaces", "~"),
     ("AllowedCPUs", ""),
     ("DevicePolicy", "auto"),
 ];
@@ -75,7 +75,9 @@ impl Unit {
     /// Moves this process to a new scope with the same limits. The error gives the cause and the cure.
     pub fn leave_for_scope(&self, limits: Ceiling) -> Result<(), String> {
         let asks_user_manager = self.is_users || !geteuid().is_root();
-        let is_set = |(name, unset): &(&str, &str)| self.property(name).is_some_and(|value| value != *unset);
+        let is_set = |(name, unset): &(&str, &str)| {
+            self.property(name).is_some_and(|value| !value.is_empty() && value != *unset)
+        };
         if let Some((restriction, _)) = RESTRICTIONS.into_iter().find(is_set) {
             return Err(self.refusal(&format!("the server would shed its {restriction} by leaving it")));
         }
