@@ -15,6 +15,7 @@ mod program;
 mod shares;
 mod systemd;
 mod tenant;
+mod time_slices;
 mod tree;
 
 pub use program::{ProgramGroup, ProgramLimits, Shortage};

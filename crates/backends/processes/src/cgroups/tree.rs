@@ -56,6 +56,7 @@ impl Tree {
     pub fn create() -> Result<Self, String> {
         let own = own::delegated()?;
         own.folders().into_iter().for_each(remove_stale);
+        super::time_slices::shorten();
         // Holds the server's process ID, by which a later server knows a stale one.
         let all = own.child(&format!("{PREFIX}{}-{:08x}", std::process::id(), fastrand::u32(..)));
         let (capacity, millicores) = (shares::capacity(own::budget(&own)), own.ceiling().millicores);
