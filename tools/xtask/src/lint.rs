@@ -22,7 +22,10 @@ pub fn all() -> Result<()> {
         command("go").args(["vet", "./..."]).current_dir(folder).run()?;
     }
     let scripts = [files("*.sh")?, files("./environments/*/build")?].concat();
-    command("shellcheck").args([".ci/run", "tools/xtask/testcluster"]).args(scripts).run()?;
+    command("shellcheck")
+        .args([".ci/run", "tools/xtask/testcluster", "tools/xtask/vm/init", "tools/xtask/vm/run-tests"])
+        .args(scripts)
+        .run()?;
     let locked = std::fs::read_to_string("Cargo.lock")?;
     ensure!(
         !locked.contains("aws-lc"),

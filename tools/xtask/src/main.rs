@@ -9,6 +9,7 @@ mod lint;
 mod shell;
 mod test;
 mod tools;
+mod vm;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -23,6 +24,9 @@ enum Task {
         /// Then run the cluster tests too, on a test cluster of their own (needs root)
         #[arg(long)]
         cluster: bool,
+        /// Instead run the sandbox's tests, or those with NAME in theirs, under systemd and cgroup v2 in qemu
+        #[arg(long, value_name = "NAME", conflicts_with = "cluster")]
+        vm: Option<Option<String>>,
     },
     /// Check formatting, lints and types in every language
     Lint,
@@ -68,7 +72,8 @@ fn main() -> Result<()> {
     let task = Task::parse();
     std::env::set_current_dir(shell::root())?;
     match task {
-        Task::Test { cluster } => {
+        Task::Test { vm: Some(filter), .. } => vm::run_tests(filter.as_deref()),
+        Task::Test { cluster, .. } => {
             test::on_one_machine()?;
             if cluster { test::on_a_cluster() } else { Ok(()) }
         }

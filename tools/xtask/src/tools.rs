@@ -1,6 +1,6 @@
 //! Programs that tests and lints need. Missing ones are fetched into `target/tools`.
 
-use std::fs;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
@@ -40,14 +40,16 @@ fn browser() -> Result<()> {
     if is_installed("chromium") || std::env::var_os("CHROMIUM").is_some() {
         return Ok(());
     }
+    install("chromium")
+        .context("the console's test needs a browser: install chromium, or name one in the variable CHROMIUM")
+}
+
+/// Takes root.
+pub fn install(package: &str) -> Result<()> {
     let _ = command("apt-get").args(["update", "-qq"]).run();
     let mut install = command("apt-get");
-    install.args(["install", "-y", "-qq", "--no-install-recommends", "chromium"]);
-    install
-        .env("DEBIAN_FRONTEND", "noninteractive")
-        .read()
-        .map(drop)
-        .context("the console's test needs a browser: install chromium, or name one in the variable CHROMIUM")
+    install.args(["install", "-y", "-qq", "--no-install-recommends", package]);
+    install.env("DEBIAN_FRONTEND", "noninteractive").read().map(drop)
 }
 
 fn from_conda(programs: &[(&str, &str)]) -> Result<()> {
@@ -70,23 +72,34 @@ fn from_debian(program: &str, package: &str) -> Result<()> {
     if is_installed(program) {
         return Ok(());
     }
-    let downloads = target("tools/downloads");
-    // Package lists of our own: the machine's may be missing or stale, and only root can update them.
-    let lists = downloads.join("lists");
-    fs::create_dir_all(lists.join("partial"))?;
-    let apt = |arguments: &[&str]| {
-        let mut apt = command("apt-get");
-        apt.arg("-qq").arg(format!("-oDir::State::Lists={}", lists.display()));
-        apt.args(["-oDir::Cache::pkgcache=", "-oDir::Cache::srcpkgcache=", "-oAPT::Sandbox::User=root"]);
-        apt.args(arguments).current_dir(&downloads).run()
-    };
+    update_package_lists()?;
+    unpack(&[package], &target("tools/debian"))
+        .with_context(|| format!("install {program} and run this again"))
+}
+
+/// With package lists of our own: the machine's may be missing or stale, and only root can update them.
+pub fn apt(program: &str) -> Command {
+    let (mut apt, downloads) = (command(program), target("tools/downloads"));
+    apt.arg("-qq").arg(format!("-oDir::State::Lists={}", downloads.join("lists").display()));
+    apt.args(["-oDir::Cache::pkgcache=", "-oDir::Cache::srcpkgcache=", "-oAPT::Sandbox::User=root"]);
+    apt.current_dir(downloads);
+    apt
+}
+
+pub fn update_package_lists() -> Result<()> {
+    fs::create_dir_all(target("tools/downloads/lists/partial"))?;
     // One unreachable source must not stop the download; if it matters, the download says so.
-    let _ = apt(&["update"]);
-    apt(&["download", package]).with_context(|| format!("install {program} and run this again"))?;
-    for entry in fs::read_dir(&downloads)? {
+    let _ = apt("apt-get").arg("update").run();
+    Ok(())
+}
+
+pub fn unpack(packages: &[&str], into: &Path) -> Result<()> {
+    apt("apt-get").arg("download").args(packages).run()?;
+    fs::create_dir_all(into)?;
+    for entry in fs::read_dir(target("tools/downloads"))? {
         let path = entry?.path();
         if path.extension().is_some_and(|extension| extension == "deb") {
-            command("dpkg-deb").arg("-x").arg(&path).arg(target("tools/debian")).run()?;
+            command("dpkg-deb").arg("-x").arg(&path).arg(into).run()?;
             fs::remove_file(path)?;
         }
     }
