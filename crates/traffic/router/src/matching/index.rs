@@ -6,7 +6,7 @@
 
 use std::{
     cmp::Ordering,
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
     hash::{BuildHasher, RandomState},
     sync::Arc,
 };
@@ -18,8 +18,6 @@ use super::{Claim, Rule, Segment, ShardedMap};
 
 /// Deeper segments are left to the template, which bounds the work for one path.
 pub(super) const MAX_DEPTH: usize = 10;
-/// What one tenant's regexes may cost in one search. Those that would cost more do not match.
-const REGEX_BUDGET: usize = 128 << 20;
 
 /// The rules of one tenant, or of all, that name one host, or none.
 #[derive(Clone, Copy, Hash)]
@@ -84,22 +82,6 @@ pub(crate) struct Search<T> {
     pub other_method: bool,
     /// How many pairs of shape and method lay on the way, matching or not.
     pub candidates: usize,
-    /// By tenant, so that one cannot use up another's budget.
-    spent: BTreeMap<u64, usize>,
-}
-
-impl<T> Search<T> {
-    fn fits(&mut self, rule: &Rule<T>, path: &[u8]) -> bool {
-        let cost = rule.template.cost(path);
-        if cost > 0 {
-            let spent = self.spent.entry(rule.tenant.id).or_default();
-            if cost > REGEX_BUDGET - *spent {
-                return false;
-            }
-            *spent += cost;
-        }
-        rule.template.is_match(path)
-    }
 }
 
 struct View<T> {
@@ -146,7 +128,7 @@ impl<T> Index<T> {
     }
 
     pub fn search(&self, table: TableId<'_>, query: Query<'_>) -> Search<T> {
-        let mut search = Search { best: None, other_method: false, candidates: 0, spent: BTreeMap::new() };
+        let mut search = Search { best: None, other_method: false, candidates: 0 };
         self.visit(self.hasher.hash_one(table), query.path.strip_prefix(b"/"), query, &mut search);
         search
     }
@@ -162,8 +144,8 @@ impl<T> Index<T> {
                     continue;
                 }
                 if method != wanted.method {
-                    search.other_method = search.other_method || search.fits(&ranked.rule, wanted.path);
-                } else if search.fits(&ranked.rule, wanted.path) {
+                    search.other_method = search.other_method || ranked.rule.template.is_match(wanted.path);
+                } else if ranked.rule.template.is_match(wanted.path) {
                     search.best = Some(ranked.clone());
                     break;
                 }

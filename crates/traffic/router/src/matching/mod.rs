@@ -1,5 +1,6 @@
 //! Which route answers a request. Knows nothing of Kubernetes or of proxying.
 
+mod automaton;
 mod hosts;
 mod index;
 mod overlaps;
@@ -18,6 +19,7 @@ use overlaps::Overlaps;
 pub(crate) use rule::{Claim, RouteTenant, Rule};
 use sharded_map::ShardedMap;
 use template::Segment;
+pub(crate) use template::{MAX_SCAN_WEIGHT, SLOW_REGEX_WEIGHT};
 pub use template::{PathKind, Template, TemplateError};
 
 pub(crate) struct Tables<T> {
@@ -128,6 +130,12 @@ impl<T> Tables<T> {
             return Found::Rule(rule);
         }
         Found::Rule(earliest.rule)
+    }
+
+    /// The claim that chooses the tenant for a request in the shared table.
+    pub fn deciding_claim(&self, host: &str, method: &Method, path: &[u8]) -> Option<Claim> {
+        let [named, plain] = self.search(None, host, Query { method, path, catch_alls: false });
+        named.best.into_iter().chain(plain.best).min().map(|earliest| earliest.rule.claim(method))
     }
 
     /// Whether the tenant owns this host, or this `*.` wildcard.

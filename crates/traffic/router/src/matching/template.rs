@@ -4,11 +4,19 @@ use std::{cmp::Reverse, ops::Range};
 
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::automaton::Automaton;
+
 const MAX_TEMPLATE_BYTES: usize = 1024;
 const MAX_VARIABLES: usize = 32;
 const MAX_COMPILED_BYTES: usize = 128 * 1024;
 /// A regex counts as the first of these that it fits in.
 const SIZE_CLASSES: [usize; 4] = [2 * 1024, 8 * 1024, 32 * 1024, MAX_COMPILED_BYTES];
+/// A regex's size times a path's length, which the work of running it is in proportion to.
+const MAX_REGEX_WORK: usize = 128 << 20;
+/// For all routes of a tenant. They are tried in turn, also for other tenants' callers on the shared address.
+pub(crate) const MAX_SCAN_WEIGHT: usize = 200;
+/// Of a regex without an exact automaton, so that few such run for one request.
+pub(crate) const SLOW_REGEX_WEIGHT: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TemplateError {
@@ -96,6 +104,28 @@ fn is_catch_all(pattern: &str) -> bool {
     whole.is_ok_and(|whole| whole.is_match(b"a/b/c/d"))
 }
 
+/// What it matches depends on no other route. Else a tenant could widen an old claim by deleting one.
+#[derive(Debug)]
+struct Pattern {
+    regex: Regex,
+    /// If it is exact, only the route that wins runs its regex, to find the variables.
+    automaton: Automaton,
+    /// Longer paths do not match.
+    max_path_bytes: usize,
+}
+
+impl Pattern {
+    fn new(source: &str, regex: Regex, size: usize) -> Self {
+        Self { regex, automaton: Automaton::new(source), max_path_bytes: MAX_REGEX_WORK / size }
+    }
+
+    fn is_match(&self, path: &[u8]) -> bool {
+        path.len() <= self.max_path_bytes
+            && self.automaton.is_match(path)
+            && (self.automaton.is_exact || self.regex.is_match(path))
+    }
+}
+
 #[derive(Debug)]
 pub struct Template {
     precedence: Precedence,
@@ -103,11 +133,9 @@ pub struct Template {
     /// The template without its variables' names. Equal shapes match the same paths.
     shape: Box<str>,
     names: Box<[Box<str>]>,
-    /// What every matching path starts with. Without `regex`, these decide alone.
+    /// What every matching path starts with. Without `pattern`, these decide alone.
     segments: Box<[Segment]>,
-    regex: Option<Regex>,
-    /// The size class of `regex`, or 0.
-    regex_size: usize,
+    pattern: Option<Box<Pattern>>,
     takes_every_path: bool,
     /// Stands for all paths that it matches.
     typical_path: Box<[u8]>,
@@ -140,32 +168,19 @@ impl Template {
             return Err(TemplateError::TooLong);
         }
         let (segments, decisive) = leading_segments(&shape, kind);
-        let regex = if decisive { None } else { Some(compile_pieces(&pieces, kind, text.ends_with('/'))?) };
-        let (regex, regex_size) = regex.map_or((None, 0), |(regex, size)| (Some(regex), size));
-        let mut template = Self {
+        let pattern = (!decisive).then(|| compile_pieces(&pieces, kind, text.ends_with('/'))).transpose()?;
+        let takes_every_path = segments.iter().all(|segment| *segment == Segment::Any)
+            && pattern.as_ref().map_or(kind == PathKind::Prefix, |it| it.automaton.takes_most_paths());
+        Ok(Self {
             precedence: Precedence::of(&pieces, kind),
             kind,
             shape: shape.into(),
             names: names.into(),
             segments: segments.into(),
-            regex,
-            regex_size,
-            takes_every_path: false,
-            typical_path: typical_path(&pieces, kind),
-        };
-        template.takes_every_path = template.matches_arbitrary_paths();
-        Ok(template)
-    }
-
-    /// Judges by example, as a catch-all has endless spellings: most letters, in a short path and a deep one.
-    fn matches_arbitrary_paths(&self) -> bool {
-        let matches = |letter: &char| {
-            let short = format!("/{letter}{letter}").repeat(2);
-            let deep = format!("/{}{}", letter.to_string().repeat(8), format!("/{letter}").repeat(40));
-            self.is_match(short.as_bytes()) && self.is_match(deep.as_bytes())
-        };
-        !matches!(self.segments.first(), Some(Segment::Literal(_)))
-            && ('a'..='z').filter(matches).count() > 13
+            takes_every_path,
+            typical_path: typical_path(&pieces, kind, pattern.as_ref()),
+            pattern: pattern.map(Box::new),
+        })
     }
 
     /// Whether it matches paths whatever their text and depth, as the prefixes `/` and `/{name}` do.
@@ -202,14 +217,13 @@ impl Template {
         &self.segments
     }
 
-    /// Whether the index cannot single it out, so that requests try it in turn with its like.
-    pub(crate) fn is_scanned(&self) -> bool {
-        self.regex.is_some() || self.segments.len() > super::index::MAX_DEPTH
-    }
-
-    /// In proportion to the most work that matching `path` can take; 0 without a regex.
-    pub(crate) fn cost(&self, path: &[u8]) -> usize {
-        self.regex_size.saturating_mul(path.len())
+    /// What it counts towards [`MAX_SCAN_WEIGHT`]; 0 if the index can single it out.
+    pub(crate) fn scan_weight(&self) -> usize {
+        match &self.pattern {
+            Some(pattern) if !pattern.automaton.is_exact => SLOW_REGEX_WEIGHT,
+            Some(_) => 1,
+            None => usize::from(self.segments.len() > super::index::MAX_DEPTH),
+        }
     }
 
     pub(crate) fn same_shape(&self, other: &Self) -> bool {
@@ -217,19 +231,19 @@ impl Template {
     }
 
     pub fn is_match(&self, path: &[u8]) -> bool {
-        match &self.regex {
-            Some(regex) => regex.is_match(path),
+        match &self.pattern {
+            Some(pattern) => pattern.is_match(path),
             None => self.walk(path, |_| ()),
         }
     }
 
     /// Where each variable lies in `path`, in the order of [`Self::names`].
     pub fn captures(&self, path: &[u8]) -> Option<Vec<Range<usize>>> {
-        let Some(regex) = &self.regex else {
+        let Some(pattern) = &self.pattern else {
             let mut ranges = Vec::new();
             return self.walk(path, |range| ranges.push(range)).then_some(ranges);
         };
-        let found = regex.captures(path)?;
+        let found = (path.len() <= pattern.max_path_bytes).then(|| pattern.regex.captures(path))??;
         let range = |index| found.name(&group_name(index)).map_or(0..0, |group| group.range());
         Some((0..self.names.len()).map(range).collect())
     }
@@ -255,7 +269,7 @@ impl Template {
 }
 
 /// A path that only a template which covers this one is likely to match too.
-fn typical_path(pieces: &[Piece<'_>], kind: PathKind) -> Box<[u8]> {
+fn typical_path(pieces: &[Piece<'_>], kind: PathKind, whole: Option<&Pattern>) -> Box<[u8]> {
     // No route spells it out.
     const ANY: &str = "\u{1}";
     const VALUES: [&str; 8] = ["\u{1}/\u{1}", ANY, "qzx", "907", "9070", "qz", "q", "9"];
@@ -271,11 +285,13 @@ fn typical_path(pieces: &[Piece<'_>], kind: PathKind) -> Box<[u8]> {
             }
         };
     }
+    let missed = whole.map(|it| &it.automaton).filter(|it| !it.is_match(path.as_bytes()));
+    let mut path = missed.and_then(|it| it.example.clone()).unwrap_or_else(|| path.into_bytes());
     if kind == PathKind::Prefix {
-        path.truncate(path.strip_suffix('/').unwrap_or(&path).len());
-        path += &format!("/{ANY}").repeat(super::index::MAX_DEPTH);
+        path.pop_if(|last| *last == b'/');
+        path.extend(format!("/{ANY}").repeat(super::index::MAX_DEPTH).bytes());
     }
-    path.into_bytes().into()
+    path.into()
 }
 
 fn split(text: &str) -> Result<Vec<Piece<'_>>, TemplateError> {
@@ -333,7 +349,7 @@ fn compile_pieces(
     pieces: &[Piece<'_>],
     kind: PathKind,
     ends_in_slash: bool,
-) -> Result<(Regex, usize), TemplateError> {
+) -> Result<Pattern, TemplateError> {
     let (mut source, mut index) = (String::from("^"), 0);
     for piece in pieces {
         match *piece {
@@ -352,7 +368,7 @@ fn compile_pieces(
         PathKind::Prefix if ends_in_slash => "",
         PathKind::Prefix => "(?:/|$)",
     };
-    let sized = |size| compile(&source, size).map(|regex| (regex, size));
+    let sized = |size| compile(&source, size).map(|regex| Pattern::new(&source, regex, size));
     let mut attempts = SIZE_CLASSES.into_iter().map(sized);
     attempts
         .find(|it| !matches!(it, Err(TemplateError::RegexTooBig)))
@@ -463,6 +479,40 @@ mod tests {
         for text in ["/", "/{code}", "/{a}/{b}", "/f/{p:.*}", "/{p:.*}.html"] {
             assert!(!takes_all(text, Exact), "{text}");
         }
+    }
+
+    #[test]
+    fn the_automaton_agrees_with_the_regex() {
+        let patterns =
+            [".*", ".+?", "[^/]*", r"\d{2}", "a|ab|", r"\ba", r"a\B", "(?i)A", "é?", r"\pL+", "(?m)a$", "^a"];
+        let (mut random, mut matched) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..100 {
+            let [first, second] = [(); 2].map(|()| random.choice(patterns).unwrap());
+            let [between, end] = [(); 2].map(|()| random.choice(["", "/", "a"]).unwrap());
+            let text = format!("/{{a:{first}}}{between}{{b:{second}}}{end}");
+            let template = Template::parse(&text, random.choice([Exact, Prefix]).unwrap()).unwrap();
+            let Pattern { regex, automaton, .. } = &**template.pattern.as_ref().unwrap();
+            assert!(automaton.example.iter().all(|path| regex.is_match(path)), "{text}");
+            for _ in 0..200 {
+                let parts: [&[u8]; 8] = [b"/", b"a", b"a", b"b", b"12", b"\n", b"\xff", "é".as_bytes()];
+                let mut path = vec![b'/'];
+                (0..random.usize(..5)).for_each(|_| path.extend(random.choice(parts).unwrap()));
+                assert_eq!(template.is_match(&path), regex.is_match(&path), "{text} {path:?}");
+                matched += usize::from(regex.is_match(&path));
+            }
+        }
+        assert!(matched > 500, "{matched}");
+    }
+
+    #[test]
+    fn only_an_unusual_regex_has_no_exact_automaton() {
+        let weight = |text: &str| Template::parse(text, Prefix).unwrap().scan_weight();
+        for text in
+            [r"/u/{n:[\pL\d-]+}", r"/{id:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}}", "/{a:.{1,64}}/x"]
+        {
+            assert_eq!(weight(text), 1, "{text}");
+        }
+        assert_eq!(weight("/u/{n:[ab]*a[ab]{20}}"), SLOW_REGEX_WEIGHT);
     }
 
     #[test]

@@ -128,23 +128,27 @@ impl Public {
             return None;
         }
         let asked = Method::from_bytes(parts.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD)?.as_bytes());
-        let find = |method: Method| match self.router.0.tables.find(host, &method, path) {
-            Found::Rule(route) => Some((route.claim(&method), route)),
+        let (tables, asked) = (&self.router.0.tables, asked.ok());
+        let find = |method: &Method| match tables.find(host, method, path) {
+            Found::Rule(route) => Some(route),
             _ => None,
         };
-        let (mut real, options) = (asked.ok().and_then(find), find(Method::OPTIONS));
+        let (mut real, options) = (asked.as_ref().and_then(find), find(&Method::OPTIONS));
         // One tenant's route must neither take another's preflights nor open another's route to browsers.
-        if let (Some((real_claim, route)), Some((options_claim, other))) = (&real, &options)
+        if let (Some(asked), Some(route), Some(other)) = (&asked, &real, &options)
             && route.tenant.id != other.tenant.id
         {
-            if options_claim < real_claim && other.action.declared_methods.contains(&Method::OPTIONS) {
+            let claim = |method: &Method| tables.deciding_claim(host, method, path);
+            if claim(&Method::OPTIONS) < claim(asked)
+                && other.action.declared_methods.contains(&Method::OPTIONS)
+            {
                 real = None;
             } else if route.action.cors.is_none() {
                 return Some(method_not_allowed());
             }
         }
         let mut routes = real.into_iter().chain(options);
-        routes.find_map(|(_, route)| Some(route.action.cors.as_ref()?.preflight(&parts.headers)))
+        routes.find_map(|route| Some(route.action.cors.as_ref()?.preflight(&parts.headers)))
     }
 }
 

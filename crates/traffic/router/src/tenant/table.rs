@@ -19,12 +19,10 @@ use super::{
 use crate::{
     Core,
     claims::{ClaimKey, ClaimSet, ClaimWriter, Claims},
-    matching::{Claim, RouteTenant},
+    matching::{Claim, MAX_SCAN_WEIGHT, RouteTenant, SLOW_REGEX_WEIGHT},
     route::{CallConfig, FunctionHandle, Route},
 };
 
-/// Regexes are tried one after another, also for the callers of other tenants on the shared address.
-const MAX_REGEX_ROUTES: usize = 200;
 const TOO_MANY_REGEXES: &str = "TooManyRegexRoutes";
 /// After this many, it yields to other tasks.
 const COMPILES_PER_PASS: usize = 32;
@@ -66,6 +64,8 @@ pub(super) struct Table {
 struct Entry {
     trigger: Arc<HttpTrigger>,
     route: Result<Arc<Route>, RouteCondition>,
+    /// Its template's, also if it was refused for that.
+    scan_weight: usize,
     /// Which of its functions existed when it was compiled.
     found: Vec<bool>,
     /// What each of the route's claims is for.
@@ -80,7 +80,7 @@ fn found(trigger: &HttpTrigger, handles: &FunctionHandles) -> Vec<bool> {
 }
 
 impl Entry {
-    fn is_current(&self, trigger: &Arc<HttpTrigger>, handles: &FunctionHandles, regex_allowed: bool) -> bool {
+    fn is_current(&self, trigger: &Arc<HttpTrigger>, handles: &FunctionHandles, scanned: usize) -> bool {
         let same = Arc::ptr_eq(&self.trigger, trigger)
             || self.trigger.metadata.uid == trigger.metadata.uid && self.trigger.spec == trigger.spec;
         same && match &self.route {
@@ -89,7 +89,7 @@ impl Entry {
                     .get(&*target.function.name)
                     .is_some_and(|handle| Arc::ptr_eq(handle, &target.function))
             }),
-            Err(condition) if condition.reason == TOO_MANY_REGEXES => !regex_allowed,
+            Err(condition) if condition.reason == TOO_MANY_REGEXES => !self.now_fits(scanned),
             Err(_) => self.found == found(trigger, handles),
         }
     }
@@ -99,8 +99,14 @@ impl Entry {
         self.claim_keys.iter().copied().zip(claims)
     }
 
-    fn is_scanned(&self) -> bool {
-        self.route.as_ref().is_ok_and(|route| route.template.is_scanned())
+    fn served_weight(&self) -> usize {
+        if self.route.is_ok() { self.scan_weight } else { 0 }
+    }
+
+    /// Whether it was refused for its weight, and there is room beside the `scanned` of the others.
+    fn now_fits(&self, scanned: usize) -> bool {
+        self.route.as_ref().is_err_and(|condition| condition.reason == TOO_MANY_REGEXES)
+            && scanned + self.scan_weight <= MAX_SCAN_WEIGHT
     }
 
     fn status(&self, name: &str) -> Option<RouteStatus> {
@@ -207,12 +213,12 @@ impl Table {
         let deleted = self.entries.extract_if(|name, _| triggers.get(name).is_none());
         // Old versions leave last, so that a route that is edited or renamed has no gap.
         let mut outdated: Vec<Entry> = deleted.map(|(_, entry)| entry).collect();
-        let mut regex_routes = self.entries.values().filter(|entry| entry.is_scanned()).count();
+        let mut scanned: usize = self.entries.values().map(Entry::served_weight).sum();
         let mut compiles = 0;
         for trigger in triggers.iter() {
             let name = trigger.name();
             if let Some(entry) = self.entries.get_mut(name)
-                && entry.is_current(trigger, &self.handles, regex_routes < MAX_REGEX_ROUTES)
+                && entry.is_current(trigger, &self.handles, scanned)
                 && !entry.claims().any(|(key, claim)| self.claims.is_outdated(&key, &claim))
             {
                 if entry.trigger.metadata.generation != trigger.metadata.generation {
@@ -226,15 +232,16 @@ impl Table {
             }
             compiles += 1;
             let old = self.entries.remove(name);
-            regex_routes -= usize::from(old.as_ref().is_some_and(Entry::is_scanned));
+            scanned -= old.as_ref().map_or(0, Entry::served_weight);
             outdated.extend(old);
-            let mut claim_keys = Box::<[ClaimKey]>::default();
+            let (mut claim_keys, mut scan_weight) = (Box::<[ClaimKey]>::default(), 0);
             let route = compile(trigger, &self.tenant, &self.handles).and_then(|mut route| {
-                if route.template.is_scanned() && regex_routes >= MAX_REGEX_ROUTES {
-                    let message = format!("A tenant may have {MAX_REGEX_ROUTES} routes with a regex or over 10 segments. Use fewer, plain {{name}} segments.");
+                scan_weight = route.template.scan_weight();
+                if scanned + scan_weight > MAX_SCAN_WEIGHT {
+                    let message = format!("A tenant may have {MAX_SCAN_WEIGHT} routes with a regex or over 10 segments, and a very complex regex counts as {SLOW_REGEX_WEIGHT}. This one counts as {scan_weight}. Use fewer, plain {{name}} segments.");
                     return Err(RouteCondition::refused(TOO_MANY_REGEXES, message));
                 }
-                regex_routes += usize::from(route.template.is_scanned());
+                scanned += scan_weight;
                 if tables.is_shared(&route) {
                     let key = |method| ClaimKey::new(route.host.as_deref(), &route.template, method);
                     claim_keys = route.methods.iter().map(key).collect();
@@ -245,15 +252,14 @@ impl Table {
             route.iter().for_each(|route| tables.insert(route));
             let found = found(trigger, &self.handles);
             let trigger = Arc::clone(trigger);
-            let entry = Entry { trigger, route, found, claim_keys, shadowed: None, reported: None };
+            let entry =
+                Entry { trigger, route, scan_weight, found, claim_keys, shadowed: None, reported: None };
             self.entries.insert(name.into(), entry);
         }
         self.claims_changed |= compiles > 0 || !outdated.is_empty();
         outdated.iter().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
         // An edit that gave up a regex may have made room for a route that this pass had gone by.
-        let waits =
-            |entry: &Entry| entry.route.as_ref().is_err_and(|condition| condition.reason == TOO_MANY_REGEXES);
-        compiles < COMPILES_PER_PASS && !(regex_routes < MAX_REGEX_ROUTES && self.entries.values().any(waits))
+        compiles < COMPILES_PER_PASS && !self.entries.values().any(|entry| entry.now_fits(scanned))
     }
 
     fn report(&mut self, triggers: &Snapshot<HttpTrigger>) {

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use crate::{wire::until, world::World};
 
 const TENANTS: [&str; 3] = ["default", "shop", "wiki"];
+const LONG: usize = 40_000;
 
 /// Each tenant has a function of its own name.
 async fn three_tenants(world: World) -> World {
@@ -67,17 +68,24 @@ fn answers(world: &World) -> BTreeMap<String, String> {
     {
         for host in ["localhost", "open.example"] {
             for method in [Method::GET, Method::POST] {
-                let summary = world.router.explain(&method, host, path, None).summary;
-                let tenant = TENANTS.into_iter().find(|it| summary.contains(&format!("of tenant {it} wins")));
-                answers.extend(tenant.map(|it| (format!("{method} {host}{path}"), it.to_owned())));
+                let tenant = winner(world, &method, host, path);
+                answers.extend(tenant.map(|it| (format!("{method} {host}{path}"), it)));
             }
         }
     }
+    // Long enough that what a regex costs would matter.
+    let long = winner(world, &Method::GET, "localhost", &format!("/a/{}", "1".repeat(LONG)));
+    answers.extend(long.map(|it| ("a long path".to_owned(), it)));
     answers
 }
 
+fn winner(world: &World, method: &Method, host: &str, path: &str) -> Option<String> {
+    let summary = world.router.explain(method, host, path, None).summary;
+    TENANTS.into_iter().find(|it| summary.contains(&format!("of tenant {it} wins"))).map(Into::into)
+}
+
 fn random_spec(random: &mut Rng, tenant: &str) -> Value {
-    let parts = ["a", "a", "b", "b", "{v#}", "{v#:.*}", "{v#:[0-9]+}"];
+    let parts = ["a", "a", "b", "b", "{v#}", "{v#:.*}", "{v#:[0-9]+}", "{v#:[a-z]+}"];
     let path: String = (0..random.usize(1..=2))
         .map(|at| format!("/{}", parts[random.usize(..parts.len())].replace('#', &at.to_string())))
         .collect();
@@ -188,6 +196,75 @@ async fn the_loser_is_told_answers_at_its_own_host_and_is_next_in_line() {
     until_reason(&world, "wiki", "login", "RouteConflict").await;
     route(&world, "wiki", "api", json!({"prefix": "/api"})).await;
     assert_eq!([world.who("GET /api/login").await, world.who("GET /api/else").await], ["default", "wiki"]);
+}
+
+#[tokio::test]
+async fn deleting_one_regex_gives_another_no_more_paths() {
+    let world = three_tenants(World::new().await).await;
+    route(&world, "shop", "letters", json!({"relativeurl": "/a/{v:[a-z]+}"})).await;
+    route(&world, "shop", "numbers", json!({"relativeurl": "/a/{v:[0-9]+}"})).await;
+    route(&world, "wiki", "a", json!({"prefix": "/a"})).await;
+    let winners = || {
+        [9, 10_000, LONG, 70_000]
+            .map(|length| winner(&world, &Method::GET, "localhost", &format!("/a/{}", "1".repeat(length))))
+    };
+    let before = winners();
+    delete(&world, "shop", "letters").await;
+    assert_eq!(winners(), before);
+    assert_eq!([&before[0], &before[3]].map(|it| it.as_deref().unwrap()), ["shop", "wiki"]);
+}
+
+#[tokio::test]
+async fn very_complex_regexes_work_but_a_tenant_may_have_few() {
+    let world = three_tenants(World::new().await).await;
+    for number in 0..5 {
+        let spec = json!({"relativeurl": format!("/{number}/{{v:[ab]*a[ab]{{20}}}}")});
+        let status = route(&world, "shop", &format!("r{number}"), spec).await;
+        assert_eq!(status.reason, if number < 4 { "RouteAdmitted" } else { "TooManyRegexRoutes" });
+    }
+    delete(&world, "shop", "r0").await;
+    until_reason(&world, "shop", "r4", "RouteAdmitted").await;
+    assert_eq!(world.who(&format!("GET /4/ba{}", "b".repeat(20))).await, "shop");
+}
+
+#[tokio::test]
+async fn a_catch_all_that_leaves_some_paths_out_is_still_not_shared() {
+    let world = three_tenants(World::new().await).await;
+    for (number, (field, path)) in [
+        ("relativeurl", "/{p:.{0,80}}"),
+        ("relativeurl", "/{p:[^/]*(/[^/]*){0,20}}"),
+        ("relativeurl", "/{p:([^/]|[^/]{3,})(/.*)?}"),
+        ("relativeurl", "/{p:.*[ab]*a[ab]{20}|.{0,60}}"),
+        ("prefix", "/{a}/{b}/{c}"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        assert!(route(&world, "shop", &format!("r{number}"), json!({field: path})).await.admitted, "{path}");
+        assert_eq!(world.who("GET /any/free/path").await, "404", "{path}");
+        assert_eq!(world.who("GET shop.localhost/any/free/path").await, "shop", "{path}");
+        delete(&world, "shop", &format!("r{number}")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_regex_that_loses_to_a_wider_one_is_told() {
+    let world = three_tenants(World::new().await).await;
+    route(&world, "wiki", "a", json!({"relativeurl": r"/u/{id:[\w-]+}"})).await;
+    let loser = route(&world, "shop", "a", json!({"relativeurl": "/u/{id:[0-9a-f]{32}}"})).await;
+    assert_eq!(loser.reason, "RouteConflict");
+}
+
+#[tokio::test]
+async fn a_preflight_goes_by_the_claim_that_chose_the_tenant() {
+    let world = three_tenants(World::new().await).await;
+    route(&world, "shop", "wide", json!({"prefix": "/a", "methods": ["PUT"]})).await;
+    route(&world, "wiki", "a", json!({"relativeurl": "/a/b", "methods": ["OPTIONS"]})).await;
+    route(&world, "shop", "exact", json!({"relativeurl": "/a/b", "methods": ["PUT"]})).await;
+    let preflight = ["Origin: https://a.example", "Access-Control-Request-Method: PUT"];
+    let before = world.ask("OPTIONS /a/b", &preflight).await.status();
+    delete(&world, "shop", "exact").await;
+    assert_eq!(world.ask("OPTIONS /a/b", &preflight).await.status(), before);
 }
 
 #[tokio::test]
