@@ -273,8 +273,12 @@ fn handler(routes: axum::Router) -> meitner_router::Handler {
 async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_timeout: Duration) {
     // Until the routes are in, connections wait in the backlog; they would only get a 404.
     platform.stopping.run_until_cancelled(platform.tenancy.ready()).await;
-    let listener = listener.with_limits(meitner_listener::Limits { drain_timeout, ..Default::default() });
-    listener.serve(|peer| platform.public.service(peer), platform.stopping.cancelled()).await;
+    let limits = meitner_listener::Limits { drain_timeout, ..Default::default() };
+    let service_for = |peer| {
+        platform.router.set_max_connections(limits.capacity());
+        platform.public.service(peer)
+    };
+    listener.with_limits(limits).serve(service_for, platform.stopping.cancelled()).await;
 }
 
 async fn serve_routes(

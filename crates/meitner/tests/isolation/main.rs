@@ -1,6 +1,7 @@
 //! Tenants cannot hurt each other. Each test runs a server of its own on this machine.
 #![allow(clippy::unwrap_used)]
 
+mod connections;
 mod control;
 mod credentials;
 mod descriptors;

@@ -108,7 +108,7 @@ impl Connections {
         closing < MAX_CLOSING && (self.open.len() < self.limits.capacity() || self.evict())
     }
 
-    /// Closes the connection that loses least by it; false if all are busy.
+    /// Closes the connection that loses least by it; false if all are busy, and one is then asked to close.
     pub fn evict(&mut self) -> bool {
         let now = Instant::now();
         let candidates = self.open.iter().filter_map(|(id, open)| {
@@ -118,7 +118,15 @@ impl Connections {
             (waited >= EVICTABLE_AFTER).then_some((*id, (wait, Reverse(waited))))
         });
         let victim = candidates.min_by_key(|(_, rank)| *rank);
-        victim.is_some_and(|(id, _)| self.open.remove(&id).is_some())
+        if let Some((id, _)) = victim {
+            return self.open.remove(&id).is_some();
+        }
+        // Else callers that send one request after another would keep a new caller out for ever.
+        let mut activities = self.open.values().map(|open| &open.activity);
+        if let Some(activity) = activities.find(|it| it.between_requests() && !it.draining.load(Relaxed)) {
+            activity.draining.store(true, Relaxed);
+        }
+        false
     }
 
     /// Ends every connection, and returns how many were cut off at the deadline.

@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Open connections, upgraded ones included. When full, the longest-idle one is evicted, or else one
-    /// whose caller stalls or trickles a body. Default 10,000.
+    /// whose caller stalls or trickles a body; else one is closed after its next response. Default 10,000.
     pub max_connections: usize,
     /// It is also full once it holds one in this many of the file descriptors that the process may have.
     /// Default 3, as a proxied call needs a second connection and the rest of the server needs some too.
@@ -40,8 +40,8 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Asks the system each time, because `prlimit` can change the limit of a running process.
-    pub(crate) fn capacity(&self) -> usize {
+    /// How many connections fit. Asks the system each time, because `prlimit` can change the limit of a running process.
+    pub fn capacity(&self) -> usize {
         let share =
             getrlimit(Resource::Nofile).current.and_then(|all| all.checked_div(self.descriptor_share));
         let share = share.and_then(|share| usize::try_from(share).ok()).unwrap_or(usize::MAX);

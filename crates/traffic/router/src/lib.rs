@@ -20,6 +20,7 @@ mod proxy;
 mod public;
 mod response;
 mod route;
+mod share;
 mod tenant;
 mod trace;
 mod upstream;
@@ -36,6 +37,7 @@ use meitner_limits::Limits;
 use meitner_tenancy::BoxError;
 pub use metrics::{CallCount, LATENCY_BOUNDS, Metrics, SeriesMetrics};
 pub use public::{Authentication, Handler, Public, PublicService, TrustedProxy};
+use share::Pool;
 pub use tenant::{RouteStatus, Serving, TenantRouter};
 use tokio::sync::Semaphore;
 pub use trace::{RequestSpan, SpanSink, TraceContext};
@@ -81,6 +83,9 @@ struct Core {
     tables: Tables<route::Action>,
     clock: Arc<ClaimClock>,
     claim_writes: Arc<Semaphore>,
+    /// Those of the public listener that calls hold.
+    connections: Arc<Pool>,
+    body_memory: Arc<Pool>,
 }
 
 impl Router {
@@ -88,7 +93,13 @@ impl Router {
         let tables = Tables::new(&settings.domain, settings.shared_table);
         let (clock, claim_writes) =
             (Arc::new(ClaimClock::new()), Arc::new(Semaphore::new(CLAIM_WRITES_AT_ONCE)));
-        Self(Arc::new(Core { settings, provider, tables, clock, claim_writes }))
+        let (connections, body_memory) = (Pool::new(u64::MAX), Pool::new(proxy::BUFFER_POOL_BYTES));
+        Self(Arc::new(Core { settings, provider, tables, clock, claim_writes, connections, body_memory }))
+    }
+
+    /// How many connections the public listener can hold. Each tenant's calls get a share of them.
+    pub fn set_max_connections(&self, connections: usize) {
+        self.0.connections.set_capacity(connections as u64);
     }
 
     /// Call it once the first tenants are loaded. Until then, routes that have no claim yet go by their age.

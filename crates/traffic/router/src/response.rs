@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
-use meitner_dispatch::{Body, InvokeError};
+use meitner_dispatch::{Body, InvokeError, Reason};
 use serde_json::json;
 
 use crate::TraceContext;
@@ -23,6 +23,9 @@ pub(crate) fn error(
     headers.insert("x-fission-component", HeaderValue::from_static(component));
     if let Some(wait) = error.retry_after {
         headers.insert(header::RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
+    }
+    if error.reason == Reason::TooManyConnections {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }

@@ -7,7 +7,13 @@ use http::Method;
 use meitner_dispatch::Instances;
 use meitner_resources::Function;
 
-use crate::{cors::Cors, matching::Rule, metrics::Series, proxy::write_field, tenant::RequestTracker};
+use crate::{
+    cors::Cors,
+    matching::Rule,
+    metrics::Series,
+    proxy::{SlowCalls, write_field},
+    tenant::RequestTracker,
+};
 
 pub(crate) type Route = Rule<Action>;
 
@@ -46,6 +52,7 @@ pub(crate) struct FunctionHandle {
     pub tracker: Arc<RequestTracker>,
     pub instances: Arc<dyn Instances>,
     pub config: ArcSwap<CallConfig>,
+    pub slow_calls: SlowCalls,
 }
 
 /// What the Function object says about calling it.
@@ -54,6 +61,7 @@ pub(crate) struct CallConfig {
     /// The `X-Fission-Function-*` fields, ready for the wire.
     pub fields: Box<[u8]>,
     pub timeouts: Timeouts,
+    pub calls_per_instance: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,6 +87,6 @@ impl CallConfig {
             }
             None => Timeouts::Request(function.timeout()),
         };
-        Self { fields: fields.into(), timeouts }
+        Self { fields: fields.into(), timeouts, calls_per_instance: function.requests_per_pod() }
     }
 }

@@ -267,6 +267,21 @@ async fn when_full_a_caller_that_trickles_its_body_makes_room() {
 }
 
 #[tokio::test]
+async fn when_full_a_connection_that_is_never_idle_for_long_is_told_to_close() {
+    let server = Server::start(Limits { max_connections: 1, ..NO_TIMEOUTS });
+    let mut eager = server.send(&get("/")).await;
+    eager.until("0 bytes.").await;
+    let mut pending = server.send(&get("/")).await;
+    let until_closed = async {
+        while eager.0.write_all(get("/").as_bytes()).await.is_ok()
+            && eager.0.read(&mut [0; 4096]).await.is_ok_and(|count| count > 0)
+        {}
+    };
+    timeout(TIMEOUT, until_closed).await.unwrap();
+    pending.until("0 bytes.").await;
+}
+
+#[tokio::test]
 async fn a_drain_answers_requests_in_flight_and_the_next_on_a_kept_connection() {
     let server = Server::start(NO_TIMEOUTS);
     let busy = server.send(&get("/held")).await;

@@ -6,7 +6,7 @@ use http::HeaderMap;
 use meitner_dispatch::{Instances, Lease, Outcome};
 use tokio::time::Instant;
 
-use super::{CallRecorder, hang_up::PendingCall};
+use super::{CallRecorder, hang_up::PendingCall, slow_body::Pace};
 use crate::{
     InvokeError, Reason,
     route::Timeouts,
@@ -35,6 +35,7 @@ enum SendError {
 pub(super) struct Delivery<'a, 'b> {
     pub tracker: &'a Arc<RequestTracker>,
     pub timeouts: Timeouts,
+    pub pace: Pace<'a>,
     pub websocket: bool,
     /// Whether HTTP lets the request be sent twice.
     pub is_safe: bool,
@@ -45,11 +46,11 @@ pub(super) struct Delivery<'a, 'b> {
 
 impl Delivery<'_, '_> {
     pub async fn deliver(
-        &mut self,
+        mut self,
         instances: &dyn Instances,
         mut upload: Upload,
     ) -> Result<OpenResponse, InvokeError> {
-        if upload.awaits_caller() {
+        if !upload.has_whole_body() {
             self.buffer_body(&mut upload).await?;
         }
         let mut tries = 0;
@@ -73,10 +74,11 @@ impl Delivery<'_, '_> {
         }
     }
 
-    /// Waits for a small body, so that headers alone occupy no instance.
     async fn buffer_body(&mut self, upload: &mut Upload) -> Result<(), InvokeError> {
         let (allowed, overrun) = self.response_timeout();
-        match tokio::time::timeout(allowed, poll_fn(|cx| upload.poll_sendable(cx))).await {
+        let is_streaming = matches!(self.timeouts, Timeouts::Streaming { .. });
+        let buffered = self.pace.buffer(upload, &self.tracker.body_memory, is_streaming);
+        match tokio::time::timeout(allowed, buffered).await {
             Ok(buffered) => buffered.map_err(|error| Reason::BadRequest.because(error)),
             Err(_) => {
                 Err(overrun.because(format_args!("the request's body did not arrive within {allowed:?}")))
@@ -123,7 +125,12 @@ impl Delivery<'_, '_> {
             self.recorder.sent = true;
             let mut call = PendingCall { tracker: self.tracker, parts: None };
             let (exchange, _) = call.parts.insert((Exchange::new(connection, upload), lease));
+            let mut is_too_slow = false;
             let head = poll_fn(|cx| match exchange.poll_head(cx, self.headers) {
+                Poll::Pending if self.pace.poll_too_slow(cx, &exchange.upload).is_ready() => {
+                    is_too_slow = true;
+                    Poll::Ready(None)
+                }
                 Poll::Pending => exchange.connection.timer.as_mut().poll(cx).map(|()| None),
                 ready => ready.map(Some),
             });
@@ -134,6 +141,10 @@ impl Delivery<'_, '_> {
             match &head {
                 Some(Err(error @ ExchangeError::RequestBody(_))) => {
                     return Err(SendError::Final(Reason::BadRequest.because(error)));
+                }
+                None if is_too_slow => {
+                    let cause = "the request's body came too slowly, while other slow callers held instances; send it faster";
+                    return Err(SendError::Final(Reason::SlowBody.because(cause)));
                 }
                 None if exchange.upload.awaits_caller() => return late("the request's body did not arrive"),
                 _ => {}

@@ -5,6 +5,7 @@ mod hang_up;
 mod path;
 mod recorder;
 mod request;
+mod slow_body;
 mod transfer;
 mod tunnel;
 
@@ -16,6 +17,8 @@ pub(crate) use path::{Encoding, is_reserved};
 use recorder::CallRecorder;
 use request::{Additions, REQUEST_ID};
 pub(crate) use request::{TRACEPARENT, write_field};
+use slow_body::Pace;
+pub(crate) use slow_body::{BUFFER_POOL_BYTES, SlowCalls};
 pub(crate) use transfer::Transfer;
 
 use crate::{
@@ -83,20 +86,21 @@ async fn exchange(
         return Err(Reason::ReservedPath.because("the environment keeps this path for itself; use another"));
     }
     let tracker = &call.function.tracker;
-    let permit = tracker.admit()?;
+    let permit = tracker.admit(matches!(call.source, CallSource::Public { .. }))?;
     let upgrade =
         request::wants_websocket(&parts.headers).then(|| parts.extensions.remove::<OnUpgrade>()).flatten();
-    let (upload, timeouts) = {
+    let (upload, timeouts, pace) = {
         let config = call.function.config.load();
         let (span, websocket) = (recorder.span(), upgrade.is_some());
         let additions = Additions { function_fields: &config.fields, request_id, span, websocket };
-        (request::upload(call, parts, body, &additions), config.timeouts)
+        let pace = Pace::new(&call.function.slow_calls, config.calls_per_instance);
+        (request::upload(call, parts, body, &additions), config.timeouts, pace)
     };
     // The request's header map is no longer needed, so the response reuses its memory.
     let mut headers = std::mem::take(&mut parts.headers);
     headers.clear();
     let (is_safe, websocket) = (parts.method.is_safe(), upgrade.is_some());
-    let mut delivery = Delivery { tracker, timeouts, is_safe, websocket, headers: &mut headers, recorder };
+    let delivery = Delivery { tracker, timeouts, pace, is_safe, websocket, headers: &mut headers, recorder };
     let mut answer = delivery.deliver(&*call.function.instances, upload).await?;
 
     let status = answer.head.status;

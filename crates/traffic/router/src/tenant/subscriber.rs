@@ -90,7 +90,7 @@ impl Subscriber for Router {
             None => Arc::default(),
         };
 
-        let tracker = Arc::new(RequestTracker::new(scope.clone(), settings, Arc::clone(&router.counters)));
+        let tracker = Arc::new(RequestTracker::new(scope.clone(), &self.0, Arc::clone(&router.counters)));
         let mut limit_changes = tracker.limits.changes();
         let mut table = Table::new(Arc::clone(&self.0), Arc::clone(&tracker), stored, claim_writer.clone());
         let tenant = Arc::clone(&table.tenant);

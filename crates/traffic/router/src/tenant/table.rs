@@ -20,6 +20,7 @@ use crate::{
     Core,
     claims::{ClaimKey, ClaimSet, ClaimWriter, Claims},
     matching::{Claim, MAX_SCAN_WEIGHT, RouteTenant, SLOW_REGEX_WEIGHT},
+    proxy::SlowCalls,
     route::{CallConfig, FunctionHandle, Route},
 };
 
@@ -201,6 +202,7 @@ impl Table {
                         tracker,
                         instances,
                         config: ArcSwap::from_pointee(config),
+                        slow_calls: SlowCalls::default(),
                     };
                     self.handles.insert(name.into(), Arc::new(handle));
                 }

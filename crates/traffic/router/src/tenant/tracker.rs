@@ -14,7 +14,12 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use crate::{InvokeError, Reason, Settings, SpanSink, metrics::Counters, proxy::Transfer};
+use crate::{
+    Core, InvokeError, Reason, SpanSink,
+    metrics::Counters,
+    proxy::Transfer,
+    share::{Reservation, Share},
+};
 
 /// Each holds a connection to an instance, and no caller's connection bounds them.
 const MAX_TRACKED_HANG_UPS: usize = 512;
@@ -24,6 +29,8 @@ pub(crate) struct RequestTracker {
     pub limits: Arc<TenantLimits>,
     pub counters: Arc<Counters>,
     pub spans: Option<Arc<dyn SpanSink>>,
+    pub body_memory: Arc<Share>,
+    connections: Arc<Share>,
     in_flight: TaskTracker,
     abort: CancellationToken,
     hang_ups: Arc<Semaphore>,
@@ -32,6 +39,7 @@ pub(crate) struct RequestTracker {
 
 /// One request in flight.
 pub(crate) struct RequestPermit {
+    _connection: Option<Reservation>,
     _admission: Admission,
     _token: TaskTrackerToken,
 }
@@ -41,12 +49,15 @@ pub(crate) fn removed() -> InvokeError {
 }
 
 impl RequestTracker {
-    pub fn new(scope: Scope, settings: &Settings, counters: Arc<Counters>) -> Self {
+    pub fn new(scope: Scope, core: &Core, counters: Arc<Counters>) -> Self {
+        let settings = &core.settings;
         Self {
             limits: TenantLimits::of(&scope, &settings.default_limits),
             scope,
             counters,
             spans: settings.spans.clone(),
+            body_memory: Share::new(&core.body_memory),
+            connections: Share::new(&core.connections),
             in_flight: TaskTracker::new(),
             abort: CancellationToken::new(),
             hang_ups: Arc::new(Semaphore::new(MAX_TRACKED_HANG_UPS)),
@@ -54,17 +65,27 @@ impl RequestTracker {
         }
     }
 
-    pub fn admit(&self) -> Result<RequestPermit, InvokeError> {
+    /// `is_public` if it came over a connection to the public listener.
+    pub fn admit(&self, is_public: bool) -> Result<RequestPermit, InvokeError> {
         // The token comes first: a drain then either waits for this request or has refused it.
         let token = self.in_flight.token();
         if self.in_flight.is_closed() {
             return Err(removed().with_retry_after());
         }
-        Ok(RequestPermit { _admission: self.limits.admit()?, _token: token })
+        let over_share = || {
+            Reason::TooManyConnections.because(
+                "the tenant's calls hold half of the connections that others leave; end some, or add a replica",
+            )
+        };
+        let connection = is_public.then(|| self.connections.take(1).ok_or_else(over_share)).transpose()?;
+        Ok(RequestPermit { _connection: connection, _admission: self.limits.admit()?, _token: token })
     }
 
-    pub fn hang_up_permit(&self) -> Option<OwnedSemaphorePermit> {
-        Arc::clone(&self.hang_ups).try_acquire_owned().ok().filter(|_| !self.abort.is_cancelled())
+    /// A call whose caller has left still takes a file descriptor, so it counts as a connection.
+    pub fn hang_up_permit(&self) -> Option<(OwnedSemaphorePermit, Reservation)> {
+        let permit =
+            Arc::clone(&self.hang_ups).try_acquire_owned().ok().filter(|_| !self.abort.is_cancelled())?;
+        Some((permit, self.connections.take(1)?))
     }
 
     /// Admits no more, and waits for those in flight.

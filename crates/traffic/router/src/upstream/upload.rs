@@ -3,6 +3,7 @@
 use std::{
     io::Write,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -12,12 +13,15 @@ use meitner_dispatch::Socket;
 use tokio::io::AsyncWrite;
 
 use super::ExchangeError;
-use crate::RequestBody;
+use crate::{
+    RequestBody,
+    share::{Reservation, Share},
+};
 
 /// A request up to this size stays in memory, and so can be sent again.
 const WINDOW: usize = 64 * 1024;
-/// A body up to this size leaves in one write with its head, which saves the instance a wake-up.
-const SMALL_BODY: u64 = 8 * 1024;
+/// What `outgoing` can exceed its window by: a piece of the body, and the framing of two chunks.
+const OVERHANG: usize = WINDOW + 32;
 
 pub(crate) struct Upload {
     outgoing: Vec<u8>,
@@ -29,7 +33,12 @@ pub(crate) struct Upload {
     frame: Bytes,
     /// Of a body with a known length; otherwise it is sent in chunks.
     remaining: Option<u64>,
-    coalesce: bool,
+    /// How much of the body has come.
+    received: u64,
+    /// No more is read while `outgoing` holds this much.
+    window: usize,
+    /// For what `window` exceeds [`WINDOW`] by.
+    memory: Vec<Reservation>,
     /// The instance takes no more. It may have answered all the same.
     refused: bool,
 }
@@ -44,7 +53,6 @@ impl Upload {
             None => head.extend_from_slice(b"transfer-encoding: chunked\r\n"),
         }
         head.extend_from_slice(b"\r\n");
-        let coalesce = remaining.is_some_and(|length| length <= SMALL_BODY);
         Self {
             outgoing: head,
             written: 0,
@@ -52,7 +60,9 @@ impl Upload {
             body,
             frame: Bytes::new(),
             remaining,
-            coalesce,
+            received: 0,
+            window: WINDOW,
+            memory: Vec::new(),
             refused: false,
         }
     }
@@ -76,18 +86,37 @@ impl Upload {
         self.body.is_none() && self.written == self.outgoing.len()
     }
 
-    /// Whether the caller still owes some of the body.
-    pub fn awaits_caller(&self) -> bool {
-        self.body.is_some()
-            && (self.written == self.outgoing.len() || self.coalesce && self.outgoing.len() < WINDOW)
+    pub fn has_whole_body(&self) -> bool {
+        self.body.is_none()
     }
 
-    /// Ready once there is something to send, which for a small body is when all of it has come.
-    pub fn poll_sendable(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), ExchangeError>> {
-        if self.coalesce {
-            self.fill(cx)?;
-        }
-        if self.coalesce && self.awaits_caller() { Poll::Pending } else { Poll::Ready(Ok(())) }
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// `None` if the body's length is not known.
+    pub fn remaining(&self) -> Option<u64> {
+        self.remaining
+    }
+
+    /// Whether all that has come is sent, and the caller still owes some of the body.
+    pub fn awaits_caller(&self) -> bool {
+        self.body.is_some() && self.written == self.outgoing.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.outgoing.len() >= self.window
+    }
+
+    /// Doubles the buffer until it is sent. False if it is `max` already, or the tenant has had its share.
+    pub fn grow(&mut self, memory: &Arc<Share>, max: usize) -> bool {
+        let Some(reservation) = (self.window < max).then(|| memory.take(self.window as u64)).flatten() else {
+            return false;
+        };
+        self.memory.push(reservation);
+        self.window *= 2;
+        self.outgoing.reserve_exact((self.window + OVERHANG).saturating_sub(self.outgoing.len()));
+        true
     }
 
     /// Sends what can be sent now, and arranges a wake-up for the rest.
@@ -95,7 +124,10 @@ impl Upload {
         while !self.refused {
             self.fill(cx)?;
             let unsent = &self.outgoing[self.written..];
-            if unsent.is_empty() || self.awaits_caller() {
+            if unsent.is_empty() {
+                if self.body.is_none() && self.window > WINDOW {
+                    self.discard_written();
+                }
                 break;
             }
             match Pin::new(&mut *socket).poll_write(cx, unsent) {
@@ -108,14 +140,23 @@ impl Upload {
         Ok(())
     }
 
-    fn fill(&mut self, cx: &mut Context<'_>) -> Result<(), ExchangeError> {
+    fn discard_written(&mut self) {
+        self.outgoing.clear();
+        (self.written, self.from_start) = (0, false);
+        if self.window > WINDOW {
+            (self.outgoing, self.window, self.memory) = (Vec::new(), WINDOW, Vec::new());
+        }
+    }
+
+    /// Reads as much of the body as has come and fits.
+    pub fn fill(&mut self, cx: &mut Context<'_>) -> Result<(), ExchangeError> {
         while let Some(body) = &mut self.body {
-            if self.outgoing.len() >= WINDOW {
+            if self.outgoing.len() >= self.window {
                 if self.written < self.outgoing.len() {
                     break;
                 }
-                self.outgoing.clear();
-                (self.written, self.from_start, self.coalesce) = (0, false, false);
+                self.discard_written();
+                continue;
             }
             if !self.frame.is_empty() {
                 self.copy_from_frame()?;
@@ -156,6 +197,7 @@ impl Upload {
             self.outgoing.extend_from_slice(piece);
             self.outgoing.extend_from_slice(b"\r\n");
         }
+        self.received += piece.len() as u64;
         self.frame.advance(piece.len());
         if self.remaining == Some(0) && self.frame.is_empty() {
             self.body = None;

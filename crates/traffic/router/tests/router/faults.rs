@@ -110,7 +110,10 @@ async fn timeouts_blame_the_instance_unless_the_caller_is_slow() {
     let _quiet = world.instance("quiet", idle, json!({"relativeurl": "/quiet"})).await;
     let callers = [
         (world.start("GET /slow", &[], "").await, "504 function_timeout"),
-        (world.start("POST /fed", &["Content-Length: 90000"], "part").await, "504 function_timeout"),
+        (
+            world.start("POST /fed", &["Content-Length: 90000"], &"x".repeat(9000)).await,
+            "504 function_timeout",
+        ),
         // A small body is awaited without a lease, so this one adds no outcome.
         (world.start("POST /fed", &["Content-Length: 9"], "half").await, "504 function_timeout"),
         (world.start("GET /quiet", &[], "").await, "504 stream_idle"),

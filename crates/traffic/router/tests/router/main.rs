@@ -5,6 +5,7 @@ mod faults;
 mod forwarding;
 mod own_paths;
 mod precedence;
+mod slow_bodies;
 mod streams;
 mod tenants;
 mod wire;

@@ -35,6 +35,7 @@ use crate::wire::{CHUNKED, Message, Wire, soon, until};
 pub struct Pool {
     endpoints: Mutex<VecDeque<Arc<Endpoint>>>,
     pub refusal: Mutex<Option<Refusal>>,
+    lent: Mutex<usize>,
     outcomes: Mutex<Vec<Outcome>>,
 }
 
@@ -44,6 +45,10 @@ struct Lending(Arc<Pool>);
 impl Pool {
     pub fn add(&self, address: Address) {
         self.endpoints.lock().push_back(Arc::new(Endpoint::new(address)));
+    }
+
+    pub fn lent(&self) -> usize {
+        *self.lent.lock()
     }
 
     pub fn released(&self) -> usize {
@@ -73,6 +78,7 @@ impl Lender for Loan {
 impl Instances for Lending {
     fn try_lease(&self) -> Option<Lease> {
         let endpoint = self.0.endpoints.lock().front().cloned()?;
+        *self.0.lent.lock() += 1;
         Some(Lease::warm(Arc::new(Loan(self.0.clone(), endpoint))))
     }
 
