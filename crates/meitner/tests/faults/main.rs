@@ -10,6 +10,7 @@ mod ledger;
 mod output;
 mod stopping;
 mod store;
+mod upgrade;
 
 use meitner_testkit::{Platform, Tenant};
 

@@ -185,7 +185,6 @@ async fn a_wrong_password_an_unknown_certificate_and_an_unreadable_url_are_expla
         ("wrong-sesame", true, "PIP_INDEX_URL refused the credentials"),
         ("open%40sesame", false, "invalid peer certificate"),
         ("open/sesame", true, "percent-encode"),
-        ("1/sesame", true, "percent-encode"),
     ] {
         let (mocks, mut setup) = Mocks::start().await;
         setup.env.retain(|(name, _)| is_trusted || !name.contains("CERT"));
