@@ -2,6 +2,7 @@
 
 mod admin;
 pub mod backup;
+mod call_reports;
 mod control;
 mod disk;
 mod logging;

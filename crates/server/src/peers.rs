@@ -1,6 +1,11 @@
-//! How a follower reaches the leader: over TLS to its API listener, whose address is in the Lease.
+//! How replicas reach each other: over TLS to their API listeners. The leader's address is in the Lease.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -18,10 +23,13 @@ use parking_lot::Mutex;
 use ring::hmac;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
+use crate::call_reports::CallReports;
+
 /// In every replica's certificate.
 const SERVER_NAME: &str = "replica.meitner.internal";
 const PEER_HEADER: &str = "x-meitner-peer";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const CLIENT_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Different after a restart in the same pod, which must not inherit the lead.
 pub fn identity(api: SocketAddr) -> String {
@@ -43,17 +51,20 @@ pub struct Leader {
     leadership: Leadership,
     authority: reqwest::Certificate,
     token: String,
-    connection: Mutex<Option<(SocketAddr, reqwest::Client)>>,
+    /// One for each replica, with the time of its last use.
+    clients: Mutex<HashMap<SocketAddr, (reqwest::Client, Instant)>>,
+    pub call_reports: CallReports,
 }
 
 impl Leader {
-    pub fn new(leadership: Leadership, authority: &Authority) -> Result<Self> {
+    pub fn new(leadership: Leadership, authority: &Authority, own_address: SocketAddr) -> Result<Self> {
         let certificate = reqwest::Certificate::from_pem(authority.certificate().as_bytes())?;
         Ok(Self {
             leadership,
             authority: certificate,
             token: authority.peer_token(),
-            connection: Mutex::default(),
+            clients: Mutex::default(),
+            call_reports: CallReports::new(own_address),
         })
     }
 
@@ -66,23 +77,34 @@ impl Leader {
             .is_some_and(|given| hmac::verify(&key, given.as_bytes(), expected.as_ref()).is_ok())
     }
 
-    fn request(&self, method: reqwest::Method, path: &str) -> Result<reqwest::RequestBuilder> {
+    pub fn address(&self) -> Result<SocketAddr> {
         let holder = self.leadership.holder().context("no replica holds the Lease")?;
-        let address: SocketAddr =
-            holder.rsplit('@').next().unwrap_or_default().parse().context("the Lease names no address")?;
-        let mut connection = self.connection.lock();
-        let client = match &*connection {
-            Some((known, client)) if *known == address => client.clone(),
-            _ => {
+        holder.rsplit('@').next().unwrap_or_default().parse().context("the Lease names no address")
+    }
+
+    fn request(&self, method: reqwest::Method, path: &str) -> Result<reqwest::RequestBuilder> {
+        self.request_to(self.address()?, method, path)
+    }
+
+    /// A request to any replica.
+    pub fn request_to(
+        &self,
+        address: SocketAddr,
+        method: reqwest::Method,
+        path: &str,
+    ) -> Result<reqwest::RequestBuilder> {
+        let mut clients = self.clients.lock();
+        let client = match clients.remove(&address) {
+            Some((client, _)) => client,
+            None => {
+                clients.retain(|_, (_, used)| used.elapsed() < CLIENT_IDLE_TIMEOUT);
                 let builder = reqwest::Client::builder().no_proxy().connect_timeout(Duration::from_secs(2));
-                let client =
-                    builder.tls_certs_only([self.authority.clone()]).resolve(SERVER_NAME, address).build()?;
-                connection.insert((address, client)).1.clone()
+                builder.tls_certs_only([self.authority.clone()]).resolve(SERVER_NAME, address).build()?
             }
         };
-        Ok(client
-            .request(method, format!("https://{SERVER_NAME}:{}{path}", address.port()))
-            .header(PEER_HEADER, &self.token))
+        let request = client.request(method, format!("https://{SERVER_NAME}:{}{path}", address.port()));
+        clients.insert(address, (client, Instant::now()));
+        Ok(request.header(PEER_HEADER, &self.token))
     }
 
     /// The leader's answer to a `GET` of `uri` under `/v1`, since only it knows pools, builds and when a removal is done.

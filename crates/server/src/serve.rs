@@ -109,6 +109,7 @@ pub async fn serve(
     let api_routes = control::routes(platform.clone()).merge(seams.api_routes);
     helpers.spawn(serve_routes(api.with_tls(seams.tls), api_routes, API_SHARE, drained.clone()));
     helpers.spawn(serve_routes(admin, admin::routes(platform.clone()), ADMIN_SHARE, drained.clone()));
+    helpers.spawn(report_calls(platform.clone(), drained.clone()));
     let pruning = platform.archives.clone().keep_pruned(seams.leadership);
     let run = async {
         platform.tenancy.ready().await;
@@ -279,6 +280,13 @@ async fn serve_functions(listener: Listener, platform: Arc<Platform>, drain_time
         platform.public.service(peer)
     };
     listener.with_limits(limits).serve(service_for, platform.stopping.cancelled()).await;
+}
+
+async fn report_calls(platform: Arc<Platform>, stop: CancellationToken) {
+    if let Some(leader) = &platform.leader {
+        let sending = leader.call_reports.keep_sending(leader, &platform.tenancy, &platform.default_limits);
+        stop.run_until_cancelled(sending).await;
+    }
 }
 
 async fn serve_routes(

@@ -9,8 +9,9 @@ use crate::{
     shell::{Run, target},
 };
 
-const ROWS: [&str; 8] = [
+const ROWS: [&str; 9] = [
     "upgrade",
+    "limits",
     "leader",
     "outage",
     "deleted-pods",
@@ -20,7 +21,7 @@ const ROWS: [&str; 8] = [
     "cycles-namespace",
 ];
 /// Those that are quick, and pass on a machine of any speed.
-const SHORT_ROWS: &str = "upgrade";
+const SHORT_ROWS: &str = "upgrade,limits";
 const CYCLES: u32 = 1000;
 const CLAIM: &str = "shared-archives";
 

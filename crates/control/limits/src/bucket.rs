@@ -1,24 +1,28 @@
-//! A token bucket that holds one second's worth of requests.
+//! A token bucket, and a meter of calls per second.
 
 use tokio::time::Instant;
 
 #[derive(Default)]
 pub(crate) struct TokenBucket {
-    /// Tokens taken and not yet refilled. Counting these lets a new rate apply at once.
+    /// Tokens taken and not yet refilled. Counting these lets a new rate apply at once. Beyond `size` it is a debt.
     spent: f64,
+    size: f64,
     refilled_at: Option<Instant>,
 }
 
 impl TokenBucket {
-    pub fn take(&mut self, per_second: u64, now: Instant) -> bool {
-        let rate = per_second as f64;
-        let elapsed = self.refilled_at.replace(now).map_or(0.0, |then| (now - then).as_secs_f64());
-        self.spent = (self.spent.min(rate) - elapsed * rate).max(0.0);
-        let granted = self.spent + 1.0 <= rate;
-        if granted {
-            self.spent += 1.0;
+    /// Says whether it then has a token.
+    pub fn refill(&mut self, per_second: f64, size: f64, now: Instant) -> bool {
+        if size < std::mem::replace(&mut self.size, size) {
+            self.spent = self.spent.min(size);
         }
-        granted
+        let elapsed = self.refilled_at.replace(now).map_or(0.0, |then| (now - then).as_secs_f64());
+        self.spent = (self.spent - elapsed * per_second).max(0.0);
+        self.spent + 1.0 <= size
+    }
+
+    pub fn spend(&mut self, tokens: f64) {
+        self.spent += tokens;
     }
 }
 
@@ -35,9 +39,9 @@ impl RateMeter {
         Self { origin, second: 0, current: 0, previous: 0 }
     }
 
-    pub fn count(&mut self, now: Instant) {
+    pub fn count(&mut self, events: u64, now: Instant) {
         self.last_second(now);
-        self.current += 1;
+        self.current = self.current.saturating_add(events);
     }
 
     /// The count of the last complete second.

@@ -3,6 +3,7 @@
 mod bucket;
 mod disk;
 mod disk_account;
+mod calls;
 mod egress;
 mod fair_share;
 mod own_address;
@@ -12,6 +13,7 @@ mod values;
 
 pub use disk::{Disk, DiskUsage};
 pub use disk_account::{Charge, DiskAccount, DiskCache, NoRoom};
+pub use calls::Report;
 pub use egress::{EGRESS_ANNOTATION, Egress, Grant, METADATA, Refusal, resolves_to};
 pub use fair_share::{FairShare, Permit};
 pub use share::headroom;

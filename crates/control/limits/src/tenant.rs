@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,10 +15,7 @@ use meitner_tenancy::Tenant;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{sync::watch, time::Instant};
 
-use crate::{
-    Limit, Limits,
-    bucket::{RateMeter, TokenBucket},
-};
+use crate::{Limit, Limits, Report, calls::CallLimiter};
 
 type Namespace = watch::Receiver<Arc<ObjectMeta>>;
 
@@ -32,8 +30,7 @@ struct State {
     namespace: Namespace,
     limits: Arc<Limits>,
     problems: Vec<String>,
-    bucket: TokenBucket,
-    meter: RateMeter,
+    calls: CallLimiter,
 }
 
 impl TenantLimits {
@@ -48,8 +45,8 @@ impl TenantLimits {
         let mut defaults = defaults.clone();
         defaults.hosts.clear();
         let (limits, problems) = read(&mut namespace, &defaults, &defaults);
-        let (bucket, meter) = (TokenBucket::default(), RateMeter::new(Instant::now()));
-        let state = State { namespace, limits: Arc::new(limits), problems, bucket, meter };
+        let calls = CallLimiter::new(Instant::now());
+        let state = State { namespace, limits: Arc::new(limits), problems, calls };
         Self { defaults, state: Mutex::new(state), used: Default::default() }
     }
 
@@ -86,23 +83,23 @@ impl TenantLimits {
 
     /// Lets one request in, if the limits on rate and on requests in flight allow it.
     pub fn admit(self: &Arc<Self>) -> Result<Admission, OverLimit> {
-        let mut state = self.fresh();
+        let State { limits, calls, .. } = &mut *self.fresh();
         // The count only rises under the lock, so it cannot overshoot.
         let in_flight = self.counter(Limit::InFlight);
-        if let Some(max) = state.limits.get(Limit::InFlight)
-            && in_flight.load(Relaxed) >= max
-        {
-            return Err(OverLimit { limit: Limit::InFlight, max });
-        }
-        let now = Instant::now();
-        if let Some(max) = state.limits.get(Limit::RequestsPerSecond)
-            && !state.bucket.take(max, now)
-        {
-            return Err(OverLimit { limit: Limit::RequestsPerSecond, max });
-        }
-        state.meter.count(now);
+        calls.admit(limits, in_flight.load(Relaxed), Instant::now())?;
         in_flight.fetch_add(1, Relaxed);
         Ok(Admission(Arc::clone(self)))
+    }
+
+    /// What to tell the other replicas, if anything. Call it every [`Report::INTERVAL`]. `replicas` counts this one.
+    pub fn report(&self, replicas: usize) -> Option<Report> {
+        let State { limits, calls, .. } = &mut *self.fresh();
+        calls.report(limits, self.counter(Limit::InFlight).load(Relaxed), replicas, Instant::now())
+    }
+
+    pub fn hear(&self, replica: SocketAddr, report: Report) {
+        let State { limits, calls, .. } = &mut *self.fresh();
+        calls.hear(limits, replica, report, Instant::now());
     }
 
     /// For whoever owns instances, builds or archives to say how much is in use.
@@ -112,9 +109,19 @@ impl TenantLimits {
 
     pub fn used(&self, limit: Limit) -> u64 {
         match limit {
-            Limit::RequestsPerSecond => self.state.lock().meter.last_second(Instant::now()),
+            Limit::RequestsPerSecond => self.state.lock().calls.meter.last_second(Instant::now()),
             _ => self.counter(limit).load(Relaxed),
         }
+    }
+
+    /// With what the other replicas report, which they do for a tenant with a limit on its calls.
+    pub fn used_by_all_replicas(&self, limit: Limit) -> u64 {
+        let elsewhere = match limit {
+            Limit::RequestsPerSecond => self.state.lock().calls.meter_elsewhere.last_second(Instant::now()),
+            Limit::InFlight => self.state.lock().calls.in_flight_elsewhere(),
+            _ => 0,
+        };
+        self.used(limit).saturating_add(elsewhere)
     }
 
     fn counter(&self, limit: Limit) -> &AtomicU64 {

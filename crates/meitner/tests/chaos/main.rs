@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod faults;
+mod limits;
 mod replicas;
 mod shop;
 mod tenants;
@@ -16,6 +17,7 @@ async fn run(row: &str, platform: &Platform) -> String {
     replicas::settled(platform).await;
     match row {
         "upgrade" => faults::rolling_upgrade(platform).await,
+        "limits" => limits::across_replicas(platform).await,
         "leader" => faults::killed_leader(platform).await,
         "outage" => faults::api_outage(platform).await,
         "deleted-pods" => faults::deleted_pods(platform).await,

@@ -59,6 +59,7 @@ pub fn routes(platform: Arc<Platform>) -> Router {
         .nest("/v1", control)
         .route("/peer/v1/{tenant}", post(answer_peer))
         .route("/peer/v1/{tenant}/rollouts/{rollout}", post(count_calls))
+        .route(crate::call_reports::PATH, post(hear_of_calls))
         .with_state(platform)
 }
 
@@ -93,6 +94,12 @@ async fn count_calls(
         FollowerCalls::of(&tenant).add(&rollout, calls);
     }
     Ok(())
+}
+
+async fn hear_of_calls(State(platform): Shared, request: Request) -> Result<impl IntoResponse, ControlError> {
+    let message = read_from_peer(&platform, request).await?;
+    let reports = platform.leader.as_ref().map(|leader| &leader.call_reports);
+    Ok(Json(reports.map(|it| it.receive(message, &platform.tenancy, &platform.default_limits))))
 }
 
 async fn answer_peer(

@@ -75,8 +75,11 @@ fn view(platform: &Platform, record: Record) -> TenantView {
     };
     if let Some(tenant) = platform.tenancy.tenant(&view.name) {
         let limits = TenantLimits::of(&tenant, &platform.default_limits);
-        let usage =
-            |it: Limit| LimitView { name: it.name().to_owned(), used: limits.used(it), max: limits.get(it) };
+        let usage = |it: Limit| LimitView {
+            name: it.name().to_owned(),
+            used: limits.used_by_all_replicas(it),
+            max: limits.get(it),
+        };
         view.limits = Limit::ALL.map(usage).into();
         let (mut granted, refused) = TenantRouter::of(&tenant).hosts();
         granted.retain(|host| !view.hosts.contains(host));

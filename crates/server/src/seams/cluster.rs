@@ -30,7 +30,8 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
     let storage_secret = storage_secret(&api, namespace)
         .await
         .with_context(|| format!("cannot read Secret {STORAGE_SECRET}"))?;
-    let identity = peers::identity(SocketAddr::new(options.advertise, api_address.port()));
+    let own_address = SocketAddr::new(options.advertise, api_address.port());
+    let identity = peers::identity(own_address);
     let lease = LeaseSettings { namespace: namespace.clone(), name: "meitner".to_owned(), identity };
     let election = Election::start(client.clone(), lease, options.roles.contains(&Role::Controller));
     let leadership: Leadership = election.leadership();
@@ -43,7 +44,7 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
         own_address: Some(options.advertise).filter(|ip| !ip.is_loopback()),
     };
     let cluster = Pods::connect(client.clone(), settings, leadership.clone()).await?;
-    let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority())?);
+    let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority(), own_address)?);
     Ok(Seams {
         runtime: Arc::new(cluster.clone()),
         builds: Arc::new(cluster.clone()),
