@@ -8,6 +8,9 @@ use meitner_agent::stderr;
 use meitner_cli::LocalServer;
 use meitner_server::{Listening, Locations, Options, backup};
 
+/// What the chart's pre-delete hook runs.
+const UNINSTALL_HOOK: &str = "__uninstall";
+
 fn main() -> ExitCode {
     // The server starts itself again in these two ways. They must come before any thread exists.
     let mut arguments = std::env::args_os().skip(1);
@@ -44,6 +47,7 @@ fn command() -> Command {
                 .help("The server's data folder [default: that of the server which the CLI talks to]"),
         ),
         Command::new("restore").about("Make a new data folder from a backup").args([&file, &data_dir]),
+        Command::new(UNINSTALL_HOOK).hide(true).arg(Arg::new("NAMESPACE").required(true)),
     ])
 }
 
@@ -94,6 +98,11 @@ async fn dispatch(matches: &ArgMatches) -> Result<()> {
                 "Restored. Start the server: meitner serve --data-dir {}",
                 to.display()
             )?)
+        }
+        Some((UNINSTALL_HOOK, flags)) => {
+            let namespace = flags.get_one::<String>("NAMESPACE").cloned().unwrap_or_default();
+            let tenants = meitner_server::uninstall(&namespace).await?;
+            Ok(writeln!(std::io::stdout(), "Removed the pods of {tenants} tenants")?)
         }
         _ => meitner_cli::run(command(), matches).await,
     }

@@ -14,4 +14,5 @@ mod serve;
 mod traces;
 
 pub use options::{Locations, Options};
+pub use seams::cluster::uninstall;
 pub use serve::{Listening, serve};

@@ -102,6 +102,13 @@ pub struct Options {
     /// One more annotation that triggers may put on an Ingress or HTTPRoute; repeat it for more
     #[arg(long = "allow-route-annotation", value_name = "KEY", help_heading = "Kubernetes")]
     pub route_annotations: Vec<String>,
+    /// Let tenants' pods reach link-local and metadata addresses, where some clouds give out roles
+    #[arg(long, requires = "kubernetes", help_heading = "Kubernetes")]
+    pub allow_metadata: bool,
+    /// The memory limit of tenants' containers that set none, or `unlimited`
+    #[arg(long, value_name = "SIZE", default_value = "1Gi", value_parser = parse_memory, help_heading = "Kubernetes")]
+    // Spelt out, so that clap does not take it for an optional flag.
+    pub container_memory_limit: std::option::Option<u64>,
     /// Where other replicas reach this one
     #[arg(long, env = "POD_IP", default_value = "127.0.0.1", hide = true)]
     pub advertise: std::net::IpAddr,
@@ -144,6 +151,10 @@ fn parse_limit(text: &str) -> Result<(Limit, Option<u64>), String> {
     let limit = Limit::ALL.into_iter().find(|limit| name == limit.name() || name == limit.annotation());
     let limit = limit.ok_or_else(|| format!("the limits are {}", Limit::ALL.map(Limit::name).join(", ")))?;
     Ok((limit, limit.parse(value).map_err(|invalid| invalid.to_string())?))
+}
+
+fn parse_memory(text: &str) -> Result<Option<u64>, &'static str> {
+    Limit::Memory.parse(text).map_err(|invalid| invalid.cure)
 }
 
 fn parse_domain(text: &str) -> Result<String, String> {

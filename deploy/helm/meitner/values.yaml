@@ -21,6 +21,10 @@ removalStrategy: dispatch-remove
 tenants: [default]
 # Limits of tenants that set none, such as {max-instances: 50}.
 defaultLimits: {}
+# The memory limit of tenants' containers that set none. `unlimited` leaves it to a LimitRange.
+containerMemoryLimit: 1Gi
+# Whether tenants' pods may reach link-local and metadata addresses. Pods that get cloud roles there need it.
+allowMetadata: false
 # router: answer calls. controller: compete for the Lease, whose holder provisions, builds and fires triggers.
 roles: [router, controller]
 

@@ -9,7 +9,7 @@ use crate::{
     shell::{Run, target},
 };
 
-const ROWS: [&str; 9] = [
+const ROWS: [&str; 10] = [
     "upgrade",
     "limits",
     "leader",
@@ -17,11 +17,12 @@ const ROWS: [&str; 9] = [
     "deleted-pods",
     "killed-pods",
     "removal",
+    "uninstall",
     "cycles-cluster",
     "cycles-namespace",
 ];
 /// Those that are quick, and pass on a machine of any speed.
-const SHORT_ROWS: &str = "upgrade,limits";
+const SHORT_ROWS: &str = "upgrade,limits,uninstall";
 const CYCLES: u32 = 1000;
 const CLAIM: &str = "shared-archives";
 

@@ -96,7 +96,7 @@ pub struct InstanceView {
     pub state: InstanceState,
     pub in_flight: usize,
     pub age_seconds: u64,
-    /// Counted on one machine with cgroups.
+    /// Counted on one machine with cgroups, and on a cluster with a metrics server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<UsageView>,
 }
@@ -106,8 +106,12 @@ pub struct InstanceView {
 pub struct UsageView {
     /// Without page cache.
     pub memory_bytes: u64,
-    /// Since the instance's start.
-    pub cpu_seconds: f64,
+    /// On one machine: since the instance's start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_seconds: Option<f64>,
+    /// On a cluster: lately.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_cores: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -23,6 +23,7 @@ const fn kind(api_version: &'static str, kind: &'static str, plural: &'static st
 }
 
 pub(crate) const POD: Kind = kind("v1", "Pod", "pods");
+pub(crate) const POD_METRICS: Kind = kind("metrics.k8s.io/v1beta1", "PodMetrics", "pods");
 pub(crate) const EVENT: Kind = kind("v1", "Event", "events");
 pub(crate) const SECRET: Kind = kind("v1", "Secret", "secrets");
 pub(crate) const SERVICE: Kind = kind("v1", "Service", "services");

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const EXPOSED: &str = "Exposed";
-const MANAGED_BY: &str = "app.kubernetes.io/managed-by=meitner";
+pub(crate) const MANAGED_BY: &str = "app.kubernetes.io/managed-by=meitner";
 
 /// Acts on the leader only.
 pub struct Exposure(pub Pods);

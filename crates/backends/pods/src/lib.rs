@@ -9,6 +9,7 @@ mod api;
 mod authority;
 mod builds;
 mod deployments;
+mod egress;
 mod exposure;
 mod launch;
 mod logs;
@@ -20,14 +21,19 @@ mod rights;
 #[cfg(test)]
 mod sidecar_tests;
 mod tenant;
+mod uninstall;
+mod usage;
 
 use std::{net::IpAddr, sync::Arc};
 
 pub use authority::{Authority, Identity};
 pub use exposure::Exposure;
 use meitner_backend::Problem;
-use meitner_tenancy::Leadership;
+use meitner_limits::{Limits, TenantLimits};
+use meitner_tenancy::{Leadership, Tenant};
 pub use rights::Rights;
+pub use uninstall::uninstall;
+pub use usage::PodUsage;
 
 use crate::{announcements::AnnouncementListener, api::Api};
 
@@ -44,6 +50,11 @@ pub struct Settings {
     pub route_annotations: Vec<String>,
     /// Where new pods can reach this replica, to be used sooner.
     pub own_address: Option<IpAddr>,
+    /// Whether pods may reach link-local and metadata addresses.
+    pub allow_metadata: bool,
+    /// In bytes, for containers that set none.
+    pub memory_limit: Option<u64>,
+    pub default_limits: Limits,
 }
 
 /// Clones are cheap.
@@ -78,6 +89,10 @@ impl Pods {
 
     pub fn authority(&self) -> &Authority {
         &self.authority
+    }
+
+    fn limits(&self, tenant: &Tenant) -> Arc<TenantLimits> {
+        TenantLimits::of(tenant, &self.settings.default_limits)
     }
 
     fn api(&self, namespace: &str) -> Api {

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::try_join_all;
 use meitner_api_client::tolerate;
 use meitner_backend::Problem;
+use meitner_limits::Egress;
 use meitner_resources::TENANT_ACCOUNT;
 use meitner_tenancy::{Backoff, BoxError, Scope, Stage, Subscriber};
 use serde_json::Value;
@@ -15,9 +16,11 @@ use crate::{
     agent_client::poll_delay,
     api::{Api, FailedAction, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT},
     authority::{agent_name, secret_text},
+    egress,
     manifests::{
         WORKLOAD,
-        rights::{self, AGENT_SECRET, ISSUED_TO, POLICY, TENANT_ROLE},
+        network_policy::{self, POLICY},
+        rights::{self, AGENT_SECRET, ISSUED_TO, TENANT_ROLE},
     },
     tenant::{TenantState, remove_workloads},
 };
@@ -38,8 +41,17 @@ impl Subscriber for Rights {
     }
 
     async fn onboard(&self, scope: Scope) -> Result<String, BoxError> {
-        self.grant(&self.0.api(scope.name()), scope.uid()).await?;
-        scope.provide(Arc::new(TenantState::new(&self.0, scope.clone())));
+        let limits = self.0.limits(&scope);
+        let changes = limits.changes();
+        self.grant(&self.0.api(scope.name()), scope.uid(), &limits.current().egress).await?;
+        let state = Arc::new(TenantState::new(&self.0, scope.clone()));
+        let (following, tenant) =
+            (egress::follow(self.0.clone(), Arc::clone(&state), changes), scope.clone());
+        // It ends before offboarding deletes the policy.
+        scope.spawn(async move {
+            tokio::select! { () = following => (), () = tenant.removed() => () }
+        });
+        scope.provide(state);
         Ok(scope.name().to_owned())
     }
 
@@ -59,20 +71,23 @@ impl Subscriber for Rights {
     }
 
     async fn leftovers(&self) -> Result<Vec<String>, BoxError> {
-        // Selecting by name is what lets a role that is limited to this name list them.
-        let selector = format!("metadata.name={TENANT_ROLE}");
-        let bindings = self.0.api("").list::<Value>(ROLE_BINDING, ("fieldSelector", &selector)).await;
-        let bindings = bindings.map_err(Problem::from)?;
-        let ours = bindings.iter().filter(|it| it["subjects"][0]["namespace"] == *self.0.settings.namespace);
-        Ok(ours.filter_map(|it| Some(it["metadata"]["namespace"].as_str()?.to_owned())).collect())
+        Ok(granted(&self.0.api(""), &self.0.settings.namespace).await?)
     }
 }
 
+/// The namespaces in which Meitner has its rights.
+pub(crate) async fn granted(everywhere: &Api, own_namespace: &str) -> Result<Vec<String>, Problem> {
+    // Selecting by name is what lets a role that is limited to this name list them.
+    let selector = format!("metadata.name={TENANT_ROLE}");
+    let bindings = everywhere.list::<Value>(ROLE_BINDING, ("fieldSelector", &selector)).await?;
+    let ours = bindings.iter().filter(|it| it["subjects"][0]["namespace"] == own_namespace);
+    Ok(ours.filter_map(|it| Some(it["metadata"]["namespace"].as_str()?.to_owned())).collect())
+}
+
 impl Rights {
-    async fn grant(&self, api: &Api, namespace_uid: &str) -> Result<(), Problem> {
-        let own_namespace = &self.0.settings.namespace;
-        api.apply(ROLE_BINDING, &rights::role_binding(own_namespace)).await?;
-        let (policy, account) = (rights::network_policy(own_namespace), rights::cli_account());
+    async fn grant(&self, api: &Api, namespace_uid: &str, egress: &Egress) -> Result<(), Problem> {
+        api.apply(ROLE_BINDING, &rights::role_binding(&self.0.settings.namespace)).await?;
+        let (policy, account) = (network_policy::object(&self.0.settings, egress), rights::cli_account());
         let apply = async |kind, object| Ok(retry_forbidden(|| api.apply(kind, object)).await?);
         let certificate = self.certify(api, namespace_uid);
         tokio::try_join!(certificate, apply(NETWORK_POLICY, &policy), apply(SERVICE_ACCOUNT, &account))?;
@@ -110,7 +125,7 @@ where
     }
 }
 
-async fn revoke(api: &Api) -> Result<(), Problem> {
+pub(crate) async fn revoke(api: &Api) -> Result<(), Problem> {
     // Usually gone by now, but nothing could remove them afterwards.
     remove_workloads(api, WORKLOAD).await?;
     let objects = [(SECRET, AGENT_SECRET), (NETWORK_POLICY, POLICY), (SERVICE_ACCOUNT, TENANT_ACCOUNT)];

@@ -41,6 +41,8 @@ pub(crate) struct TenantState {
     /// The pods that a task of this process is starting or building in.
     pub in_use: Mutex<BTreeSet<String>>,
     pub pending: Pending,
+    /// Why the NetworkPolicy lags behind the grants.
+    pub policy_failure: Mutex<Option<Problem>>,
     settings: Arc<Settings>,
     pods: Mutex<Weak<Watched<Pod>>>,
     deployments: Mutex<Weak<Watched<Deployment>>>,
@@ -82,6 +84,7 @@ impl TenantState {
             logs: LogCache::default(),
             in_use: Mutex::default(),
             pending: Pending::default(),
+            policy_failure: Mutex::default(),
             settings: Arc::clone(&cluster.settings),
             pods: Mutex::default(),
             deployments: Mutex::default(),

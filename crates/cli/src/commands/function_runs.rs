@@ -165,23 +165,22 @@ pub async fn logs(session: &Session<'_>) -> Result<()> {
 
 /// Takes each function's name with its instances.
 pub fn print_instances<'a>(functions: impl Iterator<Item = (&'a str, &'a Vec<InstanceView>)>) {
-    let rows = functions.flat_map(|(function, instances)| {
+    let functions: Vec<_> = functions.collect();
+    let mut usages = functions.iter().flat_map(|(_, instances)| instances.iter().filter_map(|it| it.usage));
+    let cpu = if usages.any(|usage| usage.cpu_cores.is_some()) { "CPU" } else { "CPU_TIME" };
+    let rows = functions.into_iter().flat_map(|(function, instances)| {
         instances.iter().map(move |it| {
             let (in_flight, age) = (it.in_flight.to_string(), format!("{}s", it.age_seconds));
             let memory = output::mebibytes(it.usage.map(|usage| usage.memory_bytes));
-            let cpu_time = it.usage.map_or("-".to_owned(), |usage| format!("{:.2}s", usage.cpu_seconds));
-            vec![
-                it.name.clone(),
-                function.to_owned(),
-                format!("{:?}", it.state),
-                in_flight,
-                age,
-                memory,
-                cpu_time,
-            ]
+            let cpu = match it.usage.map(|usage| (usage.cpu_seconds, usage.cpu_cores)) {
+                Some((Some(seconds), _)) => format!("{seconds:.2}s"),
+                Some((_, Some(cores))) => format!("{:.0}m", cores * 1000.0),
+                _ => "-".to_owned(),
+            };
+            vec![it.name.clone(), function.to_owned(), format!("{:?}", it.state), in_flight, age, memory, cpu]
         })
     });
-    output::table(&["NAME", "FUNCTION", "STATE", "IN_FLIGHT", "AGE", "MEMORY", "CPU_TIME"], rows);
+    output::table(&["NAME", "FUNCTION", "STATE", "IN_FLIGHT", "AGE", "MEMORY", cpu], rows);
 }
 
 pub async fn pods(session: &Session<'_>) -> Result<()> {

@@ -162,12 +162,13 @@ async fn sample(session: &Session<'_>) -> Result<Sample> {
 }
 
 /// Of the instances in both samples: a new one's time includes that of its start, which may be long past.
-fn cpu_seconds_between(before: &FunctionActivity, now: &FunctionActivity) -> Option<f64> {
+fn cpu_cores_between(before: &FunctionActivity, now: &FunctionActivity, seconds: f64) -> Option<f64> {
     let earlier: BTreeMap<_, _> =
-        before.instances.iter().filter_map(|it| Some((&it.name, it.usage?))).collect();
+        before.instances.iter().filter_map(|it| Some((&it.name, it.usage?.cpu_seconds?))).collect();
     now.instances.iter().try_fold(0.0, |sum, it| {
-        let seconds = it.usage?.cpu_seconds;
-        Some(sum + earlier.get(&it.name).map_or(0.0, |earlier| (seconds - earlier.cpu_seconds).max(0.0)))
+        let since =
+            |time: f64| earlier.get(&it.name).map_or(0.0, |earlier| (time - earlier).max(0.0) / seconds);
+        Some(sum + it.usage?.cpu_cores.or(it.usage?.cpu_seconds.map(since))?)
     })
 }
 
@@ -192,8 +193,8 @@ pub async fn top(session: &Session<'_>) -> Result<()> {
                 now.instances.len().to_string(),
                 now.cold_starts.to_string(),
                 output::mebibytes(now.instances.iter().map(|it| Some(it.usage?.memory_bytes)).sum()),
-                cpu_seconds_between(&before, now)
-                    .map_or("-".to_owned(), |used| format!("{:.0}m", used * 1000.0 / seconds)),
+                cpu_cores_between(&before, now, seconds)
+                    .map_or("-".to_owned(), |cores| format!("{:.0}m", cores * 1000.0)),
             ];
             (std::cmp::Reverse(calls), cells)
         };

@@ -213,7 +213,7 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
     for limit in Limit::ALL {
         let Some(value) = given(limit.name()) else { continue };
         if let Some(value) = &value {
-            expected.push((limit.name(), limit.parse(value)?));
+            expected.push((limit, limit.parse(value)?));
         }
         annotations.insert(limit.annotation().to_owned(), value.into());
     }
@@ -230,13 +230,23 @@ async fn set(session: &Session<'_>, name: &str) -> Result<()> {
         changed.push("egress");
     }
     ensure!(!changed.is_empty(), "give a limit to change, such as --max-instances 20");
+    if expected.iter().any(|(limit, _)| limit.quota_name().is_some()) {
+        // A server lists only the limits that it holds.
+        let held = view(session, name).await?.map(|tenant| tenant.limits).unwrap_or_default();
+        let not_held = |limit: Limit| !held.is_empty() && held.iter().all(|it| it.name != limit.name());
+        for (limit, max) in expected.extract_if(.., |(limit, _)| not_held(*limit)) {
+            if let Some(refusal) = max.and_then(|max| limit.refusal_on_a_cluster(name, max)) {
+                bail!(refusal);
+            }
+        }
+    }
     let patch = json!({"metadata": {"annotations": annotations}});
     session.api().await?.patch(&namespace_path(name), &patch).await?;
     let in_force = |tenant: TenantView| {
         egress.as_ref().is_none_or(|egress| *egress == tenant.egress)
             && expected
                 .iter()
-                .all(|&(name, max)| tenant.limits.iter().any(|limit| limit.name == name && limit.max == max))
+                .all(|&(limit, max)| tenant.limits.iter().any(|it| it.name == limit.name() && it.max == max))
     };
     let mut poller = Poller::new(WAIT_TIMEOUT);
     while !view(session, name).await?.is_none_or(in_force) {

@@ -75,7 +75,7 @@ impl Workloads {
             let Usage { memory_bytes, cpu_time } = instance.usage()?;
             Some((
                 instance.name().to_owned(),
-                UsageView { memory_bytes, cpu_seconds: cpu_time.as_secs_f64() },
+                UsageView { memory_bytes, cpu_seconds: Some(cpu_time.as_secs_f64()), cpu_cores: None },
             ))
         };
         tokio::task::spawn_blocking(move || instances.into_iter().filter_map(of).collect())

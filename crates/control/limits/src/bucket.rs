@@ -21,6 +21,14 @@ impl TokenBucket {
         self.spent + 1.0 <= size
     }
 
+    /// Keeps the tokens that it has. A size that wavers would otherwise give new ones with each rise.
+    pub fn resize(&mut self, size: f64) {
+        if self.refilled_at.is_some() {
+            self.spent = (self.spent + size - self.size).max(0.0);
+        }
+        self.size = size;
+    }
+
     pub fn spend(&mut self, tokens: f64) {
         self.spent += tokens;
     }

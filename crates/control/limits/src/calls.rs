@@ -4,7 +4,7 @@
 //! They all divide a limit by the same rule from the same reports, so their parts add up to it.
 
 #[cfg(test)]
-mod simulation;
+mod tests;
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -117,21 +117,27 @@ impl CallLimiter {
         self.others().fold(0, |sum, report| sum.saturating_add(report.in_flight))
     }
 
-    /// A replica may use what the others do not want, or else its part of the demand.
     fn take_token(&mut self, max: f64, now: Instant) -> bool {
-        if !self.total_rate.refill(max, max, now) {
+        let has_own = self.refill_own_rate(max, now);
+        if has_own == Some(false) || !self.total_rate.refill(max, max, now) {
             return false;
         }
-        let (own, others) = (self.reported.wanted_rate, self.others().map(|it| it.wanted_rate).sum::<f64>());
-        if others > 0.0 {
-            let part = (max - others).max(max * own / (own + others));
-            if !self.own_rate.refill(part, part.max(MIN_BURST), now) {
-                return false;
-            }
+        if has_own.is_some() {
             self.own_rate.spend(1.0);
         }
         self.total_rate.spend(1.0);
         true
+    }
+
+    /// A replica may use what the others do not want, or else its part of the demand. `None` if they want nothing.
+    fn refill_own_rate(&mut self, max: f64, now: Instant) -> Option<bool> {
+        let (own, others) = (self.reported.wanted_rate, self.others().map(|it| it.wanted_rate).sum::<f64>());
+        (others > 0.0).then(|| {
+            let part = (max - others).max(max * own / (own + others));
+            let burst = part.max(MIN_BURST);
+            self.own_rate.resize(burst);
+            self.own_rate.refill(part, burst, now)
+        })
     }
 
     /// Calls in flight cannot be paid back, so no two replicas count on the same free place.
@@ -173,6 +179,10 @@ impl CallLimiter {
         // What a replica counted while it was alone is no news.
         let counts = if elapsed < Report::LIFETIME { counts } else { Counts::default() };
         let (max_rate, max_in_flight) = (limits.get(Limit::RequestsPerSecond), limits.get(Limit::InFlight));
+        if let Some(max) = max_rate {
+            // At the part that it has had until now. The next call would find a part that shrank while it waited.
+            self.refill_own_rate(max as f64, now);
+        }
         let last = std::mem::take(&mut self.reported);
         if max_rate.or(max_in_flight).is_some() {
             let kept = (-elapsed.as_secs_f64() / DEMAND_HALF_LIFE).exp2();

@@ -1,19 +1,20 @@
 //! What one tenant may use, read from its Namespace's annotations, and fair sharing among tenants.
 
 mod bucket;
+mod calls;
 mod disk;
 mod disk_account;
-mod calls;
 mod egress;
 mod fair_share;
 mod own_address;
+mod quota;
 mod share;
 mod tenant;
 mod values;
 
+pub use calls::Report;
 pub use disk::{Disk, DiskUsage};
 pub use disk_account::{Charge, DiskAccount, DiskCache, NoRoom};
-pub use calls::Report;
 pub use egress::{EGRESS_ANNOTATION, Egress, Grant, METADATA, Refusal, resolves_to};
 pub use fair_share::{FairShare, Permit};
 pub use share::headroom;

@@ -6,6 +6,7 @@ mod limits;
 mod replicas;
 mod shop;
 mod tenants;
+mod uninstall;
 
 use std::{panic::AssertUnwindSafe, time::Instant};
 
@@ -23,6 +24,7 @@ async fn run(row: &str, platform: &Platform) -> String {
         "deleted-pods" => faults::deleted_pods(platform).await,
         "killed-pods" => faults::killed_pods(platform).await,
         "removal" => tenants::removal_during_a_call(platform).await,
+        "uninstall" => uninstall::and_install_again(platform).await,
         "cycles-cluster" => tenants::cycles(platform, "cluster").await,
         "cycles-namespace" => tenants::cycles(platform, "namespace").await,
         _ => panic!("there is no row {row}"),
@@ -37,9 +39,10 @@ fn setting(name: &str) -> String {
 /// One test, because the faults must not overlap.
 #[tokio::test]
 async fn the_promises_hold() {
-    let platform = setup!().join_cluster().await;
     let (mut table, mut broken) = (String::new(), 0);
     for row in setting("MEITNER_TEST_ROWS").split(',') {
+        // Anew, because `uninstall` gives the router another address.
+        let platform = setup!().join_cluster().await;
         println!("{row}: started");
         let start = Instant::now();
         let (verdict, seen) = match AssertUnwindSafe(Box::pin(run(row, &platform))).catch_unwind().await {

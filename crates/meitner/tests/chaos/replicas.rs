@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::setting;
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/meitner");
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/meitner");
 
 pub struct Replica {
     pub pod: Value,

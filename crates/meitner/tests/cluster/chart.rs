@@ -66,7 +66,7 @@ async fn helm(setup: &Setup, arguments: &[&str]) -> String {
     Output::of(helm).await.ok()
 }
 
-async fn set(setup: &Setup, values: &str) {
+pub async fn set(setup: &Setup, values: &str) {
     helm(setup, &["upgrade", "meitner", CHART, "--reuse-values", "--set", values]).await;
 }
 

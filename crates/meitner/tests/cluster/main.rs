@@ -10,5 +10,6 @@ mod chart;
 mod faults;
 mod lifecycle;
 mod restarts;
+mod strangers;
 mod support;
 mod watches;

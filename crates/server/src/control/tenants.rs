@@ -7,15 +7,20 @@ use axum::{
 };
 use meitner_control_api::{
     Activity, EventView, Explanation, FunctionActivity, LimitView, PoolActivity, SubscriberView, TenantView,
+    UsageView,
 };
 use meitner_executor::FunctionSnapshot;
 use meitner_limits::{HOSTS_ANNOTATION, Limit, TenantLimits};
+use meitner_pods::PodUsage;
 use meitner_router::{Metrics, TenantRouter};
 use meitner_tenancy::{Record, SubscriberState};
 use serde::Deserialize;
 
 use super::{ControlError, JsonResult, Shared, access::Authorized};
-use crate::{seams::Principal, serve::Platform};
+use crate::{
+    seams::{Mode, Principal, cluster::refused_limits},
+    serve::Platform,
+};
 
 const LIST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 
@@ -86,6 +91,11 @@ fn view(platform: &Platform, record: Record) -> TenantView {
         view.hosts.extend(granted);
         view.egress = limits.current().egress.to_string();
         view.problems = limits.problems();
+        if let Mode::Cluster(cluster) = &platform.mode {
+            view.limits = Limit::ALL.into_iter().filter(|it| it.quota_name().is_none()).map(usage).collect();
+            view.problems.extend(refused_limits(&limits.current(), tenant.name()));
+            view.problems.extend(cluster.pods.egress_problems(&tenant));
+        }
         view.problems.extend(refused.iter().map(|host| {
             format!("{HOSTS_ANNOTATION}: {host} is not granted, because it is another namespace's.")
         }));
@@ -106,7 +116,16 @@ pub async fn activity(access: Authorized) -> JsonResult<Activity> {
     let mut functions: Vec<_> =
         workloads.functions().await.into_iter().map(|it| function_activity(it, &traffic)).collect();
     let mut pools: Vec<_> = workloads.pools().await.into_iter().map(pool).collect();
-    let (loaded, usage) = (functions.iter_mut().flat_map(|it| &mut it.instances), workloads.usage().await);
+    let usage = match &access.platform.mode {
+        Mode::Machine(_) => workloads.usage().await,
+        Mode::Cluster(cluster) => {
+            let view = |PodUsage { pod, memory_bytes, cpu_cores }| {
+                (pod, UsageView { memory_bytes, cpu_seconds: None, cpu_cores: Some(cpu_cores) })
+            };
+            cluster.pods.usage(tenant.name()).await.into_iter().map(view).collect()
+        }
+    };
+    let loaded = functions.iter_mut().flat_map(|it| &mut it.instances);
     for instance in loaded.chain(pools.iter_mut().flat_map(|it| &mut it.warm)) {
         instance.usage = usage.get(&instance.name).copied();
     }

@@ -2,11 +2,12 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use axum::http::Method;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use meitner_api_client::{ApiClient, tolerate};
+use meitner_limits::{Limit, Limits};
 use meitner_pods::Pods;
 use meitner_tenancy::{Election, Leadership, LeaseSettings};
 use parking_lot::Mutex;
@@ -24,6 +25,10 @@ use crate::{
 pub const MAX_STREAM_DURATION: Duration = Duration::from_secs(4 * 3600);
 
 pub async fn open(options: &Options, locations: &Locations, api_address: SocketAddr) -> Result<Seams> {
+    let default_limits = options.limits();
+    if let Some(refusal) = refused_limits(&default_limits, "NAMESPACE").next() {
+        bail!("--default-limit {refusal}");
+    }
     let client = meitner_tenancy::client(config(locations).await?)?;
     let namespace = &locations.namespace;
     let api = ApiClient::new(client.clone(), API_TIMEOUT);
@@ -42,6 +47,9 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
         gateway_parent: options.gateway_parent.clone(),
         route_annotations: options.route_annotations.clone(),
         own_address: Some(options.advertise).filter(|ip| !ip.is_loopback()),
+        allow_metadata: options.allow_metadata,
+        memory_limit: options.container_memory_limit,
+        default_limits,
     };
     let cluster = Pods::connect(client.clone(), settings, leadership.clone()).await?;
     let leader = Arc::new(Leader::new(leadership.clone(), cluster.authority(), own_address)?);
@@ -68,6 +76,17 @@ pub async fn open(options: &Options, locations: &Locations, api_address: SocketA
         })),
         client,
     })
+}
+
+/// Why each of the limits that are set, but which a cluster leaves to Kubernetes, has no effect.
+pub fn refused_limits(limits: &Limits, tenant: &str) -> impl Iterator<Item = String> {
+    Limit::ALL.into_iter().filter_map(|limit| limit.refusal_on_a_cluster(tenant, limits.get(limit)?))
+}
+
+/// The chart's pre-delete hook. Returns the number of tenants whose pods it has removed.
+pub async fn uninstall(own_namespace: &str) -> Result<usize> {
+    let config = Config::incluster().context("only `helm uninstall` runs this, in a pod")?;
+    Ok(meitner_pods::uninstall(meitner_tenancy::client(config)?, own_namespace).await?)
 }
 
 async fn config(locations: &Locations) -> Result<Config> {

@@ -12,6 +12,10 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{- define "meitner.image" -}}
+{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
 {{- define "meitner.usesVolume" -}}
 {{ if and .Values.persistence.enabled (not .Values.archives.s3.url) }}true{{ end }}
 {{- end }}

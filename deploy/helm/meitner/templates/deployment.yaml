@@ -3,6 +3,11 @@
 {{- if and (gt (int .Values.replicas) 1) (not .Values.archives.s3.url) (not $sharedVolume) }}
 {{- fail "several replicas must share their archives: set archives.s3.url, or persistence.accessMode=ReadWriteMany with persistence.enabled=true" }}
 {{- end }}
+{{- range $name, $value := .Values.defaultLimits }}
+{{- if and (has (trimPrefix "meitner/" $name) (list "max-memory" "max-cpu")) (ne (toString $value) "unlimited") }}
+{{- fail (printf "defaultLimits: %s does not apply on a cluster; give each tenant's namespace a ResourceQuota" $name) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -49,7 +54,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: meitner
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "meitner.image" . }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [/meitner, serve, --kubernetes]
           args:
@@ -74,6 +79,12 @@ spec:
             {{- end }}
             {{- if .Values.useEncodedPath }}
             - --use-encoded-path
+            {{- end }}
+            {{- if .Values.allowMetadata }}
+            - --allow-metadata
+            {{- end }}
+            {{- with .Values.containerMemoryLimit }}
+            - {{ printf "--container-memory-limit=%s" . | quote }}
             {{- end }}
             {{- range .Values.trustedProxies }}
             - {{ printf "--trusted-proxies=%s" . | quote }}

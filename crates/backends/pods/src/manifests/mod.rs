@@ -2,6 +2,7 @@
 
 pub(crate) mod deployment;
 mod merge;
+pub(crate) mod network_policy;
 pub(crate) mod pod;
 pub(crate) mod rights;
 pub(crate) mod route;

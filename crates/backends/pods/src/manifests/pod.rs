@@ -4,6 +4,7 @@ use std::path::Path;
 
 use meitner_agent::{self as sidecar, Mode};
 use meitner_backend::{Problem, Reason, Template};
+use meitner_limits::Limit;
 use meitner_packaging::place::{CONFIGS, PODINFO, SECRETS, USERFUNC};
 use meitner_resources::{Environment, Function, Resources, Violation};
 use serde_json::{Value, json};
@@ -20,6 +21,8 @@ const AGENT_USER: u64 = 65532;
 /// Seconds for which a deleted pod serves on, while every replica and node stops sending to it.
 const DRAIN: u64 = 5;
 const DEFAULT_GRACE: u64 = 30;
+/// Goes with the default limit, all of which Kubernetes would reserve otherwise.
+const MEMORY_REQUEST: u64 = 32 << 20;
 
 pub(crate) fn pool(context: &Context, template: &Template, suffix: &str) -> Result<Value, Problem> {
     let environment = &*template.environment;
@@ -252,6 +255,12 @@ fn finish(context: &Context, spec: &mut Value, mode: Mode) {
     spec["restartPolicy"] = if mode == Mode::Deployment { "Always" } else { "Never" }.into();
     let drain =
         spec["terminationGracePeriodSeconds"].as_u64().unwrap_or_default().saturating_sub(1).min(DRAIN);
+    // A container's limit may not be above the pod's, which serves as well.
+    if let Some(limit) =
+        context.settings.memory_limit.filter(|_| spec["resources"]["limits"]["memory"].is_null())
+    {
+        containers(spec).filter(|it| it["name"] != AGENT_CONTAINER).for_each(|it| limit_memory(it, limit));
+    }
     let main = spec["containers"][0].clone();
     if drain > 0 && main["lifecycle"]["preStop"].is_null() {
         overlay(
@@ -279,14 +288,33 @@ fn finish(context: &Context, spec: &mut Value, mode: Mode) {
             &json!({"runAsNonRoot": true, "capabilities": {"drop": ["ALL"]}}),
         );
     }
-    for list in ["initContainers", "containers"] {
-        for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
-            if container["name"] == AGENT_CONTAINER {
-                fill(container, agent.clone());
-            }
-            fill(container, defaults.clone());
+    for container in containers(spec) {
+        if container["name"] == AGENT_CONTAINER {
+            fill(container, agent.clone());
         }
+        fill(container, defaults.clone());
     }
+}
+
+fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let fields = spec.as_object_mut().into_iter().flatten();
+    let lists = fields.filter(|(key, _)| matches!(key.as_str(), "initContainers" | "containers"));
+    lists.filter_map(|(_, list)| list.as_array_mut()).flatten()
+}
+
+/// A container that sets no limit gets `limit`, or its own request if that is more.
+fn limit_memory(container: &mut Value, limit: u64) {
+    let given = &container["resources"];
+    if !given["limits"]["memory"].is_null() {
+        return;
+    }
+    let (request, size) = (&given["requests"]["memory"], |bytes| json!(Limit::Memory.format(bytes)));
+    let bytes = request.as_u64().or_else(|| Limit::Memory.parse(request.as_str()?).ok()?);
+    let most =
+        if request.is_null() || bytes.is_some_and(|it| it <= limit) { size(limit) } else { request.clone() };
+    let defaults =
+        json!({"limits": {"memory": most}, "requests": {"memory": size(limit.min(MEMORY_REQUEST))}});
+    fill(container, json!({"resources": defaults}));
 }
 
 /// Fission reads 0 as not set.

@@ -3,16 +3,15 @@
 use meitner_resources::TENANT_ACCOUNT;
 use serde_json::{Value, json};
 
-use super::{WORKLOAD, merge::overlay};
+use super::merge::overlay;
 use crate::{
-    api::{Kind, NETWORK_POLICY, ROLE_BINDING, SECRET, SERVICE_ACCOUNT},
+    api::{Kind, ROLE_BINDING, SECRET, SERVICE_ACCOUNT},
     authority::{Identity, secret_data},
 };
 
 /// The name of the chart's ClusterRole, and of its binding.
 pub(crate) const TENANT_ROLE: &str = "meitner-tenant";
 pub(crate) const AGENT_SECRET: &str = "meitner-agent";
-pub(crate) const POLICY: &str = "meitner";
 /// On the Secret: the name in its certificate.
 pub(crate) const ISSUED_TO: &str = "meitner/issued-to";
 
@@ -30,24 +29,11 @@ pub(crate) fn agent_secret(authority: &str, name: &str, identity: &Identity) -> 
     object(SECRET, AGENT_SECRET, json!({"metadata": {"annotations": {ISSUED_TO: name}}, "data": data}))
 }
 
-pub(crate) fn network_policy(own_namespace: &str) -> Value {
-    let meitner = json!({
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": own_namespace}},
-        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "meitner"}},
-    });
-    let spec = json!({
-        "podSelector": {"matchExpressions": [{"key": WORKLOAD, "operator": "Exists"}]},
-        "policyTypes": ["Ingress"],
-        "ingress": [{"from": [meitner]}],
-    });
-    object(NETWORK_POLICY, POLICY, json!({"spec": spec}))
-}
-
 pub(crate) fn cli_account() -> Value {
     object(SERVICE_ACCOUNT, TENANT_ACCOUNT, json!({"automountServiceAccountToken": false}))
 }
 
-fn object(kind: Kind, name: &str, fields: Value) -> Value {
+pub(super) fn object(kind: Kind, name: &str, fields: Value) -> Value {
     let mut object = kind.named(name);
     object["metadata"]["labels"] = json!({"app.kubernetes.io/managed-by": "meitner"});
     overlay(&mut object, &fields);

@@ -75,6 +75,32 @@ fn a_pool_pod_has_fissions_labels_its_owner_and_no_token() {
 }
 
 #[test]
+fn no_container_is_left_without_a_memory_limit() {
+    let settings = Settings { memory_limit: Some(1 << 30), ..Settings::default() };
+    let context = Context { settings: &settings, namespace: &ObjectMeta::default() };
+    let memory =
+        |container: &Value| ["requests", "limits"].map(|it| container["resources"][it]["memory"].clone());
+    for (resources, expected) in [
+        (json!({}), [json!("32Mi"), json!("1Gi")]),
+        (json!({"requests": {"memory": "256Mi"}}), [json!("256Mi"), json!("1Gi")]),
+        (json!({"requests": {"memory": "1.5Gi"}}), [json!("1.5Gi"), json!("1.5Gi")]),
+        (json!({"requests": {"memory": "2e9"}}), [json!("2e9"), json!("2e9")]),
+        (json!({"limits": {"memory": "4Gi"}}), [Value::Null, json!("4Gi")]),
+    ] {
+        let pod = pod::pool(&context, &template(json!({"resources": resources})), "abc").unwrap();
+        assert_eq!(memory(&pod["spec"]["containers"][0]), expected);
+    }
+    let podspec =
+        json!({"containers": [{"name": "proxy", "resources": 1}], "initContainers": [{"name": "setup"}]});
+    let extended = template(json!({"builder": {"podspec": podspec}}));
+    let builder = &pod::builder(&context, &extended.environment, "abc").unwrap()["spec"];
+    let deployment = deployment::objects(&context, &container(json!({})), 1).unwrap().deployment;
+    let web = &deployment["spec"]["template"]["spec"]["containers"][0];
+    let all = [&builder["containers"][0], &builder["containers"][1], &builder["initContainers"][0], web];
+    assert_eq!(all.map(|it| memory(it)[1].clone()), ["1Gi", "128Mi", "1Gi", "1Gi"]);
+}
+
+#[test]
 fn the_users_container_and_pod_spec_are_merged_in_order() {
     let pod = pool_pod(json!({"runtime": {
         "container": {"name": "", "image": "", "env": [{"name": "A", "value": "1"}, {"name": "B", "value": "1"}]},
