@@ -109,7 +109,9 @@ impl TenantShare {
         let tenant = self.group_in(&tree.shared).map_err(machine_problem)?;
         let mut state = tenant.state.lock();
         let held = tenant.apply(&mut state, tree.shared.free()).map_err(machine_problem)?;
-        if state.applied.memory.saturating_sub(held.memory) < ROOM_TO_START.memory {
+        let limit =
+            self.limit(Limit::Memory).map_or(state.applied.memory, |set| set.min(state.applied.memory));
+        if limit.saturating_sub(held.memory) < ROOM_TO_START.memory {
             let problem = Problem::new(
                 Reason::OverLimit,
                 format!("there is no memory for a start, {}", state.shortage.limit()),
@@ -236,13 +238,14 @@ impl TenantGroup {
             (_, true) => Shortage::Machine,
             _ => Shortage::TenantShare(bytes),
         };
-        if is_notable(bytes, state.applied.memory) || is_set && bytes != state.applied.memory {
+        if held > bytes {
+            // A later pass writes the limit. Now, version 1 would refuse it, and version 2 kill more than it must.
+            kill_largest(state, held - bytes, shortage);
+        } else if is_notable(bytes, state.applied.memory) || is_set && bytes != state.applied.memory {
             match self.group.limit_memory(bytes) {
                 Ok(()) => state.applied.memory = bytes,
-                // It holds more than that just now, and a later pass tries again.
-                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                    kill_largest(state, held.saturating_sub(bytes), shortage);
-                }
+                // It has grown since it was read, and a later pass tries again.
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
                 Err(error) => return Err(error),
             }
         }
@@ -267,7 +270,7 @@ impl TenantGroup {
     }
 }
 
-/// Does for version 1 what the kernel does in version 2 when a limit falls below the use.
+/// For a limit that an operator has set below the use.
 fn kill_largest(state: &State, mut excess: u64, shortage: Shortage) {
     let programs = state.programs.iter().filter_map(Weak::upgrade);
     let mut programs: Vec<_> = programs.map(|it| (it.group.memory_held(), it)).collect();
