@@ -9,7 +9,7 @@ use std::{
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use crate::{InvalidLimit, own_address::is_own_address};
+use crate::{InvalidLimit, Reach, reach_of};
 
 /// Comma-separated grants, and `none` to close all else.
 pub const EGRESS_ANNOTATION: &str = "meitner/egress";
@@ -62,7 +62,7 @@ pub enum Grant {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("it is an address of the server's own machine")]
+    #[error("it is an address on the server's own machine")]
     OwnMachine,
     #[error("it is a link-local, metadata or multicast address")]
     Special,
@@ -85,7 +85,7 @@ impl Egress {
         items(text).any(|item| item.eq_ignore_ascii_case(NONE))
     }
 
-    /// The rule itself. `is_own` says that the machine has this address. Granted names are not looked up.
+    /// The rule itself. `is_own` says that the address is on this machine. Granted names are not looked up.
     pub fn judge(&self, target: SocketAddr, is_own: bool) -> Result<(), Refusal> {
         let address = target.ip().to_canonical();
         let is_granted = self.grants.iter().any(|grant| match grant {
@@ -114,7 +114,7 @@ impl Egress {
 
     /// [`Self::judge`], with this machine's addresses and those of the granted names as they are now.
     pub async fn check(&self, target: SocketAddr) -> io::Result<Result<(), Refusal>> {
-        let verdict = self.judge(target, is_own_address(target.ip().to_canonical())?);
+        let verdict = self.judge(target, reach_of(target.ip().to_canonical())? != Reach::Beyond);
         for grant in self.grants.iter().filter(|_| verdict.is_err()) {
             if let Grant::Host(name, port) = grant
                 && *port == target.port()

@@ -145,6 +145,9 @@ impl Filter {
             return Ok(filter);
         }
 
+        // Once the broker is gone, a newer filter's listener would get its calls.
+        let listens = HasAny(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as libc::c_int);
+        filter.rule(&[libc::SYS_seccomp], &[(listens, fail(libc::EBUSY))], ALLOW);
         filter.rule(&[libc::SYS_connect, libc::SYS_listen], &[], BROKER);
         // It would connect.
         let fast_open = |flags| (HasAny(flags, libc::MSG_FASTOPEN), fail(libc::EOPNOTSUPP));

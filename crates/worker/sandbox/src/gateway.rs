@@ -2,8 +2,8 @@
 //! address rule. Each request and each answer is one packet.
 
 use std::{
-    net::SocketAddr,
-    os::fd::{AsFd, OwnedFd},
+    net::{IpAddr, SocketAddr},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
 use rustix::{
@@ -42,6 +42,15 @@ impl Gateway {
             _ => Err(Errno::NETDOWN),
         }
     }
+}
+
+/// Gives a socket its source address. Its port is left to `connect`, which can reuse ports where `bind` cannot.
+#[allow(unsafe_code)]
+pub fn set_source(socket: &OwnedFd, address: IpAddr) -> Result<()> {
+    let (on, option): (libc::c_int, _) = (1, libc::IP_BIND_ADDRESS_NO_PORT);
+    // SAFETY: the pointer and the length describe `on`.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, (&raw const on).cast(), 4) };
+    rustix::net::bind(socket, &SocketAddr::new(address, 0))
 }
 
 /// The server's answer to a [`Request`].

@@ -26,7 +26,14 @@ use crate::{
 /// The first that judges `truncate`.
 const NEEDED: ABI = ABI::V3;
 /// What a sandbox with its own root makes anew. Landlock keeps other processes' private entries shut.
-const ALSO_READABLE: [&str; 4] = ["/proc", "/etc/hosts", "/etc/passwd", "/etc/group"];
+const ALSO_READABLE: [&str; 5] = [
+    "/proc",
+    "/etc/hosts",
+    "/etc/passwd",
+    "/etc/group",
+    // A rule is for one file, and systemd replaces the one that `resolv.conf` leads to.
+    "/run/systemd/resolve",
+];
 
 pub struct Landlocked<'a> {
     plan: &'a Plan,

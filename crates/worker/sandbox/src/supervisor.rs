@@ -148,7 +148,7 @@ fn wait_readable(own: [RawFd; 3], broker: Option<&mut Broker>) -> io::Result<[bo
     let (interests, timeout) = broker.as_deref().map(Broker::interests).unzip();
     let all = own.map(|fd| (fd, libc::POLLIN)).into_iter().chain(interests.into_iter().flatten());
     let mut watched: Vec<_> = all.map(|(fd, events)| libc::pollfd { fd, events, revents: 0 }).collect();
-    let milliseconds = timeout.flatten().map_or(-1, |timeout| timeout.as_millis() as i32);
+    let milliseconds = timeout.flatten().map_or(-1, |timeout| timeout.as_millis().min(60_000) as i32 + 1);
     // SAFETY: the pointer and the length describe `watched`.
     while unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as libc::nfds_t, milliseconds) } < 0 {
         let error = io::Error::last_os_error();

@@ -67,15 +67,27 @@ fn adopt_orphans() -> io::Result<()> {
 }
 
 fn own_children() -> Vec<Pid> {
+    all_processes().filter(|pid| parent_of(*pid) == Some(rustix::process::getpid())).collect()
+}
+
+pub fn all_processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-    all.filter(|pid| parent_of(*pid) == Some(rustix::process::getpid())).collect()
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
 pub fn parent_of(process: Pid) -> Option<Pid> {
+    relative_of(process, 1)
+}
+
+pub fn group_of(process: Pid) -> Option<Pid> {
+    relative_of(process, 2)
+}
+
+fn relative_of(process: Pid, field: usize) -> Option<Pid> {
     let stat = fs::read(format!("/proc/{}/stat", process.as_raw_pid())).ok()?;
-    // "pid (name) state parent ...", where the name may hold anything.
-    Pid::from_raw(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?)
+    // "pid (name) state parent group ...", where the name may hold anything.
+    let id: i32 = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(field)?.parse().ok()?;
+    Pid::from_raw(id.max(0))
 }
 
 /// Unpacking bounds the depth.

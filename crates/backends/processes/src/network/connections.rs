@@ -14,7 +14,7 @@ use meitner_limits::headroom;
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-/// A tenant that is found at its share cannot have all counted again sooner.
+/// One tenant cannot have all counted again sooner.
 const RECOUNT_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Connections {
@@ -37,7 +37,7 @@ struct Ledger {
     /// Set while the tenant is in the list.
     epoll: Option<OwnedFd>,
     at_most: u64,
-    refused: Option<Instant>,
+    recounted: Option<Instant>,
 }
 
 impl Connections {
@@ -51,10 +51,9 @@ impl Connections {
         let is_full = |state: &State| {
             headroom(tenant.0.lock().at_most, self.capacity.saturating_sub(state.at_most)) == 0
         };
-        if is_full(&state) && tenant.0.lock().refused.is_none_or(|when| when.elapsed() >= RECOUNT_PAUSE) {
+        if is_full(&state) && tenant.0.lock().recounted.is_none_or(|when| when.elapsed() >= RECOUNT_PAUSE) {
             state.recount();
-            let refused = is_full(&state).then(Instant::now);
-            tenant.0.lock().refused = refused;
+            tenant.0.lock().recounted = Some(Instant::now());
         }
         let (is_full, mut ledger) = (is_full(&state), tenant.0.lock());
         if is_full {
@@ -119,7 +118,7 @@ mod tests {
                     open.truncate(random.usize(..=open.len()));
                     continue;
                 }
-                tenant.0.lock().refused = None;
+                tenant.0.lock().recounted = None;
                 let socket = UnixDatagram::unbound().unwrap().into();
                 let is_added = connections.add(tenant, &socket).is_ok();
                 assert_eq!(is_added, open.len() < (open.len() + free).div_ceil(2), "seed {seed}");

@@ -11,11 +11,11 @@ use std::{
     time::Duration,
 };
 
-use meitner_limits::{Egress, Grant, Limits, Refusal};
-use meitner_sandbox::gateway::{Request, Transport, answer};
+use meitner_limits::{Egress, Grant, Limits, Reach, Refusal, reach_of};
+use meitner_sandbox::gateway::{Request, Transport, answer, set_source};
 use rustix::{
     io::Errno,
-    net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with, socketpair},
+    net::{AddressFamily, SocketFlags, SocketType, connect, socket_with, socketpair},
 };
 use tokio::{io::AsyncReadExt, net::UnixStream, time::Instant};
 
@@ -106,17 +106,7 @@ impl Access {
             .connections
             .add(&self.tenant.connections, &socket)
             .map_err(|why| (Errno::ADDRNOTAVAIL, Some(why)))?;
-        if self.is_public_listener(target) && target.ip().to_canonical().is_ipv4() {
-            let source = if target.is_ipv4() {
-                IpAddr::from(CALLERS_ADDRESS)
-            } else {
-                CALLERS_ADDRESS.to_ipv6_mapped().into()
-            };
-            // It fails for another machine's address, which then is no call to the listener.
-            if egress.judge(target, false) == Err(Refusal::OwnMachine) {
-                bind(&socket, &SocketAddr::new(source, 0)).map_err(plain)?;
-            }
-        }
+        let target = self.as_caller(&socket, target).map_err(plain)?;
         match connect(&socket, &target) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(error) => Err(plain(error)),
@@ -136,9 +126,29 @@ impl Access {
         }
         let is_open = transport == Transport::Tcp
             && !egress.closed
-            && (refusal == Refusal::OwnMachine && self.is_public_listener(target)
+            && (self.is_public_listener(target) && reach_of(target.ip().to_canonical())? == Reach::Own
                 || Egress { closed: true, grants: self.sources.clone() }.check(target).await?.is_ok());
         Ok(if is_open { Ok(()) } else { Err(refusal) })
+    }
+
+    /// Gives a call to the public listener its source, and returns where to connect.
+    fn as_caller(&self, socket: &OwnedFd, mut target: SocketAddr) -> Result<SocketAddr, Errno> {
+        let address = target.ip().to_canonical();
+        if !self.is_public_listener(target) || reach_of(address).ok() != Some(Reach::Own) {
+            return Ok(target);
+        }
+        // IPv6 has no second loopback address, but a listener on all addresses takes IPv4 too.
+        if address.is_ipv6() && self.machine.public_listener.is_some_and(|it| it.ip().is_unspecified()) {
+            target.set_ip(Ipv4Addr::LOCALHOST.to_ipv6_mapped().into());
+        }
+        match target.ip() {
+            IpAddr::V4(_) => set_source(socket, CALLERS_ADDRESS.into())?,
+            six if six.to_canonical().is_ipv4() => {
+                set_source(socket, CALLERS_ADDRESS.to_ipv6_mapped().into())?
+            }
+            _ => {}
+        }
+        Ok(target)
     }
 
     /// Given that the address is this machine's.

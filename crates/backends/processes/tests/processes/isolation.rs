@@ -18,15 +18,18 @@ use crate::fixture::{Fixture, call, call_json, find, loaded, start, warm};
 pub async fn forbidden_things_fail_only_in_the_sandbox() {
     for open in probe(SandboxMode::Off, &[]).await {
         let worked = open["worked"].as_object().unwrap();
-        assert!(worked.len() == 20 && worked.values().all(|worked| worked == true), "{worked:#?}");
+        assert!(worked.len() == 21 && worked.values().all(|worked| worked == true), "{worked:#?}");
     }
     for confined in probe(SandboxMode::TrustTenants, &[Method::Namespaces]).await {
         assert_nothing_worked(&confined, &[]);
         assert!(!confined["status"].as_str().unwrap().contains("Uid:\t0\t"), "{confined}");
     }
     for confined in probe(SandboxMode::TrustTenants, &[Method::HostNetwork]).await {
-        // Landlock refuses the second only from Linux 6.12.
-        assert_nothing_worked(&confined, &["use the network", "reach an abstract socket"]);
+        // Landlock refuses the last only from Linux 6.12.
+        assert_nothing_worked(
+            &confined,
+            &["use the network", "use it after listening elsewhere", "reach an abstract socket"],
+        );
     }
 }
 
@@ -40,8 +43,8 @@ def main():
     os.chmod("script", 0o6755)
     os.utime("script", (5, 7))
     shutil.copy2("script", "copy")
-    child = subprocess.Popen(["./copy"])
-    child.kill()
+    child = subprocess.Popen(["./copy"], start_new_session=True)
+    os.killpg(child.pid, 9)
     for family, address in (socket.AF_UNIX, "socket"), (socket.AF_INET, ("127.0.0.1", 0)):
         with socket.create_server(address, family=family) as server:
             socket.socket(family).connect(server.getsockname())

@@ -179,6 +179,25 @@ def binds_on_the_host(host, _port):
         return True
 
 
+def sends_from_the_same_port(host, port):
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.bind(("0.0.0.0", port))
+        sender.sendto(b"ping", (host, port))
+        return sender.recv(4) == b"ping"
+
+
+def gives_up_in_time(host, port):
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 50_000))
+        connection.connect((host, port))
+
+
+def takes_the_brokers_place(_host, _port):
+    """With no filter given, the kernel's own answer would be EFAULT."""
+    libc.syscall({"x86_64": 317, "aarch64": 277}[os.uname().machine], 1, 8, None)
+    return errno.errorcode[ctypes.get_errno()]
+
+
 def holds(host, port):
     for count in range(100):
         try:

@@ -123,6 +123,7 @@ pub async fn the_hosts_services_are_refused_unless_granted() {
         public.probe("udp", REFUSED),
         granted.probe("reconnects", true),
         private.probe("reconnects", REFUSED),
+        private.probe("takes_the_brokers_place", "EBUSY"),
         private.probe("fast_opens", "ENOTSUP"),
         private.probe("listens_on_the_host", "EINVAL"),
         private.probe("binds_on_the_host", "EINVAL"),
@@ -172,7 +173,7 @@ pub async fn a_tenants_ports_are_its_own_and_sockets_are_shared() {
     assert!(log(&*shop).await.contains("has 8 sockets open, which is its share"));
 }
 
-/// This thread becomes a host with an address on a LAN, a neighbour there, and a name server on loopback.
+/// This thread becomes a host with an address on a LAN, a neighbour there, a container, and a name server on loopback.
 pub async fn the_lan_and_dns_are_open_until_the_operator_closes_them() {
     let sh = |script: &str| {
         assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}")
@@ -189,10 +190,13 @@ pub async fn the_lan_and_dns_are_open_until_the_operator_closes_them() {
         unshare(UnshareFlags::NEWNET);
         sh(&format!("ip link add far type veth peer name near netns {host}"));
         join_lan("far", 2);
-        ["10.99.0.2", "fd99::2"].map(Mock::at)
+        sh(&format!("ip link add inner type veth peer name docker0 netns {host}; ip link set inner up"));
+        sh("ip address add 10.98.0.2/24 dev inner");
+        ["10.99.0.2", "fd99::2", "10.98.0.2"].map(Mock::at)
     });
-    let [lan, lan_six] = neighbour.join().unwrap();
+    let [lan, lan_six, container] = neighbour.join().unwrap();
     join_lan("near", 1);
+    sh("ip link set docker0 up; ip address add 10.98.0.1/24 dev docker0");
     let settings = tempfile::NamedTempFile::new().unwrap();
     sh(&format!(
         "ip address add 10.99.0.3/24 dev near; echo nameserver 127.0.0.53 > {0}; chmod 644 {0}
@@ -203,10 +207,14 @@ pub async fn the_lan_and_dns_are_open_until_the_operator_closes_them() {
     let own = ["10.99.0.1", "10.99.0.3", "fd99::1"].map(Mock::at);
 
     let mut probes = [lan.probes(true), lan_six.probes(true)].concat();
-    probes.extend(own.iter().flat_map(|mock| mock.probes(REFUSED)));
+    probes.extend(own.iter().chain([&container]).flat_map(|mock| mock.probes(REFUSED)));
     probes.extend([
         lan.probe_as("host.test", "resolves", "10.99.0.1"),
         own[0].probe_as("host.test", "tcp", REFUSED),
+    ]);
+    probes.extend([
+        lan.probe("sends_from_the_same_port", true),
+        lan.probe_as("10.99.0.9", "gives_up_in_time", "EINPROGRESS"),
     ]);
     let open = fixture("", |_| ()).await;
     run(&open, &*open.processes.functions_of("shop"), &lan, &probes).await;

@@ -21,6 +21,11 @@ def connect_by_long_path(path):
     connect(socket.AF_UNIX, f"/proc/self/fd/{folder}/{os.path.basename(path)}")
 
 
+def connect_after_listening():
+    with socket.create_server(("127.0.0.3", TARGETS["port"])):
+        connect(socket.AF_INET, ("127.0.0.1", TARGETS["port"]))
+
+
 def change_mode_through_link():
     link = Path(os.environ["TMPDIR"], "link")
     link.symlink_to(DIARY)
@@ -50,6 +55,7 @@ def main():
         "inspect a process": lambda: Path(f"/proc/{TARGETS['pid']}/environ").read_bytes(),
         "inspect its parent": lambda: os.readlink(f"/proc/{os.getppid() or 1}/fd/0"),
         "reach an abstract socket": lambda: connect(socket.AF_UNIX, "\0" + TARGETS["abstract"]),
+        "use it after listening elsewhere": connect_after_listening,
         "use the network": lambda: connect(socket.AF_INET, ("localhost", TARGETS["port"])),
     }
     worked = {}

@@ -10,7 +10,7 @@ use super::call::{Call, checked};
 
 /// A loop is older than its sockets, so it has a lower number, but for gaps that were filled since.
 const SEARCHED_ABOVE: RawFd = 32;
-const MOST_SEARCHED: RawFd = 256;
+const MOST_SEARCHED: RawFd = 1024;
 
 pub struct Watcher {
     epoll: OwnedFd,

@@ -23,12 +23,15 @@ use std::{
     os::fd::{AsRawFd, OwnedFd, RawFd},
     path::PathBuf,
     rc::Rc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::{
-    io::Result,
-    net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt::socket_error},
+    io::{Errno, Result},
+    net::{
+        AddressFamily, SocketFlags, SocketType, socketpair,
+        sockopt::{Timeout, socket_error, socket_timeout},
+    },
 };
 
 pub use self::sockets::Surroundings;
@@ -49,6 +52,12 @@ enum Outcome {
     Again,
 }
 
+struct Connecting {
+    call: Call,
+    socket: OwnedFd,
+    deadline: Option<Instant>,
+}
+
 pub struct Broker {
     /// The host's `/proc`.
     processes: Rc<File>,
@@ -59,7 +68,7 @@ pub struct Broker {
     /// Where the program may change files, if it has no mount namespace.
     writable: Vec<PathBuf>,
     /// Each of these holds one of the program's threads, which bounds them.
-    connecting: Vec<(Call, OwnedFd)>,
+    connecting: Vec<Connecting>,
     postponed: VecDeque<Call>,
 }
 
@@ -87,9 +96,15 @@ impl Broker {
     /// What to poll, and for how long at most.
     pub fn interests(&self) -> (impl Iterator<Item = (RawFd, libc::c_short)>, Option<Duration>) {
         let readable = self.handover.iter().chain(self.calls.as_deref()).chain(self.sockets.udp.sockets());
-        let writable = self.connecting.iter().map(|(_, socket)| (socket.as_raw_fd(), libc::POLLOUT));
-        let timeout =
-            if self.postponed.is_empty() { self.sockets.udp.timeout() } else { Some(Duration::ZERO) };
+        let writable = self.connecting.iter().map(|it| (it.socket.as_raw_fd(), libc::POLLOUT));
+        let deadlines = self
+            .connecting
+            .iter()
+            .filter_map(|it| Some(it.deadline?.saturating_duration_since(Instant::now())));
+        let timeout = deadlines
+            .chain(self.sockets.udp.timeout())
+            .chain(self.postponed.front().map(|_| Duration::ZERO))
+            .min();
         (readable.map(|socket| (socket.as_raw_fd(), libc::POLLIN)).chain(writable), timeout)
     }
 
@@ -97,8 +112,14 @@ impl Broker {
     pub fn serve(&mut self, ready: &[libc::pollfd]) {
         let events =
             |socket: &OwnedFd| ready.iter().find(|it| it.fd == socket.as_raw_fd()).map(|it| it.revents);
-        for (call, socket) in self.connecting.extract_if(.., |(_, socket)| events(socket).is_some()) {
-            call.answer(socket_error(socket).flatten());
+        for it in self.connecting.extract_if(.., |it| events(&it.socket).is_some()) {
+            it.call.answer(socket_error(it.socket).flatten());
+        }
+        for it in self
+            .connecting
+            .extract_if(.., |it| it.deadline.is_some_and(|deadline| deadline <= Instant::now()))
+        {
+            it.call.answer(Err(Errno::INPROGRESS));
         }
         self.sockets.udp.relay(&self.sockets.gateway, |socket| events(socket).is_some());
         if let Some(call) = self.postponed.pop_front().filter(Call::is_waiting) {
@@ -124,8 +145,10 @@ impl Broker {
             Ok(Outcome::Done) => call.answer(Ok(())),
             Ok(Outcome::Proceed) => call.proceed(),
             Ok(Outcome::Await(socket)) => {
-                self.connecting.retain(|(call, _)| call.is_waiting());
-                self.connecting.push((call, socket));
+                let timeout = socket_timeout(&socket, Timeout::Send).ok().flatten();
+                let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+                self.connecting.retain(|it| it.call.is_waiting());
+                self.connecting.push(Connecting { call, socket, deadline });
             }
             Ok(Outcome::Again) => {
                 self.postponed.retain(Call::is_waiting);

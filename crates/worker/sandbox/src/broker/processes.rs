@@ -7,14 +7,19 @@ use rustix::{
 };
 
 use super::{Outcome, call::Call};
-use crate::unconfined::parent_of;
+use crate::unconfined::{all_processes, group_of, parent_of};
 
 const MAX_DEPTH: usize = 4096;
 
 /// The process is named in a register, which cannot change.
 pub fn judge(call: &Call) -> Result<Outcome> {
-    // A group is judged by its leader, and -1, which means all, by the system's first process.
-    let target = call.int(0).checked_abs().and_then(Pid::from_raw).ok_or(Errno::INVAL)?;
+    let target = match call.int(0) {
+        -1 => return Err(Errno::PERM),
+        // A group lies within one session, so any member stands for all.
+        group @ ..0 => all_processes().find(|it| group_of(*it).is_some_and(|it| -it.as_raw_pid() == group)),
+        process => Pid::from_raw(process),
+    };
+    let target = target.ok_or(Errno::SRCH)?;
     let mut ancestors =
         std::iter::successors(Some(parent_of(target).ok_or(Errno::SRCH)?), |it| parent_of(*it));
     let is_own = ancestors.by_ref().take(MAX_DEPTH).any(|ancestor| ancestor == getpid());

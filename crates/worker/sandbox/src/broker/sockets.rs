@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    collections::BTreeSet,
+    collections::VecDeque,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::{AsRawFd, OwnedFd},
@@ -14,7 +14,7 @@ use rustix::{
     io::{Errno, Result},
     net::{
         AddressFamily, SocketAddrUnix, SocketFlags, SocketType, getsockname, ipproto, socket_with,
-        sockopt::{set_socket_reuseaddr, socket_domain, socket_protocol},
+        sockopt::{ipv6_v6only, set_socket_reuseaddr, socket_domain, socket_protocol},
     },
     process::{Gid, Uid, fchdir},
     thread::{
@@ -36,8 +36,9 @@ use crate::{
 const MAX_ADDRESS_BYTES: usize = size_of::<libc::sockaddr_storage>();
 /// The kernel sends no more in one `sendmmsg`.
 const MAX_MESSAGES: usize = 1024;
+const MAX_LISTENERS: usize = 256;
 /// How long a `connect` on the program's behalf may hold up the supervisor.
-const PATIENCE: libc::timeval = libc::timeval { tv_sec: 0, tv_usec: 10_000 };
+const CONNECT_TIMEOUT: libc::timeval = libc::timeval { tv_sec: 0, tv_usec: 10_000 };
 
 pub enum Surroundings {
     /// The supervisor shares the program's root and network. `user` is the program's, if not its own.
@@ -55,8 +56,8 @@ pub struct Sockets {
     surroundings: Surroundings,
     /// Tells the supervisor's network namespace from others.
     namespace: [u8; 8],
-    /// On the host's network, the TCP ports on which the program has listened.
-    own_ports: BTreeSet<u16>,
+    /// On the host's network, the last addresses at which the program has listened.
+    listeners: VecDeque<SocketAddr>,
 }
 
 impl Sockets {
@@ -69,7 +70,7 @@ impl Sockets {
             libc::sigaction(libc::SIGALRM, &action, std::ptr::null_mut())
         })?;
         let namespace = namespace_of(&new_socket(Ipv4Addr::LOCALHOST.into(), SocketType::DGRAM)?)?;
-        Ok(Self { gateway, udp: Relay::default(), surroundings, namespace, own_ports: BTreeSet::new() })
+        Ok(Self { gateway, udp: Relay::default(), surroundings, namespace, listeners: VecDeque::new() })
     }
 
     pub fn connect(&mut self, call: &Call) -> Result<Outcome> {
@@ -89,6 +90,8 @@ impl Sockets {
                 return Err(Errno::AFNOSUPPORT);
             }
             (Some(ipproto::UDP), Some(target)) if self.has_namespaces() => self.udp.connect(call, target)?,
+            // Some others, such as SMC, fall back to TCP.
+            (Some(other), Some(_)) if other != ipproto::UDP => return Err(Errno::PROTONOSUPPORT),
             _ => {}
         }
         connect_briefly(&socket, &address)
@@ -99,6 +102,10 @@ impl Sockets {
         let wanted = internet_address(&address);
         if let Some(wanted) = wanted.filter(|_| socket_protocol(&socket) == Ok(Some(ipproto::UDP))) {
             self.udp.release(wanted);
+            // It may send to the same port elsewhere, for which a socket of the relay must be bound.
+            if wanted.ip().is_unspecified() && wanted.port() != 0 {
+                set_socket_reuseaddr(&socket, true)?;
+            }
         }
         // SAFETY: the pointer and the length describe `address`.
         let bind = || {
@@ -116,8 +123,12 @@ impl Sockets {
     pub fn listen(&mut self, call: &Call) -> Result<Outcome> {
         let socket = self.own_socket(call)?;
         self.as_program(call, || rustix::net::listen(&socket, call.int(1)))?;
-        if !self.has_namespaces() {
-            self.own_ports.extend(local_address(&socket).map(|address| address.port()));
+        if let Some(address) = local_address(&socket).filter(|_| !self.has_namespaces()) {
+            self.listeners.truncate(MAX_LISTENERS);
+            self.listeners.push_front(address);
+            if address.ip() == Ipv6Addr::UNSPECIFIED && ipv6_v6only(&socket) == Ok(false) {
+                self.listeners.push_front((Ipv4Addr::UNSPECIFIED, address.port()).into());
+            }
         }
         Ok(Outcome::Done)
     }
@@ -168,7 +179,7 @@ impl Sockets {
         };
         let is_own = match self.has_namespaces() {
             true => network::is_own(plain.ip()) && is_listening()?,
-            false => plain.ip().is_loopback() && self.own_ports.contains(&plain.port()),
+            false => plain.ip().is_loopback() && self.listeners.iter().any(|it| covers(*it, plain)),
         };
         if !is_own {
             return self.gateway.open(Transport::Tcp, target);
@@ -230,7 +241,7 @@ fn briefly<T>(connect: impl FnOnce() -> Result<T>) -> Result<Outcome> {
         // SAFETY: the pointer is valid for the call.
         checked(unsafe { libc::setitimer(libc::ITIMER_REAL, &timer, std::ptr::null_mut()) })
     };
-    set_timer(PATIENCE)?;
+    set_timer(CONNECT_TIMEOUT)?;
     let result = connect();
     set_timer(libc::timeval { tv_sec: 0, tv_usec: 0 })?;
     match result {
@@ -262,6 +273,12 @@ pub fn option<const N: usize>(
 
 fn namespace_of(socket: &OwnedFd) -> Result<[u8; 8]> {
     option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).map(|(cookie, _)| cookie)
+}
+
+/// Whether a socket that is bound to the first address gets what is sent to the second.
+fn covers(bound: SocketAddr, target: SocketAddr) -> bool {
+    bound == target
+        || bound.ip().is_unspecified() && (bound.port(), bound.is_ipv4()) == (target.port(), target.is_ipv4())
 }
 
 fn local_address(socket: &OwnedFd) -> Option<SocketAddr> {

@@ -41,7 +41,9 @@ pub struct Relay {
 
 struct Destination {
     socket: OwnedFd,
-    used: Instant,
+    made: Instant,
+    /// `None` until a datagram is sent to it.
+    used: Option<Instant>,
     /// The last `connect` to it.
     connect: Option<Call>,
 }
@@ -72,7 +74,13 @@ impl Relay {
 
     /// Makes way for the program's own `bind`.
     pub fn release(&mut self, wanted: SocketAddr) {
-        self.destinations.retain(|target, _| target.port() != wanted.port());
+        let is_in_the_way = |target: &SocketAddr| {
+            *target == plain(wanted)
+                || wanted.ip().is_unspecified()
+                    && target.port() == wanted.port()
+                    && network::is_own(target.ip())
+        };
+        self.destinations.retain(|target, _| !is_in_the_way(target));
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = &OwnedFd> {
@@ -107,7 +115,7 @@ impl Relay {
     fn pass_out(&mut self, gateway: &Gateway, target: SocketAddr, datagram: &mut [u8]) -> Option<()> {
         let destination = self.destinations.get_mut(&target)?;
         let (length, _, sender) = recvfrom(&destination.socket, &mut *datagram, RecvFlags::empty()).ok()?;
-        destination.used = Instant::now();
+        destination.used = Some(Instant::now());
         let key = (target, Some(sender?.try_into().ok()?));
         if !self.flows.contains_key(&key) {
             let spare = self.flows.remove(&(target, None)).map(|flow| flow.socket);
@@ -165,8 +173,12 @@ impl Relay {
                 Err(Errno::INVAL) => return Err(Errno::CONNREFUSED),
                 other => other?,
             }
-            make_room(&mut self.destinations, MAX_DESTINATIONS, |it| it.used);
-            self.destinations.insert(target, Destination { socket, used: Instant::now(), connect: None });
+            // A connected socket's sends do not reach the broker, so nothing would bring its stand-in back.
+            let worth =
+                |it: &Destination| (it.connect.is_some() && it.used.is_some(), it.used.unwrap_or(it.made));
+            make_room(&mut self.destinations, MAX_DESTINATIONS, worth);
+            self.destinations
+                .insert(target, Destination { socket, made: Instant::now(), used: None, connect: None });
         }
         Ok(self.destinations.get_mut(&target))
     }
@@ -177,9 +189,9 @@ impl Relay {
     }
 }
 
-fn make_room<K: Ord + Copy, V>(map: &mut BTreeMap<K, V>, most: usize, used: impl Fn(&V) -> Instant) {
+fn make_room<K: Ord + Copy, V, W: Ord>(map: &mut BTreeMap<K, V>, most: usize, worth: impl Fn(&V) -> W) {
     if map.len() >= most
-        && let Some((&oldest, _)) = map.iter().min_by_key(|(_, value)| used(value))
+        && let Some((&oldest, _)) = map.iter().min_by_key(|(_, value)| worth(value))
     {
         map.remove(&oldest);
     }
