@@ -44,8 +44,7 @@ async fn a_build_is_stopped_wherever_it_takes_the_space() {
         for (name, script) in [
             ("tmp", "head -c 40M /dev/zero > $TMPDIR/x; sleep 600"),
             ("home", "head -c 40M /dev/zero > $HOME/x; sleep 600"),
-            ("quick", "fallocate -l 40M x"),
-            ("past-the-end", "touch x; fallocate --keep-size -l 40M x; sleep 600"),
+            ("quick", "fallocate --posix -l 40M x"),
             ("deleted", "(exec 3> x; rm x; head -c 40M /dev/zero >&3; sleep 600) & sleep 600"),
             ("deep", "d=$(seq -s / 100); mkdir -p $d; head -c 40M /dev/zero > $d/x; sleep 600"),
             ("inodes", "seq 12000 | xargs touch; sleep 600"),
@@ -53,7 +52,9 @@ async fn a_build_is_stopped_wherever_it_takes_the_space() {
             let log = build(&platform, &shop, name, script).await.expect_err(name);
             assert!(log.contains(OVER_SHARE) && log.contains("must write less"), "{name}: {log}");
         }
-        build(&platform, &shop, "within", "head -c 26M /dev/zero > x").await.unwrap();
+        build(&platform, &shop, "within", "fallocate -l 1M x && exit 1; head -c 26M /dev/zero > x")
+            .await
+            .unwrap();
     })
     .await;
 }

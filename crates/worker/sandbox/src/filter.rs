@@ -132,6 +132,8 @@ impl Filter {
         filter.code.extend([load(ARCHITECTURE), jump(libc::BPF_JEQ, native, 1, 0), missing]);
         filter.code.extend([load(NUMBER), jump(libc::BPF_JGE, first_refused, 0, 1), missing]);
         filter.rule(NEVER, &[], fail(libc::ENOSYS));
+        // It could fill the disk between two checks of a build's share. Programs then write, as on NFS.
+        filter.rule(&[libc::SYS_fallocate], &[], fail(libc::EOPNOTSUPP));
 
         // Some other families, such as vsock, know no namespaces.
         let mut families =
