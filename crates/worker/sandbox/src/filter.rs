@@ -28,6 +28,8 @@ const NEVER: &[c_long] = &[
     libc::SYS_perf_event_open,
     libc::SYS_userfaultfd,
     libc::SYS_io_uring_setup,
+    // It would undo the short time slice that lets neighbours in.
+    libc::SYS_sched_setattr,
 ];
 /// These reach the user's other processes and files, and neither Landlock nor the broker judges them.
 const NEED_NAMESPACES: &[c_long] = &[
@@ -88,7 +90,6 @@ pub const ACT_ON_PROCESS: &[c_long] = &[
     libc::SYS_sched_setaffinity,
     libc::SYS_sched_setscheduler,
     libc::SYS_sched_setparam,
-    libc::SYS_sched_setattr,
 ];
 
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
