@@ -12,4 +12,5 @@ mod lifecycle;
 mod restarts;
 mod strangers;
 mod support;
+mod urls;
 mod watches;

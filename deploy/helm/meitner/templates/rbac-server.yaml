@@ -28,6 +28,9 @@ rules:
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [pods, services]
+    verbs: [list]
   # Names restrict `create` too, because the server creates by server-side apply.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [rolebindings]
