@@ -122,7 +122,7 @@ def _join(namespaces: list[int], descriptors: list[int]) -> None:
 
 
 def _call(function: Any, *arguments: int | bytes) -> int:
-    result: int = function(*(ctypes.c_long(value) if isinstance(value, int) else value for value in arguments))
+    result: int = function(*(ctypes.c_long(it) if isinstance(it, int) else it for it in arguments))
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{function.__name__}: {os.strerror(ctypes.get_errno())}")
     return result

@@ -91,10 +91,16 @@ impl BuildDisk {
             if started < due && lost.fits_in(self.charge.room()) {
                 continue;
             }
+            let used = self.charge.usage().plus(self.cache.charge.usage());
             if let Err(problem) = self.check(process.status().supervisor).await {
                 return problem;
             }
-            (lost, due) = (DiskUsage::default(), Instant::now() + WALK_INTERVAL.max(20 * started.elapsed()));
+            let took = started.elapsed();
+            (lost, due) = (DiskUsage::default(), Instant::now() + WALK_INTERVAL.max(20 * took));
+            // Else a build that writes and deletes in turn would keep the server walking.
+            if self.charge.usage().plus(self.cache.charge.usage()).fits_in(used) {
+                sleep(4 * took).await;
+            }
         }
     }
 

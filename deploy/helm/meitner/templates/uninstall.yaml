@@ -33,6 +33,8 @@ kind: Job
 metadata: {{- include "meitner.uninstallHook" . | nindent 2 }}
 spec:
   backoffLimit: 3
+  # Under Helm's timeout. Else a pod that starts late would stop a later install.
+  activeDeadlineSeconds: 280
   template:
     metadata:
       # Not the server's labels, which its Services and tenants' NetworkPolicies select.

@@ -105,18 +105,18 @@ impl Group {
         }
     }
 
-    pub fn held(&self) -> Amounts {
-        Amounts { memory: self.memory_held(), processes: number(&self.pids, "pids.current").unwrap_or(0) }
+    pub fn held(&self) -> Option<Amounts> {
+        Some(Amounts { memory: self.memory_held()?, processes: number(&self.pids, "pids.current")? })
     }
 
     /// Without the caches that the kernel frees by itself. Files in a tmpfs count.
-    pub fn memory_held(&self) -> u64 {
+    pub fn memory_held(&self) -> Option<u64> {
         let (file, caches): (_, &[&str]) = match self.is_v2 {
             true => ("memory.current", &["active_file", "inactive_file", "slab_reclaimable"]),
             false => ("memory.usage_in_bytes", &["total_active_file", "total_inactive_file"]),
         };
-        let (all, stat) = (number(&self.memory, file).unwrap_or(0), read(&self.memory, "memory.stat"));
-        all.saturating_sub(caches.iter().filter_map(|key| field(&stat, key)).sum())
+        let (all, stat) = (number(&self.memory, file)?, read(&self.memory, "memory.stat"));
+        Some(all.saturating_sub(caches.iter().filter_map(|key| field(&stat, key)).sum()))
     }
 
     pub fn cpu_time(&self) -> Duration {

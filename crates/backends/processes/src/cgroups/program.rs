@@ -105,7 +105,7 @@ impl ProgramGroup {
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { memory_bytes: self.group.memory_held(), cpu_time: self.group.cpu_time() }
+        Usage { memory_bytes: self.group.memory_held().unwrap_or(0), cpu_time: self.group.cpu_time() }
     }
 
     /// `None` if none of its processes was killed for memory.

@@ -82,7 +82,7 @@ impl Unit {
             return Err(self.refusal(&format!("the server would shed its {restriction} by leaving it")));
         }
         // A user's manager may end at any logout, and a system service must outlast that.
-        if asks_user_manager && !self.is_users && self.is_main_process() {
+        if asks_user_manager && !self.is_users && self.name.ends_with(".service") {
             return Err(self.refusal("only root may leave it"));
         }
         let scope = format!("meitner-{}-{:04x}.scope", std::process::id(), fastrand::u16(..));

@@ -215,7 +215,8 @@ impl TenantGroup {
 
     /// Returns what the tenant holds.
     fn apply(&self, state: &mut State, free: Amounts) -> io::Result<Amounts> {
-        let held = self.group.held();
+        // Taken for nothing, it would give a limit below the use.
+        let held = self.group.held().ok_or_else(|| io::Error::other("cannot read what the tenant uses"))?;
         self.owner.set_used(Limit::Memory, held.memory);
         let processes = share(held.processes, free.processes, state.applied.processes);
         if is_notable(processes, state.applied.processes) {
@@ -273,7 +274,7 @@ impl TenantGroup {
 /// For a limit that an operator has set below the use.
 fn kill_largest(state: &State, mut excess: u64, shortage: Shortage) {
     let programs = state.programs.iter().filter_map(Weak::upgrade);
-    let mut programs: Vec<_> = programs.map(|it| (it.group.memory_held(), it)).collect();
+    let mut programs: Vec<_> = programs.map(|it| (it.group.memory_held().unwrap_or(0), it)).collect();
     // Those that are ending already come first.
     programs.sort_by_key(|(bytes, program)| Reverse((program.was_killed(), *bytes)));
     for (bytes, program) in programs {

@@ -112,7 +112,7 @@ impl Drop for Tree {
 impl Shared {
     /// What no tenant holds.
     pub fn free(&self) -> Amounts {
-        let (all, held) = (self.capacity, self.all.held());
+        let (all, held) = (self.capacity, self.all.held().unwrap_or_default());
         Amounts {
             memory: all.memory.saturating_sub(held.memory),
             processes: all.processes.saturating_sub(held.processes),

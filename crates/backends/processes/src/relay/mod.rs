@@ -61,7 +61,7 @@ struct Routes {
 
 enum Target {
     Index(Arc<Index>),
-    Proxy(Proxy),
+    Proxy(Box<Proxy>),
 }
 
 impl Relay {
@@ -81,7 +81,7 @@ impl Relay {
         let target = |upstream: Upstream| -> Result<Target, BoxError> {
             let reporter = Reporter::new(&upstream, log.clone());
             Ok(match upstream.role {
-                Role::Proxy => Target::Proxy(Proxy::new(upstream, &trust, reporter, stop.clone())?),
+                Role::Proxy => Target::Proxy(Proxy::new(upstream, &trust, reporter, stop.clone())?.into()),
                 _ => Target::Index(Index::new(upstream, &settings, &trust, reporter, pages.clone())?.into()),
             })
         };

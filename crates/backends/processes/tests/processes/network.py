@@ -57,8 +57,9 @@ def keeps_its_settings(host, port):
     with socket.socket() as connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.connect((host, port))
-        kept = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) and not connection.get_inheritable()
-        return bool(kept) and os.get_blocking(connection.fileno()) and echoed(connection)
+        no_delay = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) != 0
+        flags = os.get_blocking(connection.fileno()) and not connection.get_inheritable()
+        return no_delay and flags and echoed(connection)
 
 
 def watched_before_connect(host, port):
@@ -110,10 +111,13 @@ def amid_signals(host, port):
 
 
 def serves_itself(host, port):
-    with socket.create_server((host, port), family=family(host)) as server:
-        with socket.create_connection(server.getsockname()[:2], 30) as client, server.accept()[0] as accepted:
-            client.sendall(b"own")
-            return accepted.recv(3) == b"own"
+    with (
+        socket.create_server((host, port), family=family(host)) as server,
+        socket.create_connection(server.getsockname()[:2], 30) as client,
+        server.accept()[0] as accepted,
+    ):
+        client.sendall(b"own")
+        return accepted.recv(3) == b"own"
 
 
 def serves_itself_by_udp(host, _port):
