@@ -36,8 +36,8 @@ impl Router {
         }
         let may_see = |route: &Route| viewer.is_none_or(|viewer| viewer.name() == &*route.tenant.name);
         let mut winner = None;
-        let summary = match self.0.tables.find(&host, method, &matched) {
-            Found::Rule(route) if may_see(&route) => {
+        let summary = match self.0.find(&host, method, &matched) {
+            Found::Rule(route, _) if may_see(&route) => {
                 let (name, tenant) = (winner.insert(route.name.to_string()), &route.tenant.name);
                 let forwarded_path = encoding.forwarded(&route, path, &matched);
                 let outcome = if is_reserved(&forwarded_path) {
@@ -47,9 +47,12 @@ impl Router {
                 };
                 format!("Route {name} of tenant {tenant} wins, {outcome} the path {forwarded_path}.")
             }
-            Found::Rule(_) => {
+            Found::Rule(..) => {
                 let own = self.address_of(viewer.map_or("", Tenant::name));
                 format!("A route of another tenant wins. Only your routes answer at {own}.")
+            }
+            Found::Undecided => {
+                "503: the server is still loading routes that may win. Try again shortly.".into()
             }
             Found::OtherMethod => format!("405: a route has this path, but none takes {method}."),
             Found::Nothing if path == "/" && method == Method::GET => {

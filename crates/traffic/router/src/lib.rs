@@ -27,10 +27,10 @@ mod upstream;
 
 use std::sync::Arc;
 
-use claims::ClaimClock;
 pub use claims::prune_claims;
+use claims::{ClaimClock, Loading};
 pub use explain::Explanation;
-use matching::Tables;
+use matching::{Found, Tables};
 pub use matching::{PathKind, Template, TemplateError};
 use meitner_dispatch::{Body, InvokeError, Provider, Reason, RequestBody};
 use meitner_limits::Limits;
@@ -82,10 +82,24 @@ struct Core {
     provider: Arc<dyn Provider>,
     tables: Tables<route::Action>,
     clock: Arc<ClaimClock>,
+    loading: Loading,
     claim_writes: Arc<Semaphore>,
     /// Those of the public listener that calls hold.
     connections: Arc<Pool>,
     body_memory: Arc<Pool>,
+}
+
+impl Core {
+    fn find(&self, host: &str, method: &http::Method, path: &[u8]) -> Found<route::Action> {
+        // First, or a tenant that finishes loading in between would be missed by both.
+        let awaited = self.loading.earliest_claim(host, path);
+        match self.tables.find(host, method, path) {
+            Found::Rule(_, Some(claim)) if awaited.is_some_and(|awaited| awaited <= claim) => {
+                Found::Undecided
+            }
+            found => found,
+        }
+    }
 }
 
 impl Router {
@@ -94,7 +108,17 @@ impl Router {
         let (clock, claim_writes) =
             (Arc::new(ClaimClock::new()), Arc::new(Semaphore::new(CLAIM_WRITES_AT_ONCE)));
         let (connections, body_memory) = (Pool::new(u64::MAX), Pool::new(proxy::BUFFER_POOL_BYTES));
-        Self(Arc::new(Core { settings, provider, tables, clock, claim_writes, connections, body_memory }))
+        let loading = Loading::default();
+        Self(Arc::new(Core {
+            settings,
+            provider,
+            tables,
+            clock,
+            loading,
+            claim_writes,
+            connections,
+            body_memory,
+        }))
     }
 
     /// How many connections the public listener can hold. Each tenant's calls get a share of them.
@@ -105,6 +129,7 @@ impl Router {
     /// Call it once the first tenants are loaded. Until then, routes that have no claim yet go by their age.
     pub fn mark_started(&self) {
         self.0.clock.mark_started();
+        self.0.loading.mark_started();
     }
 
     /// The host name at which only this tenant's routes answer.

@@ -3,6 +3,7 @@
 //! A claim is made in memory when a route is first served, so no route waits for a write. The leader stores
 //! its claims, and the other replicas replace theirs with the stored ones.
 
+mod loading;
 mod record;
 mod writer;
 
@@ -16,6 +17,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::Method;
+pub(crate) use loading::Loading;
 use meitner_tenancy::Leadership;
 use ring::digest;
 pub(crate) use writer::ClaimWriter;
@@ -27,16 +29,32 @@ pub(crate) type ClaimSet = BTreeMap<ClaimKey, Claim>;
 
 /// Stands for a host, a path and a method. Two routes of a tenant with the same share the claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct ClaimKey([u8; 12]);
+pub(crate) struct ClaimKey([u8; 15]);
+
+/// The start of a key. It stands for a path's first segment, so a record tells roughly which paths it is for.
+type SegmentKey = [u8; 3];
+/// For a template whose first segment varies.
+const ANY_SEGMENT: SegmentKey = [0; 3];
+
+fn segment_key(segment: &[u8]) -> SegmentKey {
+    let hash = digest::digest(&digest::SHA256, segment);
+    std::array::from_fn(|index| hash.as_ref()[index])
+}
 
 impl ClaimKey {
     /// Keys are stored, so what goes into one is part of the record's format.
     pub fn new(host: Option<&str>, template: &Template, method: &Method) -> Self {
         let kind = if template.kind() == PathKind::Prefix { "prefix" } else { "url" };
         let text = format!("{method} {} {kind} {}", host.unwrap_or_default(), template.shape());
-        let mut key = [0; 12];
-        key.copy_from_slice(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..12]);
+        let segment = template.first_segment().map_or(ANY_SEGMENT, |text| segment_key(text.as_bytes()));
+        let mut key = [0; 15];
+        key[..3].copy_from_slice(&segment);
+        key[3..].copy_from_slice(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..12]);
         Self(key)
+    }
+
+    fn segment(self) -> SegmentKey {
+        std::array::from_fn(|index| self.0[index])
     }
 
     fn encode(self) -> String {

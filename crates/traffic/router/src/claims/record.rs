@@ -9,7 +9,7 @@ use crate::matching::Claim;
 pub(super) const LABEL: &str = "meitner/route-claims";
 pub(super) const NAME_PREFIX: &str = "route-claims-";
 const FORMAT: &str = "1";
-/// A ConfigMap holds 1 MiB, and a claim takes 45 bytes.
+/// A ConfigMap holds 1 MiB, and a claim takes 49 bytes.
 const MAX_CLAIMS: usize = 20_000;
 
 #[derive(Deserialize)]
@@ -78,7 +78,7 @@ mod tests {
         let key = ClaimKey::new(None, &Template::parse("/u/{id}", PathKind::Exact).unwrap(), &Method::GET);
         let claims = ClaimSet::from([(key, Claim { since: 7, created: 5 })]);
         let stored = config_map("shop", "uid", &claims);
-        assert_eq!(stored["data"]["claims"], "zsqIQpn-clq38PQI 7 5\n");
+        assert_eq!(stored["data"]["claims"], "C_6TzsqIQpn-clq38PQI 7 5\n");
         let record: Record = serde_json::from_value(stored).unwrap();
         assert_eq!((record.claims("uid"), record.claims("later")), (claims, ClaimSet::new()));
     }
@@ -86,7 +86,7 @@ mod tests {
     #[test]
     fn the_most_claims_fit_in_a_config_map() {
         let claim = |number: u64| {
-            let mut key = [0; 12];
+            let mut key = [0; 15];
             key[..8].copy_from_slice(&number.to_be_bytes());
             (ClaimKey(key), Claim { since: 4_000_000_000_000_000 - number, created: 4_000_000_000 })
         };

@@ -23,6 +23,23 @@ const REJECT: State = 0;
 const ACCEPT: State = 1;
 const START: State = 2;
 
+/// By depth, the share of ordinary paths that match.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PathShares([f64; ORDINARY_DEPTH]);
+
+impl PathShares {
+    /// Whether it is over half, at more than one depth.
+    pub fn is_most(&self) -> bool {
+        // Exactly half must not pass by a rounding error.
+        self.0.iter().filter(|share| **share > 0.500_001).count() > 1
+    }
+
+    /// A path that is in both counts twice.
+    pub fn plus(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|depth| self.0[depth] + other.0[depth]))
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Automaton {
     class_of: [u8; 256],
@@ -113,14 +130,13 @@ impl Automaton {
         self.accepts[usize::from(state)]
     }
 
-    /// Whether it matches most ordinary paths, at more than one depth. All such paths are counted, so a
-    /// catch-all cannot hide by leaving some out.
-    pub fn takes_most_paths(&self) -> bool {
+    /// All ordinary paths are counted, so a catch-all cannot hide by leaving some out.
+    pub fn path_shares(&self) -> PathShares {
         // By state, the share of paths that lead there. Each length of a segment weighs the same.
         let mut shares = vec![0.0; self.accepts.len()];
         shares[usize::from(START)] = 1.0;
-        let (letters, mut depths): (Vec<u8>, _) = ((b'a'..=b'z').collect(), 0);
-        for _ in 0..ORDINARY_DEPTH {
+        let (letters, mut by_depth): (Vec<u8>, _) = ((b'a'..=b'z').collect(), PathShares::default());
+        for at_depth in &mut by_depth.0 {
             let mut within = self.spread(&shares, b"/");
             shares.fill(0.0);
             for _ in 0..ORDINARY_LETTERS {
@@ -130,10 +146,9 @@ impl Automaton {
                 }
             }
             let matched = shares.iter().zip(&self.accepts).filter(|(_, accepts)| **accepts);
-            // Exactly half must not pass by a rounding error.
-            depths += usize::from(matched.map(|(share, _)| share).sum::<f64>() > 0.500_001);
+            *at_depth = matched.map(|(share, _)| share).sum();
         }
-        depths > 1
+        by_depth
     }
 
     /// The shares after one more byte, which is any of `bytes`.

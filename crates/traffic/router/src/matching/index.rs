@@ -80,13 +80,16 @@ pub(crate) struct Query<'a> {
 pub(crate) struct Search<T> {
     pub best: Option<Ranked<T>>,
     pub other_method: bool,
-    /// How many pairs of shape and method lay on the way, matching or not.
+    /// How many shapes lay on the way, matching or not.
     pub candidates: usize,
 }
 
+/// The winner for each method of one shape, best first.
+type Winners<T> = Box<[(Method, Ranked<T>)]>;
+
 struct View<T> {
-    /// Best first.
-    winners: Box<[(Method, Ranked<T>)]>,
+    /// By their best winner.
+    shapes: Box<[Winners<T>]>,
     literal_children: bool,
     any_child: bool,
 }
@@ -135,19 +138,26 @@ impl<T> Index<T> {
 
     fn visit(&self, key: u64, rest: Option<&[u8]>, wanted: Query<'_>, search: &mut Search<T>) {
         let children = self.views.read(key, |view| {
-            search.candidates += view.winners.len();
-            for (method, ranked) in &view.winners {
-                if search.best.as_ref().is_some_and(|best| best < ranked) {
+            search.candidates += view.shapes.len();
+            // Each shape is matched at most once, however many methods it has.
+            for winners in &view.shapes {
+                let Some((_, first)) = winners.first() else { continue };
+                let is_beaten = |ranked: &Ranked<T>| search.best.as_ref().is_some_and(|best| best < ranked);
+                if is_beaten(first) {
                     break;
                 }
-                if !wanted.catch_alls && ranked.rule.template.takes_every_path() {
-                    continue;
-                }
-                if method != wanted.method {
-                    search.other_method = search.other_method || ranked.rule.template.is_match(wanted.path);
-                } else if ranked.rule.template.is_match(wanted.path) {
-                    search.best = Some(ranked.clone());
-                    break;
+                let counts =
+                    |ranked: &Ranked<T>| wanted.catch_alls || !ranked.rule.template.takes_every_path();
+                let is_match =
+                    |ranked: &Ranked<T>| counts(ranked) && ranked.rule.template.is_match(wanted.path);
+                match winners.iter().find(|(method, _)| method == wanted.method) {
+                    Some((_, ranked)) if !is_beaten(ranked) && is_match(ranked) => {
+                        search.best = Some(ranked.clone())
+                    }
+                    None if search.best.is_none() && !search.other_method => {
+                        search.other_method = is_match(first)
+                    }
+                    _ => {}
                 }
             }
             (view.literal_children, view.any_child)
@@ -242,17 +252,26 @@ impl<T> Index<T> {
         };
         let winner =
             |candidates: &Candidates<T>| Some((candidates.method.clone(), candidates.rules.first()?.clone()));
-        let mut winners: Box<[_]> = node.groups.iter().filter_map(winner).collect();
+        let mut winners: Vec<_> = node.groups.iter().filter_map(winner).collect();
         winners.sort_by(|a, b| a.1.cmp(&b.1));
+        let (mut shapes, mut positions) = (Vec::<Vec<_>>::new(), HashMap::new());
+        for winner in &winners {
+            let template = &winner.1.rule.template;
+            let position = *positions.entry((template.kind(), template.shape())).or_insert(shapes.len());
+            shapes.resize_with(shapes.len().max(position + 1), Vec::new);
+            shapes[position].push(winner.clone());
+        }
         let [literal_children, any_child] = node.below.map(|count| count > 0);
-        self.views.set(key, Some(Arc::new(View { winners, literal_children, any_child })));
+        let shapes = shapes.into_iter().map(Into::into).collect();
+        self.views.set(key, Some(Arc::new(View { shapes, literal_children, any_child })));
     }
 
     /// The best of the rules with this one's shape and `method`.
     pub fn best_of_shape(&self, table: TableId<'_>, rule: &Rule<T>, method: &Method) -> Option<Ranked<T>> {
         let best = self.views.read(self.descend(table, rule, |_, _| ()), |view| {
             let same = |other: &Ranked<T>| other.rule.template.same_shape(&rule.template);
-            let (_, best) = view.winners.iter().find(|(served, other)| served == method && same(other))?;
+            let (_, best) =
+                view.shapes.iter().flatten().find(|(served, other)| served == method && same(other))?;
             Some(best.clone())
         });
         best.flatten()
@@ -266,6 +285,10 @@ impl<T> Index<T> {
     /// How many rules a reader of all nodes could meet.
     #[cfg(test)]
     pub fn visible_rules(&self) -> usize {
-        self.nodes.lock().keys().filter_map(|key| self.views.read(*key, |view| view.winners.len())).sum()
+        self.nodes
+            .lock()
+            .keys()
+            .filter_map(|key| self.views.read(*key, |view| view.shapes.iter().flatten().count()))
+            .sum()
     }
 }

@@ -12,14 +12,15 @@ mod tests;
 
 use std::sync::Arc;
 
+pub(crate) use automaton::PathShares;
 pub(crate) use hosts::{Hosts, Ownership, host_name};
 use http::Method;
 use index::{Index, Query, Search, TableId};
 use overlaps::Overlaps;
 pub(crate) use rule::{Claim, RouteTenant, Rule};
 use sharded_map::ShardedMap;
+pub(crate) use template::MAX_SCAN_WEIGHT;
 use template::Segment;
-pub(crate) use template::{MAX_SCAN_WEIGHT, SLOW_REGEX_WEIGHT};
 pub use template::{PathKind, Template, TemplateError};
 
 pub(crate) struct Tables<T> {
@@ -30,7 +31,10 @@ pub(crate) struct Tables<T> {
 }
 
 pub(crate) enum Found<T> {
-    Rule(Arc<Rule<T>>),
+    /// With the claim that chose its tenant, if it was found in the shared table.
+    Rule(Arc<Rule<T>>, Option<Claim>),
+    /// A rule fits, but a tenant that is still loading may have the earlier claim.
+    Undecided,
     OtherMethod,
     Nothing,
 }
@@ -107,7 +111,7 @@ impl<T> Tables<T> {
     fn find_own(&self, tenant: u64, host: &str, query: Query<'_>) -> Found<T> {
         let [named, plain] = self.search(Some(tenant), host, query);
         match named.best.or(plain.best) {
-            Some(best) => Found::Rule(best.rule),
+            Some(best) => Found::Rule(best.rule, None),
             None if named.other_method || plain.other_method => Found::OtherMethod,
             None => Found::Nothing,
         }
@@ -123,19 +127,14 @@ impl<T> Tables<T> {
                 Found::Nothing
             };
         };
+        let claim = Some(earliest.rule.claim(query.method));
         // Mostly there is one shape on the way, and so nothing to choose from.
-        if named.candidates + plain.candidates > earliest.rule.methods.len()
-            && let Found::Rule(rule) = self.find_own(earliest.rule.tenant.id, host, query)
+        if named.candidates + plain.candidates > 1
+            && let Found::Rule(rule, _) = self.find_own(earliest.rule.tenant.id, host, query)
         {
-            return Found::Rule(rule);
+            return Found::Rule(rule, claim);
         }
-        Found::Rule(earliest.rule)
-    }
-
-    /// The claim that chooses the tenant for a request in the shared table.
-    pub fn deciding_claim(&self, host: &str, method: &Method, path: &[u8]) -> Option<Claim> {
-        let [named, plain] = self.search(None, host, Query { method, path, catch_alls: false });
-        named.best.into_iter().chain(plain.best).min().map(|earliest| earliest.rule.claim(method))
+        Found::Rule(earliest.rule, claim)
     }
 
     /// Whether the tenant owns this host, or this `*.` wildcard.

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, ops::Range};
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::automaton::Automaton;
+use super::automaton::{Automaton, PathShares};
 
 const MAX_TEMPLATE_BYTES: usize = 1024;
 const MAX_VARIABLES: usize = 32;
@@ -16,7 +16,9 @@ const MAX_REGEX_WORK: usize = 128 << 20;
 /// For all routes of a tenant. They are tried in turn, also for other tenants' callers on the shared address.
 pub(crate) const MAX_SCAN_WEIGHT: usize = 200;
 /// Of a regex without an exact automaton, so that few such run for one request.
-pub(crate) const SLOW_REGEX_WEIGHT: usize = 50;
+const SLOW_REGEX_WEIGHT: usize = 50;
+/// Those of a tenant share the work, and each may run twice: in the shared table, and then in its tenant's.
+const MAX_SLOW_REGEX_WORK: usize = MAX_REGEX_WORK / (MAX_SCAN_WEIGHT / SLOW_REGEX_WEIGHT) / 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TemplateError {
@@ -36,9 +38,13 @@ pub enum TemplateError {
     RegexTooBig,
     #[error("the regex is invalid: {0}")]
     BadRegex(String),
+    #[error(
+        "a tenant may have {MAX_SCAN_WEIGHT} routes with a regex or over 10 segments, a very complex regex counts as {SLOW_REGEX_WEIGHT}, and this one as at least {0}: use fewer, plain {{name}} segments"
+    )]
+    OverWeight(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PathKind {
     Exact,
     Prefix,
@@ -116,7 +122,13 @@ struct Pattern {
 
 impl Pattern {
     fn new(source: &str, regex: Regex, size: usize) -> Self {
-        Self { regex, automaton: Automaton::new(source), max_path_bytes: MAX_REGEX_WORK / size }
+        let automaton = Automaton::new(source);
+        let work = if automaton.is_exact { MAX_REGEX_WORK } else { MAX_SLOW_REGEX_WORK };
+        Self { regex, automaton, max_path_bytes: work / size }
+    }
+
+    fn scan_weight(&self) -> usize {
+        if self.automaton.is_exact { 1 } else { SLOW_REGEX_WEIGHT }
     }
 
     fn is_match(&self, path: &[u8]) -> bool {
@@ -136,6 +148,9 @@ pub struct Template {
     /// What every matching path starts with. Without `pattern`, these decide alone.
     segments: Box<[Segment]>,
     pattern: Option<Box<Pattern>>,
+    scan_weight: usize,
+    /// Of a regex that no literal segment comes before.
+    shares: Option<Box<PathShares>>,
     takes_every_path: bool,
     /// Stands for all paths that it matches.
     typical_path: Box<[u8]>,
@@ -143,6 +158,11 @@ pub struct Template {
 
 impl Template {
     pub fn parse(text: &str, kind: PathKind) -> Result<Self, TemplateError> {
+        Self::parse_within(text, kind, MAX_SCAN_WEIGHT)
+    }
+
+    /// Stops as soon as it is clear that the [weight](Self::scan_weight) is over `room`.
+    pub(crate) fn parse_within(text: &str, kind: PathKind, room: usize) -> Result<Self, TemplateError> {
         if !text.starts_with('/') {
             return Err(TemplateError::NotAbsolute);
         }
@@ -168,15 +188,22 @@ impl Template {
             return Err(TemplateError::TooLong);
         }
         let (segments, decisive) = leading_segments(&shape, kind);
+        let fit = |weight| if weight > room { Err(TemplateError::OverWeight(weight)) } else { Ok(weight) };
+        let least_weight = fit(usize::from(!decisive || segments.len() > super::index::MAX_DEPTH))?;
         let pattern = (!decisive).then(|| compile_pieces(&pieces, kind, text.ends_with('/'))).transpose()?;
-        let takes_every_path = segments.iter().all(|segment| *segment == Segment::Any)
-            && pattern.as_ref().map_or(kind == PathKind::Prefix, |it| it.automaton.takes_most_paths());
+        let scan_weight = fit(pattern.as_ref().map_or(least_weight, Pattern::scan_weight))?;
+        let is_open = segments.iter().all(|segment| *segment == Segment::Any);
+        let shares = pattern.as_ref().filter(|_| is_open).map(|it| Box::new(it.automaton.path_shares()));
+        let takes_every_path =
+            is_open && shares.as_deref().map_or(kind == PathKind::Prefix, PathShares::is_most);
         Ok(Self {
             precedence: Precedence::of(&pieces, kind),
             kind,
             shape: shape.into(),
             names: names.into(),
             segments: segments.into(),
+            scan_weight,
+            shares,
             takes_every_path,
             typical_path: typical_path(&pieces, kind, pattern.as_ref()),
             pattern: pattern.map(Box::new),
@@ -186,6 +213,15 @@ impl Template {
     /// Whether it matches paths whatever their text and depth, as the prefixes `/` and `/{name}` do.
     pub(crate) fn takes_every_path(&self) -> bool {
         self.takes_every_path
+    }
+
+    pub(crate) fn shares(&self) -> Option<&PathShares> {
+        self.shares.as_deref()
+    }
+
+    /// For one that takes every path together with others.
+    pub(crate) fn count_as_taking_every_path(&mut self) {
+        self.takes_every_path = true;
     }
 
     /// Whether it matches one path alone.
@@ -213,17 +249,21 @@ impl Template {
         self.names.iter().map(AsRef::as_ref)
     }
 
+    /// The first segment of all paths that it matches, if they have the same.
+    pub(crate) fn first_segment(&self) -> Option<&str> {
+        match self.segments.first()? {
+            Segment::Literal(text) => Some(text),
+            Segment::Any => None,
+        }
+    }
+
     pub(crate) fn segments(&self) -> &[Segment] {
         &self.segments
     }
 
     /// What it counts towards [`MAX_SCAN_WEIGHT`]; 0 if the index can single it out.
     pub(crate) fn scan_weight(&self) -> usize {
-        match &self.pattern {
-            Some(pattern) if !pattern.automaton.is_exact => SLOW_REGEX_WEIGHT,
-            Some(_) => 1,
-            None => usize::from(self.segments.len() > super::index::MAX_DEPTH),
-        }
+        self.scan_weight
     }
 
     pub(crate) fn same_shape(&self, other: &Self) -> bool {

@@ -107,9 +107,10 @@ fn tables_agree_with_a_naive_matcher_through_edits() {
                 let path = random_path(&mut random, &["a", "a", "b", "ab", "1", "", "a1"]);
                 let (host, method) = (hosts[random.usize(..5)], &methods[random.usize(..2)]);
                 let found = match tables.find(host, method, path.as_bytes()) {
-                    Found::Rule(rule) => Ok(rule.name.to_string()),
+                    Found::Rule(rule, _) => Ok(rule.name.to_string()),
                     Found::OtherMethod => Err(405),
                     Found::Nothing => Err(404),
+                    Found::Undecided => Err(503),
                 };
                 assert_eq!(
                     found,
@@ -139,7 +140,18 @@ fn of_many_tenants_with_one_path_readers_see_the_winner_and_only_the_next_winner
     tables.remove(&rules[0]);
     let told = rules.iter().filter(|rule| rule.tenant.status_changed.notified().now_or_never().is_some());
     assert_eq!(told.map(|rule| rule.created).collect::<Vec<_>>(), [1]);
-    assert!(matches!(tables.find("", &Method::GET, b"/hello"), Found::Rule(rule) if rule.created == 1));
+    assert!(matches!(tables.find("", &Method::GET, b"/hello"), Found::Rule(rule, _) if rule.created == 1));
+}
+
+#[test]
+fn a_shape_is_one_candidate_whatever_its_methods() {
+    let (tables, tenant) = (Tables::new("localhost", true), RouteTenant::new("t", 0));
+    for (created, methods) in [(0, [Method::GET, Method::PUT]), (1, [Method::POST, Method::DELETE])] {
+        let rule = rule(&tenant, created, None, "/{id:[0-9]+}", PathKind::Exact);
+        tables.insert(&Arc::new(Rule { methods: methods.into(), ..rule }));
+    }
+    let query = Query { method: &Method::HEAD, path: b"/a", catch_alls: false };
+    assert_eq!(tables.index.search(TableId { tenant: None, host: None }, query).candidates, 1);
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub use proxies::TrustedProxy;
 use serde_json::json;
 
 use crate::{
-    Body, BoxError, RequestBody, Router, cors,
+    Body, BoxError, Reason, RequestBody, Router, cors,
     matching::{Found, Ownership, host_name},
     proxy::{self, Call, CallSource, Encoding},
     response,
@@ -128,28 +128,34 @@ impl Public {
             return None;
         }
         let asked = Method::from_bytes(parts.headers.get(header::ACCESS_CONTROL_REQUEST_METHOD)?.as_bytes());
-        let (tables, asked) = (&self.router.0.tables, asked.ok());
-        let find = |method: &Method| match tables.find(host, method, path) {
-            Found::Rule(route) => Some(route),
+        let find = |method: &Method| self.router.0.find(host, method, path);
+        let found = [asked.as_ref().map_or(Found::Nothing, find), find(&Method::OPTIONS)];
+        if found.iter().any(|found| matches!(found, Found::Undecided)) {
+            return Some(undecided(parts));
+        }
+        let [mut real, options] = found.map(|found| match found {
+            Found::Rule(route, claim) => Some((route, claim)),
             _ => None,
-        };
-        let (mut real, options) = (asked.as_ref().and_then(find), find(&Method::OPTIONS));
+        });
         // One tenant's route must neither take another's preflights nor open another's route to browsers.
-        if let (Some(asked), Some(route), Some(other)) = (&asked, &real, &options)
+        if let (Some((route, claim)), Some((other, other_claim))) = (&real, &options)
             && route.tenant.id != other.tenant.id
         {
-            let claim = |method: &Method| tables.deciding_claim(host, method, path);
-            if claim(&Method::OPTIONS) < claim(asked)
-                && other.action.declared_methods.contains(&Method::OPTIONS)
-            {
+            if other_claim < claim && other.action.declared_methods.contains(&Method::OPTIONS) {
                 real = None;
             } else if route.action.cors.is_none() {
                 return Some(method_not_allowed());
             }
         }
         let mut routes = real.into_iter().chain(options);
-        routes.find_map(|route| Some(route.action.cors.as_ref()?.preflight(&parts.headers)))
+        routes.find_map(|(route, _)| Some(route.action.cors.as_ref()?.preflight(&parts.headers)))
     }
+}
+
+fn undecided(parts: &Parts) -> Response<Body> {
+    let error =
+        Reason::TenantUnavailable.because("a tenant that may have the earlier claim is still loading");
+    proxy::refuse(error.with_retry_after(), &parts.headers).response
 }
 
 fn not_found() -> Response<Body> {
@@ -218,8 +224,9 @@ impl PublicConnection {
         {
             return public.count_unrouted(response);
         }
-        let route: Arc<Route> = match core.tables.find(&host, &parts.method, &path) {
-            Found::Rule(route) => route,
+        let route: Arc<Route> = match core.find(&host, &parts.method, &path) {
+            Found::Rule(route, _) => route,
+            Found::Undecided => return undecided(parts),
             _ if *path == *b"/" && parts.method == Method::GET => return Response::default(),
             Found::OtherMethod => return public.count_unrouted(method_not_allowed()),
             Found::Nothing => return public.count_unrouted(not_found()),

@@ -7,11 +7,13 @@ use meitner_resources::{HttpTrigger, ObjectMeta};
 
 use super::condition::RouteCondition;
 use crate::{
-    PathKind, Template,
+    PathKind, Template, TemplateError,
     cors::Cors,
     matching::RouteTenant,
     route::{Action, FunctionHandle, Route, Target},
 };
+
+pub(super) const TOO_MANY_REGEXES: &str = "TooManyRegexRoutes";
 
 pub(super) type FunctionHandles = HashMap<String, Arc<FunctionHandle>>;
 
@@ -23,18 +25,26 @@ fn kind_of(trigger: &HttpTrigger) -> PathKind {
     if trigger.prefix().is_some() { PathKind::Prefix } else { PathKind::Exact }
 }
 
+/// `room` is the scan weight that the tenant has left. `weight` is set to the route's, as far as it is known.
 pub(super) fn compile(
     trigger: &HttpTrigger,
     tenant: &Arc<RouteTenant>,
     handles: &FunctionHandles,
+    room: usize,
+    weight: &mut usize,
 ) -> Result<Route, RouteCondition> {
     let violations = trigger.validate();
     if !violations.is_empty() {
         return Err(RouteCondition::invalid(&violations));
     }
-    let template = Template::parse(trigger.path(), kind_of(trigger)).map_err(|error| {
-        RouteCondition::refused("InvalidRouteTemplate", format!("{:?}: {error}", trigger.path()))
+    let template = Template::parse_within(trigger.path(), kind_of(trigger), room).map_err(|error| {
+        let mut reason = "InvalidRouteTemplate";
+        if let TemplateError::OverWeight(least) = error {
+            (reason, *weight) = (TOO_MANY_REGEXES, least);
+        }
+        RouteCondition::refused(reason, format!("{:?}: {error}", trigger.path()))
     })?;
+    *weight = template.scan_weight();
     let method_names = trigger.methods();
     let declared_methods: Box<[Method]> = method_names.iter().filter_map(|name| name.parse().ok()).collect();
     if declared_methods.is_empty() {

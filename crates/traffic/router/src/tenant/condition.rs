@@ -55,7 +55,7 @@ impl RouteCondition {
             RuleStatus::Served => Self { reason: Self::ADMITTED, message: "The route is served.".into(), live: true },
             RuleStatus::OwnHostsOnly => Self {
                 reason: Self::ADMITTED,
-                message: format!("The route takes every path, so it is served only at its tenant's hosts, such as {own_address}.").into(),
+                message: format!("The route takes most paths, alone or with older regex routes, so it is served only at its tenant's hosts, such as {own_address}.").into(),
                 live: true,
             },
             RuleStatus::ForeignHost => Self::refused(
@@ -68,7 +68,7 @@ impl RouteCondition {
             ),
             RuleStatus::CatchAllOnSharedHost => Self::refused(
                 "HostNotOwned",
-                format!("A route that takes every path answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
+                format!("A route that takes most paths, alone or with older regex routes, answers only at hosts that its tenant owns. {grant} to add it to meitner/hosts."),
             ),
             RuleStatus::Conflict(method, winner) => Self::refused(
                 "RouteConflict",

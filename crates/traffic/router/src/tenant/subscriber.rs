@@ -81,16 +81,18 @@ impl Subscriber for Router {
         let settings = &self.0.settings;
         let (claim_writer, mut claim_feed) =
             settings.shared_table.then(|| ClaimWriter::start(&scope, &self.0)).unzip();
-        let (mut triggers, mut functions) =
-            (trigger_feed.next_or_error().await?, function_feed.next_or_error().await?);
+        let tracker = Arc::new(RequestTracker::new(scope.clone(), &self.0, Arc::clone(&router.counters)));
+        self.0.loading.begin(&scope, tracker.limits.current().hosts.to_vec());
         let stored = match &mut claim_feed {
             Some(feed) => feed.next_or_error().await.map_err(|error| {
                 format!("cannot read the ConfigMaps in namespace {}: {error}", settings.claims_namespace)
             })?,
             None => Arc::default(),
         };
+        self.0.loading.set_claims(scope.name(), &stored);
+        let (mut triggers, mut functions) =
+            (trigger_feed.next_or_error().await?, function_feed.next_or_error().await?);
 
-        let tracker = Arc::new(RequestTracker::new(scope.clone(), &self.0, Arc::clone(&router.counters)));
         let mut limit_changes = tracker.limits.changes();
         let mut table = Table::new(Arc::clone(&self.0), Arc::clone(&tracker), stored, claim_writer.clone());
         let tenant = Arc::clone(&table.tenant);
@@ -103,6 +105,7 @@ impl Subscriber for Router {
         if !complete {
             handle.apply(&triggers, &functions).await;
         }
+        self.0.loading.end(scope.name());
         scope.spawn(async move {
             loop {
                 tokio::select! {

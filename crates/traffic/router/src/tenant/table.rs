@@ -1,8 +1,9 @@
 //! One tenant's share of the route tables. Dropping it withdraws that share.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
@@ -13,20 +14,19 @@ use meitner_tenancy::Snapshot;
 
 use super::{
     RequestTracker,
-    compile::{FunctionHandles, compile, created},
+    compile::{FunctionHandles, TOO_MANY_REGEXES, compile, created},
     condition::RouteCondition,
 };
 use crate::{
     Core,
     claims::{ClaimKey, ClaimSet, ClaimWriter, Claims},
-    matching::{Claim, MAX_SCAN_WEIGHT, RouteTenant, SLOW_REGEX_WEIGHT},
+    matching::{Claim, MAX_SCAN_WEIGHT, PathShares, RouteTenant},
     proxy::SlowCalls,
     route::{CallConfig, FunctionHandle, Route},
 };
 
-const TOO_MANY_REGEXES: &str = "TooManyRegexRoutes";
-/// After this many, it yields to other tasks.
-const COMPILES_PER_PASS: usize = 32;
+/// A pass that has compiled routes for so long yields to other tasks.
+const COMPILE_TIME_PER_PASS: Duration = Duration::from_millis(2);
 
 /// An HTTPTrigger as this router sees it now.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,6 +52,10 @@ pub(super) struct Table {
     pub handles: FunctionHandles,
     provider: Arc<dyn Functions>,
     entries: HashMap<String, Entry>,
+    /// Old versions leave once all new ones are in, so that a route that is edited or renamed has no gap.
+    outdated: Vec<Arc<Route>>,
+    /// The routes that take most paths together with older ones.
+    too_wide: HashSet<String>,
     /// The host names and wildcards that it asked for.
     hosts: Vec<String>,
     pub claims: Claims,
@@ -67,6 +71,8 @@ struct Entry {
     route: Result<Arc<Route>, RouteCondition>,
     /// Its template's, also if it was refused for that.
     scan_weight: usize,
+    /// Whether it was in [`Table::too_wide`] when it was compiled.
+    too_wide: bool,
     /// Which of its functions existed when it was compiled.
     found: Vec<bool>,
     /// What each of the route's claims is for.
@@ -147,6 +153,8 @@ impl Table {
             provider,
             handles: FunctionHandles::new(),
             entries: HashMap::new(),
+            outdated: Vec::new(),
+            too_wide: HashSet::new(),
             hosts: Vec::new(),
         }
     }
@@ -155,8 +163,11 @@ impl Table {
     pub fn apply(&mut self, triggers: &Snapshot<HttpTrigger>, functions: &Snapshot<Function>) -> bool {
         self.claim_hosts();
         self.reconcile_functions(functions);
-        let complete = self.reconcile_triggers(triggers);
-        if complete && std::mem::take(&mut self.claims_changed) {
+        if !self.reconcile_triggers(triggers) || !self.reconcile_widths() {
+            return false;
+        }
+        self.outdated.drain(..).for_each(|route| self.core.tables.remove(&route));
+        if std::mem::take(&mut self.claims_changed) {
             let held = self.claims.retain(self.entries.values().flat_map(Entry::claims).collect());
             self.claim_writer.iter().for_each(|writer| writer.store(held));
         }
@@ -166,7 +177,7 @@ impl Table {
                 && (trigger.is_empty() || triggers.get(trigger).is_some_and(names))
         });
         self.report(triggers);
-        complete
+        true
     }
 
     fn claim_hosts(&mut self) {
@@ -213,13 +224,15 @@ impl Table {
     fn reconcile_triggers(&mut self, triggers: &Snapshot<HttpTrigger>) -> bool {
         let tables = &self.core.tables;
         let deleted = self.entries.extract_if(|name, _| triggers.get(name).is_none());
-        // Old versions leave last, so that a route that is edited or renamed has no gap.
-        let mut outdated: Vec<Entry> = deleted.map(|(_, entry)| entry).collect();
+        self.outdated.extend(deleted.filter_map(|(_, entry)| entry.route.ok()));
+        self.claims_changed |= !self.outdated.is_empty();
         let mut scanned: usize = self.entries.values().map(Entry::served_weight).sum();
-        let mut compiles = 0;
+        let mut compile_time = Duration::ZERO;
         for trigger in triggers.iter() {
             let name = trigger.name();
+            let too_wide = self.too_wide.contains(name);
             if let Some(entry) = self.entries.get_mut(name)
+                && entry.too_wide == too_wide
                 && entry.is_current(trigger, &self.handles, scanned)
                 && !entry.claims().any(|(key, claim)| self.claims.is_outdated(&key, &claim))
             {
@@ -229,39 +242,70 @@ impl Table {
                 entry.trigger = Arc::clone(trigger);
                 continue;
             }
-            if compiles == COMPILES_PER_PASS {
-                break;
+            if compile_time > COMPILE_TIME_PER_PASS {
+                return false;
             }
-            compiles += 1;
+            let start = Instant::now();
+            self.claims_changed = true;
             let old = self.entries.remove(name);
             scanned -= old.as_ref().map_or(0, Entry::served_weight);
-            outdated.extend(old);
+            self.outdated.extend(old.and_then(|entry| entry.route.ok()));
             let (mut claim_keys, mut scan_weight) = (Box::<[ClaimKey]>::default(), 0);
-            let route = compile(trigger, &self.tenant, &self.handles).and_then(|mut route| {
-                scan_weight = route.template.scan_weight();
-                if scanned + scan_weight > MAX_SCAN_WEIGHT {
-                    let message = format!("A tenant may have {MAX_SCAN_WEIGHT} routes with a regex or over 10 segments, and a very complex regex counts as {SLOW_REGEX_WEIGHT}. This one counts as {scan_weight}. Use fewer, plain {{name}} segments.");
-                    return Err(RouteCondition::refused(TOO_MANY_REGEXES, message));
-                }
-                scanned += scan_weight;
-                if tables.is_shared(&route) {
-                    let key = |method| ClaimKey::new(route.host.as_deref(), &route.template, method);
-                    claim_keys = route.methods.iter().map(key).collect();
-                    route.claims = claim_keys.iter().map(|key| self.claims.claim(*key, route.created)).collect();
-                }
-                Ok(Arc::new(route))
-            });
+            let room = MAX_SCAN_WEIGHT.saturating_sub(scanned);
+            let route =
+                compile(trigger, &self.tenant, &self.handles, room, &mut scan_weight).map(|mut route| {
+                    if too_wide && route.template.shares().is_some() {
+                        route.template.count_as_taking_every_path();
+                    }
+                    scanned += scan_weight;
+                    if tables.is_shared(&route) {
+                        let key = |method| ClaimKey::new(route.host.as_deref(), &route.template, method);
+                        claim_keys = route.methods.iter().map(key).collect();
+                        route.claims =
+                            claim_keys.iter().map(|key| self.claims.claim(*key, route.created)).collect();
+                    }
+                    Arc::new(route)
+                });
             route.iter().for_each(|route| tables.insert(route));
             let found = found(trigger, &self.handles);
             let trigger = Arc::clone(trigger);
-            let entry =
-                Entry { trigger, route, scan_weight, found, claim_keys, shadowed: None, reported: None };
+            let entry = Entry {
+                trigger,
+                route,
+                scan_weight,
+                too_wide,
+                found,
+                claim_keys,
+                shadowed: None,
+                reported: None,
+            };
             self.entries.insert(name.into(), entry);
+            compile_time += start.elapsed();
         }
-        self.claims_changed |= compiles > 0 || !outdated.is_empty();
-        outdated.iter().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
         // An edit that gave up a regex may have made room for a route that this pass had gone by.
-        compiles < COMPILES_PER_PASS && !self.entries.values().any(|entry| entry.now_fits(scanned))
+        !self.entries.values().any(|entry| entry.now_fits(scanned))
+    }
+
+    /// Keeps a catch-all that is split over several regexes out of the shared table. They go by age, so that
+    /// all replicas agree. False if routes must be compiled again.
+    fn reconcile_widths(&mut self) -> bool {
+        let routes = self.entries.values().flat_map(|entry| &entry.route);
+        let mut regexes: Vec<_> =
+            routes.filter_map(|route| Some((route, route.template.shares()?))).collect();
+        regexes.retain(|(_, shares)| !shares.is_most());
+        regexes.sort_by(|(a, _), (b, _)| (a.created, &a.name).cmp(&(b.created, &b.name)));
+        let (mut taken, mut shapes, mut too_wide) = (PathShares::default(), HashSet::new(), HashSet::new());
+        for (route, shares) in regexes {
+            let (shape, sum) = ((route.template.kind(), route.template.shape()), taken.plus(shares));
+            if !sum.is_most() && shapes.insert(shape) {
+                taken = sum;
+            } else if !shapes.contains(&shape) {
+                too_wide.insert(route.name.to_string());
+            }
+        }
+        let unchanged = too_wide == self.too_wide;
+        self.too_wide = too_wide;
+        unchanged
     }
 
     fn report(&mut self, triggers: &Snapshot<HttpTrigger>) {
@@ -330,7 +374,8 @@ impl Table {
 impl Drop for Table {
     fn drop(&mut self) {
         let tables = &self.core.tables;
-        self.entries.values().flat_map(|entry| &entry.route).for_each(|route| tables.remove(route));
+        let routes = self.entries.values().flat_map(|entry| &entry.route);
+        routes.chain(&self.outdated).for_each(|route| tables.remove(route));
         self.hosts.iter().for_each(|host| tables.hosts.set_claim(&self.tenant, host, false));
     }
 }

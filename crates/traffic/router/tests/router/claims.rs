@@ -49,6 +49,7 @@ async fn remove_and_add(world: &World, tenant: &str) {
     world.set_managed(tenant, false).await;
     world.set_managed(tenant, true).await;
     until(async || world.of(tenant).has_function(tenant)).await;
+    world.until_loaded(tenant).await;
 }
 
 async fn record(api: &ApiClient, tenant: &str) -> Option<Value> {
@@ -132,6 +133,7 @@ async fn nothing_that_one_tenant_writes_changes_a_request_that_another_answered(
         for step in 0..60 {
             let (before, writer) = (answers(&world), TENANTS[random.usize(..3)]);
             random_write(&world, &mut random, writer).await;
+            world.until_loaded(writer).await;
             let after = answers(&world);
             for (request, tenant) in before.iter().filter(|(_, tenant)| *tenant != writer) {
                 assert_eq!(
@@ -225,6 +227,94 @@ async fn very_complex_regexes_work_but_a_tenant_may_have_few() {
     delete(&world, "shop", "r0").await;
     until_reason(&world, "shop", "r4", "RouteAdmitted").await;
     assert_eq!(world.who(&format!("GET /4/ba{}", "b".repeat(20))).await, "shop");
+}
+
+#[tokio::test]
+async fn a_very_complex_regex_has_an_eighth_of_the_work() {
+    let world = three_tenants(World::new().await).await;
+    route(&world, "shop", "a", json!({"relativeurl": "/0/{v:[ab]*a[ab]{20}}"})).await;
+    let is_matched =
+        |length| winner(&world, &Method::GET, "localhost", &format!("/0/{}", "a".repeat(length))).is_some();
+    assert_eq!([2_000, 9_000].map(is_matched), [true, false]);
+}
+
+#[tokio::test]
+async fn no_regex_is_compiled_once_the_weight_is_used_up() {
+    let world = three_tenants(World::new().await).await;
+    for number in 0..4 {
+        let spec = json!({"relativeurl": format!("/{number}/{{v:[ab]*a[ab]{{20}}}}")});
+        route(&world, "shop", &format!("r{number}"), spec).await;
+    }
+    // Only compiling it shows that it is too big.
+    let big = route(&world, "shop", "big", json!({"relativeurl": "/{a:(.{999}){999}}"})).await;
+    assert_eq!(big.reason, "TooManyRegexRoutes");
+    assert!(route(&world, "shop", "plain", json!({"relativeurl": "/u/{id}"})).await.admitted);
+    delete(&world, "shop", "r0").await;
+    until_reason(&world, "shop", "big", "InvalidRouteTemplate").await;
+}
+
+#[tokio::test]
+async fn a_catch_all_in_two_halves_is_not_shared() {
+    let mut world = three_tenants(World::new().await).await;
+    // Oldest first, and by name within one second.
+    for (name, path) in
+        [("a", "/{a:[a-m].*}"), ("b", "/{a:[n-z].*}"), ("c", "/{id:[0-9]+}"), ("d", "/{tenant}/orders")]
+    {
+        assert!(route(&world, "shop", name, json!({"relativeurl": path})).await.admitted, "{path}");
+    }
+    assert_eq!(world.who("GET /new/path").await, "404");
+    assert!(route(&world, "wiki", "a", json!({"prefix": "/wiki"})).await.admitted);
+    for _ in 0..2 {
+        for (url, answer) in [
+            ("/any/path", "shop"),
+            ("/new/path", "404"),
+            ("shop.localhost/new/path", "shop"),
+            ("/7", "shop"),
+            ("/new/orders", "shop"),
+        ] {
+            assert_eq!(world.who(&format!("GET {url}")).await, answer, "{url}");
+        }
+        world = world.restart().await;
+    }
+    // The second half now fits, and its claim comes last.
+    delete(&world, "shop", "a").await;
+    world.until_who("GET /new/path", "404", "shop").await;
+    assert_eq!(world.who("GET /wiki/page").await, "wiki");
+}
+
+#[tokio::test]
+async fn the_claims_of_a_tenant_that_loads_late_stand() {
+    let world = three_tenants(World::new().await).await;
+    world.annotate("wiki", "meitner/hosts", "*.wiki.example").await;
+    route(&world, "shop", "first", json!({"relativeurl": "/api/first"})).await;
+    route(&world, "wiki", "api", json!({"prefix": "/api"})).await;
+    route(&world, "shop", "login", json!({"relativeurl": "/api/login"})).await;
+    route(&world, "shop", "other", json!({"relativeurl": "/other"})).await;
+    world.fail_onboarding_of(Some("wiki"));
+    let world = world.restart().await;
+    for (url, answer) in [
+        ("/api/login", "503"),
+        ("www.wiki.example/other", "503"),
+        ("/api/first", "shop"),
+        ("/other", "shop"),
+        ("shop.localhost/api/login", "shop"),
+    ] {
+        assert_eq!(world.who(&format!("GET {url}")).await, answer, "{url}");
+    }
+    world.fail_onboarding_of(None);
+    world.until_who("GET /api/login", "503", "wiki").await;
+
+    world.fail_onboarding_of(Some("wiki"));
+    let world = world.restart().await;
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(60)).await;
+    tokio::time::resume();
+    assert_eq!(world.who("GET /api/login").await, "shop", "a tenant that is stuck");
+
+    let world = world.restart().await;
+    assert_eq!(world.who("GET /api/login").await, "503");
+    world.set_managed("wiki", false).await;
+    assert_eq!(world.who("GET /api/login").await, "shop");
 }
 
 #[tokio::test]

@@ -195,9 +195,9 @@ async fn a_costly_regex_is_not_run_on_a_long_path_and_spoils_no_other_route() {
     let world = World::new().await;
     world.echo("default", "f").await;
     let route = |url: &str| json!({"relativeurl": url, "methods": ["GET"], "functionref": {"type": "name", "name": "f"}});
-    world.route("default", "costly", route("/{x:[ab]*a[ab]{600}c}")).await;
+    world.route("default", "costly", route("/{x:[ab]*a[ab]{300}c}")).await;
     world.route("default", "plain", route("/{x:[ab]*d}")).await;
     let status =
         async |length, end| world.ask(&format!("GET /{}{end}", "a".repeat(length)), &[]).await.status();
-    assert_eq!([status(700, "c").await, status(9000, "c").await, status(9000, "d").await], [200, 404, 200]);
+    assert_eq!([status(400, "c").await, status(9000, "c").await, status(9000, "d").await], [200, 404, 200]);
 }

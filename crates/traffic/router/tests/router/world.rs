@@ -89,12 +89,13 @@ impl Instances for Lending {
     }
 }
 
-/// Pools by function name, whatever the tenant.
+/// Pools by function name, whatever the tenant, and the tenant whose onboarding fails.
 #[derive(Clone, Default)]
-struct Pools(Arc<Mutex<HashMap<String, Arc<Pool>>>>);
+struct Pools(Arc<Mutex<HashMap<String, Arc<Pool>>>>, Arc<Mutex<Option<&'static str>>>);
 
 impl Provider for Pools {
-    fn functions(&self, _: &Tenant) -> Arc<dyn Functions> {
+    fn functions(&self, tenant: &Tenant) -> Arc<dyn Functions> {
+        assert_ne!(*self.1.lock(), Some(tenant.name()), "this onboarding is meant to fail");
         Arc::new(self.clone())
     }
 }
@@ -185,6 +186,16 @@ impl World {
         self.until_claims_are_stored().await;
         self.tenancy.shutdown().await;
         self.replica(Leadership::always()).await
+    }
+
+    pub fn fail_onboarding_of(&self, tenant: Option<&'static str>) {
+        *self.pools.1.lock() = tenant;
+    }
+
+    /// Waits until each of the tenant's routes is served or refused.
+    pub async fn until_loaded(&self, tenant: &str) {
+        let count = self.triggers(tenant).list(&Default::default()).await.unwrap().items.len();
+        until(async || self.of(tenant).routes().len() == count).await;
     }
 
     pub fn api(&self) -> ApiClient {
