@@ -15,9 +15,13 @@ impl Latch {
         Self(TcpListener::bind((Self::ADDRESS, 0)).await.unwrap())
     }
 
+    pub fn port(&self) -> u16 {
+        self.0.local_addr().unwrap().port()
+    }
+
     /// A script for the binary environment that waits here, and then prints `released`.
     pub fn script(&self) -> String {
-        let port = self.0.local_addr().unwrap().port();
+        let port = self.port();
         format!("#!/bin/sh\nbash -c 'read line < /dev/tcp/{}/{port}'\nprintf released\n", Self::ADDRESS)
     }
 

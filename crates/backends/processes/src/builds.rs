@@ -153,6 +153,10 @@ impl Builders {
             ("HOME", home.to_owned()),
         ];
         plan.variables.extend(places.map(|(name, path)| (name.to_owned(), path.display().to_string())));
+        if plan.confinement.is_some() {
+            // Git fails on a file that it can see but not read.
+            plan.variables.insert("GIT_CONFIG_NOSYSTEM".to_owned(), "1".to_owned());
+        }
         plan.working_folder = root.to_owned();
         plan
     }

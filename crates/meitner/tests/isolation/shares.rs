@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use meitner_testkit::{Platform, Setup, SmallCgroup, Tenant, check, eventually, has_systemd, setup};
+use meitner_testkit::{Latch, Platform, Setup, SmallCgroup, Tenant, check, eventually, has_systemd, setup};
 use serde_json::{Value, json};
 
 use crate::{status, until_reason};
@@ -282,4 +282,31 @@ async fn a_death_by_memory_does_not_stop_a_plain_service_and_systemctl_still_doe
     service.run("systemctl", &["stop", &service.1]);
     assert!(!fs::exists(format!("/proc/{pid}")).unwrap());
     service.until_logged("stopping").await;
+}
+
+#[tokio::test]
+async fn a_lone_tenant_starts_instances_on_all_cores() {
+    let (platform, latch) = (setup!().start().await, Latch::new().await);
+    let shop = platform.tenant("shop").await;
+    let cores = std::thread::available_parallelism().unwrap().get().min(8);
+    // Node runs this before it listens, so no start ends.
+    let wait = format!(
+        "import net from 'net'; await new Promise(() => net.connect({}, '{}').resume())",
+        latch.port(),
+        Latch::ADDRESS
+    );
+    let variable =
+        json!({"name": "NODE_OPTIONS", "value": format!("--import \"data:text/javascript,{wait}\"")});
+    let runtime = json!({"image": "ghcr.io/fission/node-env", "container": {"env": [variable]}});
+    shop.create(
+        "Environment",
+        "node",
+        json!({"spec": {"version": 3, "poolsize": cores, "runtime": runtime}}),
+    )
+    .await;
+    let mut starting = Vec::new();
+    while starting.len() < cores {
+        starting.push(latch.reached().await);
+    }
+    assert!(starting.iter().all(|start| start.try_read(&mut [0]).is_err()), "one has ended");
 }

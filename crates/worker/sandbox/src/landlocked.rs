@@ -53,6 +53,7 @@ impl<'a> Landlocked<'a> {
         let (mut readable, mut listable) = (Vec::new(), Vec::new());
         let mut waiting: Vec<_> =
             SYSTEM.split(' ').chain(ALSO_READABLE).map(Path::new).chain(given).filter_map(real).collect();
+        waiting.extend(system_descriptions());
         // Landlock can only allow, so a folder that holds something hidden is allowed entry by entry.
         while let Some(path) = waiting.pop() {
             if !hidden.iter().any(|secret| secret.starts_with(&path)) {
@@ -76,6 +77,16 @@ impl<'a> Landlocked<'a> {
             .add_rules(path_beneath_rules(DEVICES, device))?
             .add_rules(path_beneath_rules(writable(self.plan, self.confinement), AccessFs::from_all(NEEDED)))
     }
+}
+
+/// Programs such as pip get on without these files, but not with files that they may not read.
+fn system_descriptions() -> impl Iterator<Item = PathBuf> {
+    let describes =
+        |name: &str| name.ends_with("release") || name.ends_with("version") || name.starts_with("python3");
+    let entries = fs::read_dir("/etc").into_iter().flatten().flatten();
+    entries
+        .filter(move |it| it.file_name().to_str().is_some_and(describes))
+        .filter_map(|it| it.path().canonicalize().ok())
 }
 
 pub fn writable(plan: &Plan, confinement: &Confinement) -> Vec<PathBuf> {

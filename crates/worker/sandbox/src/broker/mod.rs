@@ -8,6 +8,7 @@
 //! So the broker itself makes every `connect`, `bind` and `listen`, on its own copies. It lets a call
 //! proceed only where it judged registers alone, or where cheating gains nothing.
 
+mod address;
 mod call;
 mod epoll;
 mod files;
