@@ -10,12 +10,12 @@
 //! A tenant has a group only while it has processes. All but [`Tree::wake`] and the drops may block.
 
 mod group;
+mod latency;
 mod own;
 mod program;
 mod shares;
 mod systemd;
 mod tenant;
-mod time_slices;
 mod tree;
 
 pub use program::{ProgramGroup, ProgramLimits, Shortage};

@@ -13,6 +13,7 @@ use rustix::process::{Pid, test_kill_process};
 
 use super::{
     group::{Group, remove_tree},
+    latency::{self, TenantsWeight},
     own,
     shares::{self, Amounts, is_notable},
     tenant::TenantGroup,
@@ -56,7 +57,7 @@ impl Tree {
     pub fn create() -> Result<Self, String> {
         let own = own::delegated()?;
         own.folders().into_iter().for_each(remove_stale);
-        super::time_slices::shorten();
+        latency::shorten_time_slices();
         // Holds the server's process ID, by which a later server knows a stale one.
         let all = own.child(&format!("{PREFIX}{}-{:08x}", std::process::id(), fastrand::u32(..)));
         let (capacity, millicores) = (shares::capacity(own::budget(&own)), own.ceiling().millicores);
@@ -134,7 +135,7 @@ impl Shared {
 
     fn run(&self) {
         let (mut state, mut passes) = (self.state.lock(), Passes::default());
-        let mut removals = Vec::new();
+        let (mut removals, mut weight) = (Vec::new(), TenantsWeight::new());
         while !state.is_closed {
             state.tenants.retain(|tenant| tenant.strong_count() > 0);
             removals.append(&mut state.removals);
@@ -144,6 +145,7 @@ impl Shared {
                 removals.retain(|(group, deadline)| !group.remove() && Instant::now() < *deadline);
                 if !tenants.is_empty() {
                     passes.make_if_needed(self, &tenants, is_due);
+                    weight.update(&self.all, TICK / 2);
                 }
             });
             if state.is_pass_due || state.is_closed || !state.removals.is_empty() {
