@@ -15,6 +15,10 @@ pub fn for_tests() -> Result<()> {
     from_conda(&FROM_CONDA)?;
     from_debian("promtool", "prometheus")?;
     from_debian("docker-registry", "docker-registry")?;
+    // Only root runs the test that makes a LAN.
+    if !is_installed("ip") && command("id").arg("-u").read()?.trim() == "0" {
+        install("iproute2")?;
+    }
     browser()?;
     node_packages()
 }

@@ -19,8 +19,14 @@ use crate::{
 
 /// The first that the package lists have. The sandbox is whole from Linux 6.12.
 const KERNELS: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
-const MODULES: [&str; 5] =
-    ["fs/netfs/netfs", "net/9p/9pnet", "net/9p/9pnet_virtio", "fs/9p/9p", "fs/overlayfs/overlay"];
+const MODULES: [&str; 6] = [
+    "fs/netfs/netfs",
+    "net/9p/9pnet",
+    "net/9p/9pnet_virtio",
+    "fs/9p/9p",
+    "fs/overlayfs/overlay",
+    "drivers/net/veth",
+];
 /// The guest runs the host's programs. Each package with a file of it.
 const INSTALLED: [(&str, &str); 4] = [
     ("qemu-system-x86", "/usr/bin/qemu-system-x86_64"),
