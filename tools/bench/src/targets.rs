@@ -94,6 +94,9 @@ pub const ROWS: &[Row] = &[
         Target(Machine, AtMost(1.0 / 20.0), Fission),
     ]).with_baseline("bare-start"),
     row("unlabel-404", "Label removal to 404, p50", "ms", &[]).with_baseline("label-event"),
+    row("start", "Cold start by a fork, p50", "ms", &[
+        Target(Machine, AtMost(1.1), Own("start-without-rule", "one without the address rule")),
+    ]).with_baseline("start-without-rule"),
     row("connection", "A function's own connection, p50", "ms", &[]).with_baseline("host-connection"),
     row("connection-cost", "The address rule's part in that", "ms", &[Target(Machine, AtMost(0.3), Nothing)]),
     row("download", "A function's own download", "MiB/s", &[

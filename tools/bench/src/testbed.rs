@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     net::{IpAddr, SocketAddr},
-    path::Path,
+    os::unix::process::CommandExt,
     process::Command,
     thread::sleep,
     time::{Duration, Instant},
@@ -38,7 +38,7 @@ enum ControlPlane {
 impl Testbed {
     pub fn open(options: &Options, subject: Subject) -> Result<Self> {
         let (api, router, control_plane) = match &options.kubeconfig {
-            None => start_server(options.binary.as_deref().context("name the server with --binary")?)?,
+            None => start_server(options, |_| ())?,
             Some(kubeconfig) => {
                 let api = Api::connect(kubeconfig)?;
                 let default = if subject.platform == Platform::Fission { "fission" } else { "meitner" };
@@ -54,6 +54,18 @@ impl Testbed {
             }
         };
         Ok(Self { api, router: Address::Tcp(router), subject, image: options.image.clone(), control_plane })
+    }
+
+    /// A second server on this machine, whose code runs without the address rule.
+    pub fn without_address_rule(&self, options: &Options) -> Result<Self> {
+        let (api, router, control_plane) = start_server(options, deny_network_namespaces)?;
+        Ok(Self {
+            api,
+            router: Address::Tcp(router),
+            subject: self.subject,
+            image: self.image.clone(),
+            control_plane,
+        })
     }
 
     pub fn is_cluster(&self) -> bool {
@@ -117,7 +129,35 @@ pub fn parse_url(url: &str) -> Result<SocketAddr> {
     Ok(address)
 }
 
-fn start_server(binary: &Path) -> Result<(Api, SocketAddr, ControlPlane)> {
+/// The server then leaves code on the host's network, and keeps the rest of the sandbox.
+#[allow(unsafe_code)]
+fn deny_network_namespaces(command: &mut Command) {
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let load = |offset| step(libc::BPF_LD | libc::BPF_ABS, offset, 0);
+    let mut filter = [
+        load(0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_unshare as u32, 3),
+        load(16),
+        step(libc::BPF_JMP | libc::BPF_JEQ, libc::CLONE_NEWNET as u32, 1),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let install = move || {
+        rustix::thread::set_no_new_privs(true)?;
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
+        // SAFETY: `program` describes `filter`.
+        match unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) } {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        }
+    };
+    // SAFETY: the hook only makes system calls.
+    unsafe { command.arg("--trust-tenants").pre_exec(install) };
+}
+
+fn start_server(options: &Options, adjust: fn(&mut Command)) -> Result<(Api, SocketAddr, ControlPlane)> {
+    let binary = options.binary.as_deref().context("name the server with --binary")?;
     let folder = tempfile::Builder::new().prefix("meitner-bench").tempdir()?;
     let (data, log) = (folder.path().join("data"), folder.path().join("log"));
     let output = File::create(&log)?;
@@ -126,6 +166,7 @@ fn start_server(binary: &Path) -> Result<(Api, SocketAddr, ControlPlane)> {
     for listener in ["--listen", "--api-listen", "--admin-listen"] {
         command.args([listener, "127.0.0.1:0"]);
     }
+    adjust(&mut command);
     command.env_clear().env("HOME", folder.path());
     command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "PYENV_ROOT"));
     let mut process = Process::start(command.stdout(output.try_clone()?).stderr(output))?;

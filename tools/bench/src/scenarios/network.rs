@@ -1,4 +1,4 @@
-//! What the address rule costs a function's own connections, beside the same code outside any sandbox.
+//! What the address rule costs a function's start, connections and downloads.
 
 use std::{
     io::{Read, Write},
@@ -6,13 +6,14 @@ use std::{
     process::Command,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
+    time::Instant,
 };
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::Bench;
-use crate::{client::Client, results::Record, tenant::Tenant};
+use crate::{client::Client, load::CallStats, results::Record, tenant::Tenant};
 
 /// Answers with the median time of a connection in ms, and the rate of a download in MiB/s.
 const CODE: &str = r#"
@@ -39,6 +40,32 @@ pub fn beside_the_host(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     if bench.testbed.is_cluster() {
         return Ok(());
     }
+    connections(bench, record)?;
+    starts(bench, record)
+}
+
+/// First calls with no pool, on two servers in turn.
+fn starts(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
+    let without = bench.testbed.without_address_rule(bench.options)?;
+    Tenant::with(bench.testbed, 0, |one| {
+        Tenant::with(&without, 0, |other| {
+            let mut sides =
+                [(one, bench.testbed, CallStats::default()), (other, &without, CallStats::default())];
+            for number in 0..bench.size(2, 0, 30) {
+                for (tenant, testbed, stats) in &mut sides {
+                    let function = tenant.add_hello(&format!("f{number}"), json!({}))?;
+                    tenant.enable([&function])?;
+                    let (mut client, start) = (Client::to(&testbed.router)?, Instant::now());
+                    stats.add(client.check(&function.call), start);
+                }
+            }
+            record.time("start", &sides[0].2, 50)?;
+            record.time("start-without-rule", &sides[1].2, 50)
+        })
+    })
+}
+
+fn connections(bench: &Bench<'_>, record: &mut Record) -> Result<()> {
     let (listener, is_over) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, AtomicBool::new(false));
     let (address, (connections, mebibytes, rounds)) =
         (listener.local_addr()?, bench.size((5, 2, 1), (0, 0, 0), (300, 1000, 7)));
