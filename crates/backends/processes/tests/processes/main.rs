@@ -71,10 +71,12 @@ fn main() -> ExitCode {
     let mut tests = ANYWHERE.to_vec();
     if system_has_namespaces() {
         tests.extend(IN_A_SANDBOX);
+        if rustix::process::geteuid().is_root() {
+            tests.extend(AS_ROOT);
+        }
         if is_in_vm {
             tests.push(("the_system_lacks_nothing", || block_on(the_system_lacks_nothing())));
         } else if rustix::process::geteuid().is_root() {
-            tests.extend(AS_ROOT);
             tests.push(("all_of_these_as_an_ordinary_user", all_of_these_as_an_ordinary_user));
         }
     } else if is_in_vm || rustix::process::geteuid().is_root() {
