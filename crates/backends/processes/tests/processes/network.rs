@@ -169,7 +169,9 @@ pub async fn a_tenants_ports_are_its_own_and_sockets_are_shared() {
     // Bound but not listening, so that no other test takes the port.
     rustix::net::shutdown(&free, rustix::net::Shutdown::Read).unwrap();
     let visit = (json!(["tcp", "127.0.0.1", port]), REFUSED.into());
-    run(&fixture, &*other, &granted, &[visit, listen, granted.probe("holds", 4)]).await;
+    // A tenant of its own, since a closed socket may be counted a moment longer. Half of 7 or of 8 is 4.
+    run(&fixture, &*fixture.processes.functions_of("visitor"), &granted, &[visit]).await;
+    run(&fixture, &*other, &granted, &[listen, granted.probe("holds", 4)]).await;
     assert!(log(&*shop).await.contains("has 8 sockets open, which is its share"));
 }
 
