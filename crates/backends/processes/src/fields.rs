@@ -59,7 +59,7 @@ impl Enforced {
             Some(tree) if tree.has_cpu() => (&["memory", "cpu"], &["memory", "cpu"]),
             Some(_) => (&["memory"], &["memory"]),
             // A resource limit stands in, but only from a process's start.
-            None if machine.isolation.is_sandboxed() => (&["memory"], &[]),
+            None if machine.isolation.method().is_some() => (&["memory"], &[]),
             None => (&[], &[]),
         };
         Self { of_environment, of_function }

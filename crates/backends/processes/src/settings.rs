@@ -90,10 +90,6 @@ impl Isolation {
             Self::Off => &[],
         }
     }
-
-    pub fn is_sandboxed(&self) -> bool {
-        matches!(self, Self::Sandboxed { .. })
-    }
 }
 
 impl fmt::Display for Isolation {

@@ -6,6 +6,7 @@ mod connection;
 mod endpoint;
 mod error;
 mod exposure;
+mod headers;
 mod invoker;
 
 use std::{sync::Arc, time::Duration};
@@ -16,6 +17,7 @@ pub use endpoint::{Address, Endpoint};
 pub use error::{InvokeError, Reason};
 pub use exposure::{ExposureVerdict, ExposureVerdicts};
 use futures::future::BoxFuture;
+pub use headers::is_hop_by_hop;
 pub use invoker::{Invocation, Invoker, Totals};
 use meitner_tenancy::Tenant;
 

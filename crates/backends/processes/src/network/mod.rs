@@ -126,7 +126,7 @@ impl Access {
         }
         let is_open = transport == Transport::Tcp
             && !egress.closed
-            && (self.is_public_listener(target) && reach_of(target.ip().to_canonical())? == Reach::Own
+            && (self.is_public_listener(target)?
                 || Egress { closed: true, grants: self.sources.clone() }.check(target).await?.is_ok());
         Ok(if is_open { Ok(()) } else { Err(refusal) })
     }
@@ -134,7 +134,7 @@ impl Access {
     /// Gives a call to the public listener its source, and returns where to connect.
     fn as_caller(&self, socket: &OwnedFd, mut target: SocketAddr) -> Result<SocketAddr, Errno> {
         let address = target.ip().to_canonical();
-        if !self.is_public_listener(target) || reach_of(address).ok() != Some(Reach::Own) {
+        if !self.is_public_listener(target).unwrap_or(false) {
             return Ok(target);
         }
         // IPv6 has no second loopback address, but a listener on all addresses takes IPv4 too.
@@ -151,14 +151,16 @@ impl Access {
         Ok(target)
     }
 
-    /// Given that the address is this machine's.
-    fn is_public_listener(&self, target: SocketAddr) -> bool {
+    fn is_public_listener(&self, target: SocketAddr) -> io::Result<bool> {
         let address = target.ip().to_canonical();
-        self.machine.public_listener.filter(|it| it.port() == target.port()).is_some_and(|it| match it.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.is_ipv4(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => true,
-            one => one == address,
-        })
+        let fits = self.machine.public_listener.filter(|it| it.port() == target.port()).is_some_and(|it| {
+            match it.ip() {
+                IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.is_ipv4(),
+                IpAddr::V6(Ipv6Addr::UNSPECIFIED) => true,
+                one => one == address,
+            }
+        });
+        Ok(fits && reach_of(address)? == Reach::Own)
     }
 }
 

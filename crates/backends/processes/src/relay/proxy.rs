@@ -33,18 +33,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Not TRACE, whose answer is the request, with the credentials.
 const METHODS: [Method; 6] =
     [Method::GET, Method::HEAD, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
-const HOP_BY_HOP: [&str; 10] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authentication-info",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "trailer",
-    "transfer-encoding",
-    "upgrade",
-];
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -205,7 +193,11 @@ impl Proxy {
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    for name in HOP_BY_HOP {
+    // The proxy's answer to the operator's login is not for the build either.
+    let is_removed =
+        |name: &str| meitner_dispatch::is_hop_by_hop(name) || name == "proxy-authentication-info";
+    let names: Vec<_> = headers.keys().filter(|name| is_removed(name.as_str())).cloned().collect();
+    for name in names {
         headers.remove(name);
     }
 }

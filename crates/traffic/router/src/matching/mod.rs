@@ -1,6 +1,7 @@
 //! Which route answers a request. Knows nothing of Kubernetes or of proxying.
 
 mod automaton;
+mod go_syntax;
 mod hosts;
 mod index;
 mod overlaps;

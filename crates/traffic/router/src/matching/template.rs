@@ -4,7 +4,10 @@ use std::{cmp::Reverse, ops::Range};
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::automaton::{Automaton, PathShares};
+use super::{
+    automaton::{Automaton, PathShares},
+    go_syntax::from_go_syntax,
+};
 
 const MAX_TEMPLATE_BYTES: usize = 1024;
 const MAX_VARIABLES: usize = 32;
@@ -106,7 +109,7 @@ impl Precedence {
 
 /// Whether a pattern takes the rest of an ordinary path, as `.*` and `[a-z/]+` do.
 fn is_catch_all(pattern: &str) -> bool {
-    let whole = compile(&format!("^(?:{})$", from_go_syntax(pattern)), MAX_COMPILED_BYTES);
+    let whole = compile_variable(pattern);
     whole.is_ok_and(|whole| whole.is_match(b"a/b/c/d"))
 }
 
@@ -319,7 +322,7 @@ fn typical_path(pieces: &[Piece<'_>], kind: PathKind, whole: Option<&Pattern>) -
             Piece::Text(text) => text,
             Piece::Variable { pattern: None, .. } => ANY,
             Piece::Variable { pattern: Some(pattern), .. } => {
-                let whole = compile(&format!("^(?:{})$", from_go_syntax(pattern)), MAX_COMPILED_BYTES);
+                let whole = compile_variable(pattern);
                 let fits = |value: &&str| whole.as_ref().is_ok_and(|it| it.is_match(value.as_bytes()));
                 VALUES.into_iter().find(fits).unwrap_or(ANY)
             }
@@ -415,6 +418,11 @@ fn compile_pieces(
         .unwrap_or(Err(TemplateError::RegexTooBig))
 }
 
+/// Matches a whole value of a variable.
+fn compile_variable(pattern: &str) -> Result<Regex, TemplateError> {
+    compile(&format!("^(?:{})$", from_go_syntax(pattern)), MAX_COMPILED_BYTES)
+}
+
 fn compile(source: &str, size: usize) -> Result<Regex, TemplateError> {
     let mut builder = RegexBuilder::new(source);
     builder.size_limit(size).dfa_size_limit(MAX_COMPILED_BYTES).nest_limit(32);
@@ -426,54 +434,6 @@ fn compile(source: &str, size: usize) -> Result<Regex, TemplateError> {
             TemplateError::BadRegex(text.lines().last().unwrap_or("").trim_start_matches("error: ").into())
         }
     })
-}
-
-/// Go's `\d`, `\w`, `\s` and `\b` are ASCII, it has `\Q…\E`, and its classes have no set operators.
-fn from_go_syntax(pattern: &str) -> String {
-    let (mut out, mut rest, mut in_class) = (String::new(), pattern.chars(), false);
-    while let Some(next) = rest.next() {
-        match next {
-            '\\' => match rest.next() {
-                Some('d') => out += "[0-9]",
-                Some('D') => out += "[^0-9]",
-                Some('w') => out += "[0-9A-Za-z_]",
-                Some('W') => out += "[^0-9A-Za-z_]",
-                Some('s') => out += r"[\t\n\f\r ]",
-                Some('S') => out += r"[^\t\n\f\r ]",
-                Some(edge @ ('b' | 'B')) if !in_class => out += &format!(r"(?-u:\{edge})"),
-                Some(plain @ ('<' | '>')) => out.push(plain),
-                Some('Q') => {
-                    let (quoted, after) = rest.as_str().split_once(r"\E").unwrap_or((rest.as_str(), ""));
-                    out += &regex::escape(quoted);
-                    rest = after.chars();
-                }
-                other => out.extend(['\\'].into_iter().chain(other)),
-            },
-            '[' if !in_class => {
-                in_class = true;
-                out.push('[');
-                for (start, written) in [('^', "^"), (']', r"\]")] {
-                    if let Some(after) = rest.as_str().strip_prefix(start) {
-                        out += written;
-                        rest = after.chars();
-                    }
-                }
-            }
-            '[' => match rest.as_str().strip_prefix(':').and_then(|after| after.split_once(":]")) {
-                Some((name, after)) => {
-                    out += &format!("[:{name}:]");
-                    rest = after.chars();
-                }
-                None => out += r"\[",
-            },
-            '&' | '~' if in_class => out.extend(['\\', next]),
-            _ => {
-                in_class &= next != ']';
-                out.push(next);
-            }
-        }
-    }
-    out
 }
 
 #[cfg(test)]

@@ -4,11 +4,12 @@ use std::io::Write;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts};
+use meitner_dispatch::is_hop_by_hop;
 
 use super::{Call, CallSource, path::stripped};
 use crate::{
     RequestBody, TraceContext,
-    upstream::{Upload, is_hop_by_hop, tokens},
+    upstream::{Upload, tokens},
 };
 
 pub(crate) const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

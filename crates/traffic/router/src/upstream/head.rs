@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use meitner_dispatch::is_hop_by_hop;
 
 use super::{Decoder, Malformed};
 
@@ -16,22 +17,6 @@ pub(crate) struct Head {
     /// What the fields say; the method and the status may still rule a body out.
     pub body: Decoder,
     pub keep_alive: bool,
-}
-
-/// Fields that concern one connection and are never passed on.
-pub(crate) fn is_hop_by_hop(name: &str) -> bool {
-    matches!(
-        name,
-        "connection"
-            | "keep-alive"
-            | "proxy-connection"
-            | "proxy-authenticate"
-            | "proxy-authorization"
-            | "te"
-            | "trailer"
-            | "transfer-encoding"
-            | "upgrade"
-    )
 }
 
 /// The items of a comma-separated field.

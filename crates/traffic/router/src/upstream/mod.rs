@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 pub(crate) use decoder::Decoder;
 use decoder::Step;
-pub(crate) use head::{Head, is_hop_by_hop, tokens};
+pub(crate) use head::{Head, tokens};
 use http::HeaderMap;
 use meitner_dispatch::Connection;
 pub(crate) use upload::Upload;

@@ -35,7 +35,7 @@ pub fn check(wire: &[u8], splits: &[u8]) -> bool {
     assert_eq!(split, whole, "the result depends on how the bytes arrive");
 
     let Some((status, headers)) = &whole.head else { return false };
-    assert!(!headers.keys().any(|name| head::is_hop_by_hop(name.as_str())));
+    assert!(!headers.keys().any(|name| meitner_dispatch::is_hop_by_hop(name.as_str())));
     assert!(headers.get_all(header::CONTENT_LENGTH).iter().count() <= 1);
     let (Some(_), Some((theirs, body))) = (whole.left_over, parse_with_hyper(wire)) else { return false };
     assert_eq!((*status, &whole.body[..]), (theirs.status, &body[..]));
@@ -45,7 +45,10 @@ pub fn check(wire: &[u8], splits: &[u8]) -> bool {
     for (name, value) in &theirs.headers {
         let is_named = named.iter().any(|token| token.eq_ignore_ascii_case(name.as_ref()));
         let is_repeated_length = name == header::CONTENT_LENGTH && expected.contains_key(name);
-        if !(head::is_hop_by_hop(name.as_str()) || is_named && name != "close" || is_repeated_length) {
+        if !(meitner_dispatch::is_hop_by_hop(name.as_str())
+            || is_named && name != "close"
+            || is_repeated_length)
+        {
             expected.append(name, value.clone());
         }
     }

@@ -68,6 +68,11 @@ pub fn destination(address: &[u8]) -> Option<SocketAddr> {
     Some(target)
 }
 
+/// An IPv4 address is sent to by IPv4, however it is written.
+pub fn plain(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -22,7 +22,6 @@ use std::{
     fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd, RawFd},
-    path::PathBuf,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -66,8 +65,6 @@ pub struct Broker {
     handover: Option<OwnedFd>,
     calls: Option<Rc<OwnedFd>>,
     sockets: Sockets,
-    /// Where the program may change files, if it has no mount namespace.
-    writable: Vec<PathBuf>,
     /// Each of these holds one of the program's threads, which bounds them.
     connecting: Vec<Connecting>,
     postponed: VecDeque<Call>,
@@ -78,16 +75,11 @@ impl Broker {
     pub fn new(gateway: OwnedFd, surroundings: Surroundings) -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let writable = match &surroundings {
-            Surroundings::Host { writable } => writable.clone(),
-            Surroundings::Namespaces { .. } => Vec::new(),
-        };
         let broker = Self {
             processes: File::open("/proc").step("open /proc")?.into(),
             handover: Some(ours),
             calls: None,
             sockets: Sockets::new(Gateway(gateway), surroundings)?,
-            writable,
             connecting: Vec::new(),
             postponed: VecDeque::new(),
         };
@@ -164,7 +156,7 @@ impl Broker {
             libc::SYS_connect => self.sockets.connect(call),
             libc::SYS_bind => self.sockets.bind(call),
             libc::SYS_listen => self.sockets.listen(call),
-            number if CHANGE_MODE_OR_TIMES.contains(&number) => files::change(call, &self.writable),
+            number if CHANGE_MODE_OR_TIMES.contains(&number) => files::change(call, self.sockets.writable()),
             number if ACT_ON_PROCESS.contains(&number) => processes::judge(call),
             _ => self.sockets.send(call),
         }

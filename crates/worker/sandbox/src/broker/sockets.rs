@@ -25,7 +25,8 @@ use rustix::{
 use super::{
     Outcome,
     address::{
-        covers, destination, family, family_of, internet_address, is_bound_to, local_address, read_address,
+        covers, destination, family, family_of, internet_address, is_bound_to, local_address, plain,
+        read_address,
     },
     call::{Call, checked},
     files, tcp,
@@ -161,6 +162,14 @@ impl Sockets {
         address.as_deref().and_then(destination).map_or(Ok(()), |target| self.udp.send(&self.gateway, target))
     }
 
+    /// Where the program may change files, if it has no mount namespace.
+    pub fn writable(&self) -> &[PathBuf] {
+        match &self.surroundings {
+            Surroundings::Host { writable } => writable,
+            Surroundings::Namespaces { .. } => &[],
+        }
+    }
+
     fn has_namespaces(&self) -> bool {
         matches!(self.surroundings, Surroundings::Namespaces { .. })
     }
@@ -173,7 +182,7 @@ impl Sockets {
 
     /// The program's own listener comes before one of the host's at the same address.
     fn open_stream(&self, target: SocketAddr) -> Result<OwnedFd> {
-        let plain = SocketAddr::new(target.ip().to_canonical(), target.port());
+        let plain = plain(target);
         let is_listening = || {
             let trial = new_socket(plain.ip(), SocketType::STREAM)?;
             set_socket_reuseaddr(&trial, true)?;

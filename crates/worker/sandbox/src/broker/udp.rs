@@ -16,7 +16,7 @@ use rustix::{
     },
 };
 
-use super::{call::Call, sockets::new_socket};
+use super::{address::plain, call::Call, sockets::new_socket};
 use crate::{
     gateway::{Gateway, Transport},
     network,
@@ -195,9 +195,4 @@ fn make_room<K: Ord + Copy, V, W: Ord>(map: &mut BTreeMap<K, V>, most: usize, wo
     {
         map.remove(&oldest);
     }
-}
-
-/// An IPv4 address is sent to by IPv4, however it is written.
-fn plain(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
